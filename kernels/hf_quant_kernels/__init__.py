@@ -1,0 +1,19 @@
+"""Matmul kernels for packed weights. Internal to hf-quant-ext: these names may change between releases."""
+
+from .dispatch import BACKENDS, BackendError, check_backend, choose
+from .ops import experts, linear
+from .reference import dequantize, dequantize_rows
+from .weight import QuantizedWeight, Scheme
+
+__all__ = [
+    "BACKENDS",
+    "BackendError",
+    "QuantizedWeight",
+    "Scheme",
+    "check_backend",
+    "choose",
+    "dequantize",
+    "dequantize_rows",
+    "experts",
+    "linear",
+]

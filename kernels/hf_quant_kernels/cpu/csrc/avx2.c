@@ -1,0 +1,71 @@
+/* Vector primitives for AVX2. Only this file's functions use it, so one build runs on any x86-64. */
+#include "problem.h"
+#ifdef HFQ_X86
+#include <immintrin.h>
+#include <math.h>
+#include <string.h>
+
+static int supported(void) {
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
+}
+
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx2,fma,f16c,bmi2"))), apply_to = function)
+#else
+#pragma GCC target("avx2,fma,f16c,bmi2")
+#endif
+
+#define HAS_F16C
+/* Stops the compiler from reordering a chain of sums into a tree, which spills. */
+#define KEEP_IN_REGISTER(v) __asm__("" : "+x"(v))
+enum { LANES = 8, GEMM_INPUTS = 4 };
+typedef __m256i vi;
+typedef __m256 vf;
+
+static inline vi splat_i(int32_t value) { return _mm256_set1_epi32(value); }
+static inline vf splat_f(float value) { return _mm256_set1_ps(value); }
+static inline vi lane_numbers(void) { return _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7); }
+static inline vi load_i(const void *from) { return _mm256_loadu_si256(from); }
+static inline vi load_first(const void *from, int words) {
+    return _mm256_maskload_epi32(from, _mm256_cmpgt_epi32(splat_i(words), lane_numbers()));
+}
+static inline vf load_f(const float *from) { return _mm256_loadu_ps(from); }
+static inline void store_i(void *to, vi v) { _mm256_storeu_si256(to, v); }
+static inline void store_f(float *to, vf v) { _mm256_storeu_ps(to, v); }
+static inline vi shift_right(vi v, int by) { return _mm256_srli_epi32(v, by); }
+static inline vi shift_left(vi v, int by) { return _mm256_slli_epi32(v, by); }
+static inline vf to_float(vi v) { return _mm256_cvtepi32_ps(v); }
+static inline vf fmadd(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
+static inline vf pick(vf v, vi lanes) { return _mm256_permutevar8x32_ps(v, lanes); }
+static inline uint64_t deposit_bits(uint64_t bits, uint64_t places) { return _pdep_u64(bits, places); }
+
+static inline float sum_lanes(vf v) {
+    __m128 half = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
+    half += _mm_movehl_ps(half, half);
+    return _mm_cvtss_f32(half + _mm_movehdup_ps(half));
+}
+
+static inline void zip(vi a, vi b, vi *first, vi *second) {
+    vi low = _mm256_unpacklo_epi32(a, b), high = _mm256_unpackhi_epi32(a, b);
+    *first = _mm256_permute2x128_si256(low, high, 0x20), *second = _mm256_permute2x128_si256(low, high, 0x31);
+}
+
+/* Nibble products add up in 16 bits: a block's eight steps reach at most 8 * 2 * 15 * 127 = 30480. */
+static inline vi add_nibbles(vi sum, vi codes, vi x) { return _mm256_add_epi16(sum, _mm256_maddubs_epi16(codes, x)); }
+static inline vi nibble_total(vi sum) { return _mm256_madd_epi16(sum, _mm256_set1_epi16(1)); }
+
+/* maddubs would saturate on whole bytes, so each is multiplied as two nibbles. */
+static inline vi add_bytes(vi sum, vi codes, vi x) {
+    vi mask = splat_i(0x0f0f0f0f);
+    vi low = _mm256_maddubs_epi16(codes & mask, x), high = _mm256_maddubs_epi16(shift_right(codes, 4) & mask, x);
+    return _mm256_add_epi32(sum, _mm256_add_epi32(nibble_total(low), _mm256_madd_epi16(high, _mm256_set1_epi16(16))));
+}
+
+#include "vector.h"
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+
+const Path hfq_avx2 = {"avx2", supported, TILE_ROWS, round_input, scratch_bytes, prepare, multiply};
+#endif

@@ -1,0 +1,60 @@
+/* Vector primitives for AVX-512 with VNNI. */
+#include "problem.h"
+#ifdef HFQ_X86
+#include <immintrin.h>
+#include <math.h>
+#include <string.h>
+
+static int supported(void) {
+    return __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("bmi2");
+}
+
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx512vnni,avx512bw,avx512vl,avx512dq,fma,f16c,bmi2"))), apply_to = function)
+#else
+#pragma GCC target("avx512vnni,avx512bw,avx512vl,avx512dq,fma,f16c,bmi2")
+#endif
+
+#define HAS_F16C
+#define KEEP_IN_REGISTER(v) __asm__("" : "+v"(v))
+enum { LANES = 16, GEMM_INPUTS = 6 };
+typedef __m512i vi;
+typedef __m512 vf;
+
+static inline vi splat_i(int32_t value) { return _mm512_set1_epi32(value); }
+static inline vf splat_f(float value) { return _mm512_set1_ps(value); }
+static inline vi lane_numbers(void) { return _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15); }
+static inline vi load_i(const void *from) { return _mm512_loadu_si512(from); }
+static inline vi load_first(const void *from, int words) {
+    return _mm512_maskz_loadu_epi32((__mmask16)((1u << words) - 1), from);
+}
+static inline vf load_f(const float *from) { return _mm512_loadu_ps(from); }
+static inline void store_i(void *to, vi v) { _mm512_storeu_si512(to, v); }
+static inline void store_f(float *to, vf v) { _mm512_storeu_ps(to, v); }
+static inline vi shift_right(vi v, int by) { return _mm512_srli_epi32(v, (unsigned)by); }
+static inline vi shift_left(vi v, int by) { return _mm512_slli_epi32(v, (unsigned)by); }
+static inline vf to_float(vi v) { return _mm512_cvtepi32_ps(v); }
+static inline vf fmadd(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
+static inline vf pick(vf v, vi lanes) { return _mm512_permutexvar_ps(lanes, v); }
+static inline uint64_t deposit_bits(uint64_t bits, uint64_t places) { return _pdep_u64(bits, places); }
+static inline float sum_lanes(vf v) { return _mm512_reduce_add_ps(v); }
+
+static inline void zip(vi a, vi b, vi *first, vi *second) {
+    vi lanes = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+    *first = _mm512_permutex2var_epi32(a, lanes, b);
+    *second = _mm512_permutex2var_epi32(a, _mm512_add_epi32(lanes, splat_i(8)), b);
+}
+
+static inline vi add_bytes(vi sum, vi codes, vi x) { return _mm512_dpbusd_epi32(sum, codes, x); }
+static inline vi add_nibbles(vi sum, vi codes, vi x) { return add_bytes(sum, codes, x); }
+static inline vi nibble_total(vi sum) { return sum; }
+
+#include "vector.h"
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+
+const Path hfq_avx512_vnni = {"avx512-vnni", supported, TILE_ROWS, round_input, scratch_bytes, prepare, multiply};
+#endif

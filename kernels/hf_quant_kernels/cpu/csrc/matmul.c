@@ -1,0 +1,89 @@
+/* Rounds the inputs, groups them by expert, and shares the weight's tiles among threads. */
+#include <stdlib.h>
+#include <string.h>
+#ifdef _OPENMP
+#include <omp.h>
+#else
+static int omp_get_thread_num(void) { return 0; }
+#endif
+
+#include "problem.h"
+
+/* Below this many multiplications a thread, waking another costs more than it saves. */
+enum { WORK_A_THREAD = 1 << 16 };
+
+static int64_t values_bytes(const Problem *p) { return round_up(p->k, 2 * SLACK); }
+static int64_t scales_bytes(const Problem *p) { return round_up(4 * (p->k / BLOCK) + SLACK, 64); }
+static int64_t input_bytes(const Problem *p) { return values_bytes(p) + 2 * scales_bytes(p); }
+
+static Input input_at(const Problem *p, char *inputs, int64_t token) {
+    char *start = inputs + token * input_bytes(p), *scales = start + values_bytes(p);
+    return (Input){(int8_t *)start, (float *)scales, (float *)(scales + scales_bytes(p))};
+}
+
+/* A counting sort: expert e gets pairs[ends[e - 1]..ends[e]). Returns how many experts `active` lists. */
+static int64_t route(const Problem *p, char *inputs, Pair *pairs, int64_t *ends, int64_t *active) {
+    int64_t total = p->tokens * p->slots, out_bytes = p->n * dtype_size(p->dtype), count = 0;
+    memset(ends, 0, (size_t)p->experts * sizeof *ends);
+    for (int64_t i = 0; i < total; i++) {
+        int64_t expert = p->ids ? p->ids[i] : 0;
+        if (expert >= 0 && expert < p->experts) ends[expert]++;
+    }
+    for (int64_t expert = 0, start = 0; expert < p->experts; expert++) {
+        int64_t size = ends[expert];
+        if (size) active[count++] = expert;
+        ends[expert] = start, start += size;
+    }
+    for (int64_t i = 0; i < total; i++) {
+        int64_t expert = p->ids ? p->ids[i] : 0;
+        char *out = (char *)p->out + i * out_bytes;
+        if (expert >= 0 && expert < p->experts)
+            pairs[ends[expert]++] = (Pair){input_at(p, inputs, i / p->slots), out};
+        else
+            memset(out, 0, (size_t)out_bytes);
+    }
+    return count;
+}
+
+static Tile tile_at(const Problem *p, int64_t expert, int64_t first, int64_t rows) {
+    int64_t groups = p->k / p->group, grid_bytes = p->n * groups * dtype_size(p->scale_dtype);
+    int64_t zeros_bytes = p->zero_kind == ZEROS_INT ? round_up(p->n * p->bits, 32) / 8 * groups : grid_bytes;
+    return (Tile){(const uint8_t *)p->codes + expert * p->n * row_bytes(p), (const char *)p->scales + expert * grid_bytes,
+                  p->zeros ? (const char *)p->zeros + expert * zeros_bytes : NULL, first, smaller(rows, p->n - first)};
+}
+
+int hfq_matmul(const Problem *p, const Path *path, int threads) {
+    int64_t total = p->tokens * p->slots, tiles = (p->n + path->tile_rows - 1) / path->tile_rows;
+    if (!total || !tiles) return 0;
+    threads = (int)smaller(threads, 1 + total * p->n * p->k / WORK_A_THREAD);
+    size_t scratch_bytes = (size_t)round_up((int64_t)path->scratch_bytes(p), 64);
+    size_t inputs_bytes = (size_t)(p->tokens * input_bytes(p));
+    char *memory = malloc(64 + inputs_bytes + (size_t)threads * scratch_bytes + (size_t)total * sizeof(Pair) +
+                          2 * (size_t)p->experts * sizeof(int64_t));
+    if (!memory) return -1;
+    char *inputs = memory + (64 - (uintptr_t)memory % 64), *scratches = inputs + inputs_bytes;
+    Pair *pairs = (Pair *)(scratches + (size_t)threads * scratch_bytes);
+    int64_t *ends = (int64_t *)(pairs + total), *active = ends + p->experts;
+    int64_t tasks = route(p, inputs, pairs, ends, active) * tiles;
+
+#pragma omp parallel num_threads(threads)
+    {
+        void *scratch = scratches + (size_t)omp_get_thread_num() * scratch_bytes;
+        path->prepare(p, scratch);
+#pragma omp for schedule(static)
+        for (int64_t token = 0; token < p->tokens; token++) {
+            Input input = input_at(p, inputs, token);
+            memset(input.values, 0, (size_t)input_bytes(p));
+            path->round_input(p, (const char *)p->x + token * p->k * dtype_size(p->dtype), input);
+        }
+        /* Guided: long runs keep each thread's reads sequential, and the short last ones even out the finish. */
+#pragma omp for schedule(guided) nowait
+        for (int64_t task = 0; task < tasks; task++) {
+            int64_t expert = active[task / tiles], start = expert ? ends[expert - 1] : 0;
+            Tile tile = tile_at(p, expert, task % tiles * path->tile_rows, path->tile_rows);
+            path->multiply(p, tile, pairs + start, ends[expert] - start, scratch);
+        }
+    }
+    free(memory);
+    return 0;
+}

@@ -1,0 +1,71 @@
+/* The Python binding. It uses the stable ABI and no torch header, so one build serves every release of both. */
+#define Py_LIMITED_API 0x030A0000
+#include <Python.h>
+
+#include "problem.h"
+
+static const Path *const all_paths[] = {
+#ifdef HFQ_X86
+    &hfq_avx512_vnni,
+    &hfq_avx2,
+#endif
+    &hfq_portable,
+};
+static const Path *paths[sizeof all_paths / sizeof *all_paths];
+static int path_count;
+
+static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
+    (void)module, (void)unused;
+    PyObject *names = PyTuple_New(path_count);
+    for (int i = 0; names && i < path_count; i++) {
+        PyObject *name = PyUnicode_FromString(paths[i]->name);
+        if (!name || PyTuple_SetItem(names, i, name) < 0) Py_CLEAR(names);
+    }
+    return names;
+}
+
+enum { X, CODES, SCALES, ZEROS, BIAS, IDS, OUT, POINTERS };
+enum { TOKENS, SLOTS, EXPERTS, N, K, BITS, GROUP, ZERO_KIND, DTYPE, SCALE_DTYPE, THREADS, PATH, NUMBERS };
+
+static PyObject *matmul(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    (void)module;
+    void *at[POINTERS];
+    int64_t v[NUMBERS];
+    if (count != POINTERS + NUMBERS) return PyErr_Format(PyExc_TypeError, "matmul takes %d arguments", POINTERS + NUMBERS);
+    int negative = 0;
+    for (int i = 0; i < POINTERS; i++) at[i] = PyLong_AsVoidPtr(args[i]);
+    for (int i = 0; i < NUMBERS; i++) negative |= (v[i] = PyLong_AsLongLong(args[POINTERS + i])) < 0;
+    if (PyErr_Occurred()) return NULL;
+    if (negative || v[BITS] < 1 || v[BITS] > 8 || !v[GROUP] || v[GROUP] % BLOCK || !v[K] || v[K] % v[GROUP] ||
+        v[ZERO_KIND] > ZEROS_FLOAT || v[DTYPE] > BF16 || v[SCALE_DTYPE] > BF16 || !v[THREADS] || v[PATH] >= path_count)
+        return PyErr_Format(PyExc_ValueError, "the CPU kernel cannot run %lld bits in groups of %lld on a width of %lld",
+                            (long long)v[BITS], (long long)v[GROUP], (long long)v[K]);
+    /* Tensor subclasses without storage report a null pointer. */
+    if (v[TOKENS] && v[SLOTS] && v[N] && !(at[X] && at[CODES] && at[SCALES] && at[OUT] && (at[ZEROS] || !v[ZERO_KIND])))
+        return PyErr_Format(PyExc_ValueError, "the CPU kernel was given a tensor without storage");
+    Problem problem = {at[X], at[CODES], at[SCALES], at[ZEROS], at[BIAS], at[IDS], at[OUT],
+                       v[TOKENS], v[SLOTS], v[EXPERTS], v[N], v[K], v[BITS], v[GROUP],
+                       (Zeros)v[ZERO_KIND], (Dtype)v[DTYPE], (Dtype)v[SCALE_DTYPE]};
+    int status;
+    Py_BEGIN_ALLOW_THREADS
+    status = hfq_matmul(&problem, paths[v[PATH]], (int)v[THREADS]);
+    Py_END_ALLOW_THREADS
+    if (status) return PyErr_NoMemory();
+    /* Not Py_RETURN_NONE: newer headers drop its increment, which older interpreters need. */
+    return Py_NewRef(Py_None);
+}
+
+static PyMethodDef methods[] = {
+    {"instruction_sets", instruction_sets, METH_NOARGS, "The code paths that this processor runs, fastest first."},
+    {"matmul", (PyCFunction)(void (*)(void))matmul, METH_FASTCALL, "Takes raw pointers: call it through CpuKernel."},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, methods, NULL, NULL, NULL, NULL};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    path_count = 0;
+    for (size_t i = 0; i < sizeof all_paths / sizeof *all_paths; i++)
+        if (all_paths[i]->supported()) paths[path_count++] = all_paths[i];
+    return PyModule_Create(&definition);
+}

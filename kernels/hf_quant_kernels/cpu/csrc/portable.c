@@ -1,0 +1,73 @@
+/* The path for any processor. */
+#include "scalar.h"
+
+enum { TILE_ROWS = 16 };
+
+static int supported(void) { return 1; }
+
+static void round_input(const Problem *p, const void *x, Input input) {
+    for (int64_t block = 0; block < p->k / BLOCK; block++) round_block(p, x, block, input, input.values + block * BLOCK);
+}
+
+static size_t scratch_bytes(const Problem *p) { return (size_t)TILE_ROWS * (size_t)(p->k + 8 * (p->k / p->group)); }
+
+static void prepare(const Problem *p, void *scratch) { (void)p, (void)scratch; }
+
+static void unpack_row(const uint8_t *restrict packed, int64_t k, int bits, uint8_t *restrict codes) {
+    if (bits == 8) {
+        memcpy(codes, packed, (size_t)k);
+    } else if (bits == 4) {
+        for (int64_t i = 0; i < k / 2; i++) codes[2 * i] = packed[i] & 15, codes[2 * i + 1] = packed[i] >> 4;
+    } else {
+        for (int64_t i = 0; i < k; i += 8, packed += bits) {
+            uint64_t stream = 0;
+            for (int byte = 0; byte < bits; byte++) stream |= (uint64_t)packed[byte] << 8 * byte;
+            for (int j = 0; j < 8; j++) codes[i + j] = (uint8_t)(stream >> j * bits & ((1u << bits) - 1));
+        }
+    }
+}
+
+static void read_zeros(const Problem *p, Tile tile, int64_t row, int64_t groups, float *zeros) {
+    if (p->zero_kind == ZEROS_FLOAT) {
+        read_floats(tile.zeros, p->scale_dtype, row * groups, groups, zeros);
+        return;
+    }
+    const uint32_t *words = tile.zeros;
+    int64_t start = row * p->bits, low = start / 32 * groups, high = (start + p->bits - 1) / 32 * groups;
+    for (int64_t g = 0; g < groups; g++) {
+        if (p->zero_kind == ZEROS_NONE)
+            zeros[g] = (float)(1 << (p->bits - 1));
+        else
+            zeros[g] = (float)((words[low + g] | (uint64_t)words[high + g] << 32) >> start % 32 & ((1u << p->bits) - 1));
+    }
+}
+
+static void multiply(const Problem *p, Tile tile, const Pair *pairs, int64_t count, void *scratch) {
+    int64_t groups = p->k / p->group, blocks = p->group / BLOCK;
+    float *scales = scratch, *zeros = scales + TILE_ROWS * groups;
+    uint8_t *codes = (uint8_t *)(zeros + TILE_ROWS * groups);
+    read_floats(tile.scales, p->scale_dtype, tile.first * groups, tile.rows * groups, scales);
+    for (int64_t r = 0; r < tile.rows; r++) {
+        unpack_row(tile.codes + (tile.first + r) * row_bytes(p), p->k, (int)p->bits, codes + r * p->k);
+        read_zeros(p, tile, tile.first + r, groups, zeros + r * groups);
+    }
+    for (const Pair *pair = pairs; pair < pairs + count; pair++) {
+        float sums[TILE_ROWS] = {0};
+        for (int64_t r = 0; r < tile.rows; r++) {
+            for (int64_t g = 0; g < groups; g++) {
+                float sum = -zeros[r * groups + g] * pair->input.sums[g];
+                for (int64_t block = g * blocks; block < (g + 1) * blocks; block++) {
+                    const uint8_t *w = codes + r * p->k + block * BLOCK;
+                    const int8_t *x = pair->input.values + block * BLOCK;
+                    int32_t dot = 0;
+                    for (int i = 0; i < BLOCK; i++) dot += w[i] * x[i];
+                    sum += (float)dot * pair->input.scales[block];
+                }
+                sums[r] += sum * scales[r * groups + g];
+            }
+        }
+        finish(p, tile, sums, pair->out);
+    }
+}
+
+const Path hfq_portable = {"portable", supported, TILE_ROWS, round_input, scratch_bytes, prepare, multiply};

@@ -1,0 +1,71 @@
+/* What the driver (matmul.c) and the per-instruction-set code share. */
+#ifndef HFQ_PROBLEM_H
+#define HFQ_PROBLEM_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(__x86_64__) && defined(__GNUC__)
+#define HFQ_X86 1
+#endif
+
+enum { BLOCK = 32 }; /* activations that share one int8 scale */
+enum { SLACK = 64 }; /* spare elements after each buffer of ours, so that whole vectors may overrun its end */
+typedef enum { F32, F16, BF16 } Dtype;
+typedef enum { ZEROS_NONE, ZEROS_INT, ZEROS_FLOAT } Zeros;
+
+/* out[t, s] = x[t] @ weight[ids[t, s]].T + bias. Without ids there is one slot and one matrix. */
+typedef struct {
+    const void *x, *codes, *scales, *zeros, *bias;
+    const int64_t *ids;
+    void *out;
+    int64_t tokens, slots, experts, n, k, bits, group;
+    Zeros zero_kind;
+    Dtype dtype, scale_dtype;
+} Problem;
+
+/* One input row, rounded. Each buffer is zero past its end. */
+typedef struct {
+    int8_t *values; /* [k], in the order that the instruction set wants */
+    float *scales;  /* [k / BLOCK] */
+    float *sums;    /* [k / group]: each group's sum, which its zero point multiplies */
+} Input;
+
+/* An input row and the output row that it feeds. */
+typedef struct {
+    Input input;
+    void *out;
+} Pair;
+
+/* Some rows of one weight matrix. */
+typedef struct {
+    const uint8_t *codes;
+    const void *scales, *zeros; /* these three point at the matrix's first row */
+    int64_t first, rows;
+} Tile;
+
+typedef struct {
+    const char *name;
+    int (*supported)(void);
+    int64_t tile_rows;
+    void (*round_input)(const Problem *, const void *x, Input);
+    /* Both get a thread's own scratch_bytes() bytes, aligned to 64. prepare() runs once, before any tile. */
+    size_t (*scratch_bytes)(const Problem *);
+    void (*prepare)(const Problem *, void *scratch);
+    void (*multiply)(const Problem *, Tile, const Pair *, int64_t count, void *scratch);
+} Path;
+
+extern const Path hfq_portable;
+#ifdef HFQ_X86
+extern const Path hfq_avx2, hfq_avx512_vnni;
+#endif
+
+/* Returns 0, or -1 when memory ran out. */
+int hfq_matmul(const Problem *, const Path *, int threads);
+
+static inline int64_t dtype_size(Dtype dtype) { return dtype == F32 ? 4 : 2; }
+static inline int64_t round_up(int64_t value, int64_t step) { return (value + step - 1) / step * step; }
+static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t row_bytes(const Problem *p) { return p->k * p->bits / 8; }
+
+#endif

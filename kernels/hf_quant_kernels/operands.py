@@ -1,0 +1,47 @@
+"""What native kernels check before a pointer leaves Python."""
+
+import torch
+from torch import Tensor
+
+from .weight import QuantizedWeight
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+_checked: set[tuple[object, ...]] = set()
+
+
+def checked(
+    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, ids: Tensor | None
+) -> tuple[Tensor, QuantizedWeight, Tensor | None, Tensor | None]:
+    """The same operands, contiguous, with the bias in x's dtype and ids as int64. Raises if they do not fit."""
+    codes, scales, zeros, scheme, in_features = weight
+    device = x.device
+    # The full check costs more than a small matmul, so it runs once for each signature.
+    signature = (
+        (scheme, in_features, device, ids is None),
+        (codes.shape, codes.dtype, codes.device, scales.shape, scales.dtype, scales.device),
+        None if zeros is None else (zeros.shape, zeros.dtype, zeros.device),
+    )
+    if signature not in _checked:
+        weight.check()
+        if codes.device != device:
+            raise ValueError(f"the input is on {device} and the weight on {codes.device}")
+        if codes.dim() != (2 if ids is None else 3):
+            raise ValueError(f"{'a linear layer' if ids is None else 'experts'} cannot use a weight of {weight.shape}")
+        if scales.dtype not in FLOATS:
+            raise ValueError(f"scales must be float32, float16 or bfloat16, not {scales.dtype}")
+        _checked.add(signature)
+    if x.dtype not in FLOATS or x.shape[-1:] != (in_features,):
+        raise ValueError(f"a weight of {weight.shape} cannot take a {x.dtype} input of {tuple(x.shape)}")
+    if not (codes.is_contiguous() and scales.is_contiguous() and (zeros is None or zeros.is_contiguous())):
+        zeros = None if zeros is None else zeros.contiguous()
+        weight = QuantizedWeight(codes.contiguous(), scales.contiguous(), zeros, scheme, in_features)
+    if bias is not None:
+        if bias.shape != codes.shape[:1] or bias.device != device:
+            raise ValueError(f"a weight of {weight.shape} cannot take a bias of {tuple(bias.shape)} on {bias.device}")
+        bias = bias.to(x.dtype).contiguous()
+    if ids is not None:
+        if x.dim() != 2 or ids.dim() != 2 or len(ids) != len(x) or ids.device != device:
+            raise ValueError(f"expert ids {tuple(ids.shape)} on {ids.device} do not fit inputs {tuple(x.shape)}")
+        ids = ids.long().contiguous()
+    return x.contiguous(), weight, bias, ids

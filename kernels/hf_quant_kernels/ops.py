@@ -1,0 +1,100 @@
+"""The calls that layers make. One custom op serves autograd and `torch.compile`; inference skips its overhead."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .dispatch import choose
+from .reference import dequantize
+from .weight import QuantizedWeight, Scheme
+
+
+def linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None, backend: str = "auto") -> Tensor:
+    """`F.linear` on a packed weight. Gradients reach `x` and `bias`."""
+    if _traced(x) or (bias is not None and _traced(bias)):
+        return _matmul(x, bias, None, *_flatten(weight), backend)
+    return _run(x, weight, bias, None, backend)
+
+
+def experts(x: Tensor, weight: QuantizedWeight, ids: Tensor, backend: str = "auto") -> Tensor:
+    """Send each row of x [T, K] through its experts ids [T, S] of a stack [E, N, K], giving [T, S, N]."""
+    if _traced(x):
+        return _matmul(x, None, ids, *_flatten(weight), backend)
+    return _run(x, weight, None, ids, backend)
+
+
+def _traced(x: Tensor) -> bool:
+    return torch.compiler.is_compiling() or (x.requires_grad and torch.is_grad_enabled()) or x.is_meta
+
+
+def _run(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, ids: Tensor | None, backend: str) -> Tensor:
+    kernel = choose(backend, weight.scheme, weight.in_features, x.dtype, x.device).kernel
+    return kernel.linear(x, weight, bias) if ids is None else kernel.experts(x, weight, ids)
+
+
+def _flatten(weight: QuantizedWeight) -> tuple[Tensor, Tensor, Tensor | None, list[int]]:
+    bits, group_size, axis, _ = weight.scheme
+    return weight.codes, weight.scales, weight.zeros, [bits, group_size or 0, axis, weight.in_features]
+
+
+def _unflatten(codes: Tensor, scales: Tensor, zeros: Tensor | None, layout: list[int]) -> QuantizedWeight:
+    bits, group_size, axis, in_features = layout
+    scheme = Scheme(
+        bits, group_size or None, axis, "none" if zeros is None else "float" if zeros.is_floating_point() else "int"
+    )
+    return QuantizedWeight(codes, scales, zeros, scheme, in_features)
+
+
+@torch.library.custom_op("hf_quant_kernels::matmul", mutates_args=())
+def _matmul(
+    x: Tensor,
+    bias: Tensor | None,
+    ids: Tensor | None,
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    layout: list[int],
+    backend: str,
+) -> Tensor:
+    return _run(x, _unflatten(codes, scales, zeros, layout), bias, ids, backend)
+
+
+@_matmul.register_fake
+def _(x: Tensor, bias: Tensor | None, ids: Tensor | None, codes: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(*(x.shape[:-1] if ids is None else ids.shape), codes.shape[-2])
+
+
+@torch.library.custom_op("hf_quant_kernels::input_gradient", mutates_args=())
+def _input_gradient(
+    grad: Tensor, ids: Tensor | None, codes: Tensor, scales: Tensor, zeros: Tensor | None, layout: list[int]
+) -> Tensor:
+    # Expanded again here, so that training never keeps a dense weight between the two passes.
+    weight = _unflatten(codes, scales, zeros, layout)
+    if ids is None:
+        return (grad @ dequantize(weight, grad.dtype)).to(grad.dtype)
+    out = grad.new_zeros(len(ids), weight.in_features)
+    for number in ids.unique().tolist():
+        if 0 <= number < len(codes):
+            tokens, slots = torch.where(ids == number)
+            out.index_add_(0, tokens, (grad[tokens, slots] @ dequantize(weight.expert(number), grad.dtype)).to(out))
+    return out
+
+
+@_input_gradient.register_fake
+def _(grad: Tensor, ids: Tensor | None, codes: Tensor, scales: Tensor, zeros: Tensor | None, layout: list[int]) -> Tensor:
+    return grad.new_empty(*(grad.shape[:-1] if ids is None else ids.shape[:1]), layout[3])
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[2:6])
+    ctx.layout = inputs[6]
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    to_x = _input_gradient(grad, *ctx.saved_tensors, ctx.layout) if ctx.needs_input_grad[0] else None
+    to_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[1] else None
+    return to_x, to_bias, *[None] * 6
+
+
+_matmul.register_autograd(_backward, setup_context=_remember)

@@ -1,0 +1,78 @@
+"""Plain torch: the definition that every other kernel is checked against. Runs anything, anywhere."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .packing import unpack
+from .weight import QuantizedWeight, Scheme
+
+# Rows are expanded in slabs of this many weights, so a large head never exists whole in float32.
+_SLAB = 1 << 22
+
+
+def dequantize_rows(weight: QuantizedWeight, rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rows `rows` (a vector of indices) of a matrix."""
+    scheme = weight.scheme
+    group_rows = rows % weight.scales.shape[0]
+    if weight.zeros is None:
+        zeros: Tensor | int = 1 << (scheme.bits - 1)
+    elif scheme.zero_point == "float":
+        zeros = weight.zeros[group_rows].float().unsqueeze(-1)
+    else:
+        zeros = _integer_zeros(weight.zeros, group_rows, scheme.bits).float().unsqueeze(-1)
+    scales = weight.scales[group_rows].float().unsqueeze(-1)
+    codes = unpack(weight.codes.index_select(0, rows), scheme.bits, weight.in_features).float()
+    # Subtracting first keeps a code equal to its zero at exactly 0, however large the scale.
+    return ((codes.unflatten(-1, (weight.scales.shape[1], -1)) - zeros) * scales).flatten(-2).to(dtype)
+
+
+def _integer_zeros(words: Tensor, rows: Tensor, bits: int) -> Tensor:
+    start = rows * bits
+    stream = words[start // 32].long() & 0xFFFFFFFF
+    if 32 % bits:
+        stream = stream | (words[(start + bits - 1) // 32].long() << 32)
+    return (stream >> (start % 32).unsqueeze(-1)) & ((1 << bits) - 1)
+
+
+def _slabs(weight: QuantizedWeight, dtype: torch.dtype) -> Iterator[Tensor]:
+    rows = torch.arange(weight.codes.shape[0], device=weight.codes.device)
+    for part in rows.split(max(1, _SLAB // weight.in_features)):
+        yield dequantize_rows(weight, part, dtype)
+
+
+def dequantize(weight: QuantizedWeight, dtype: torch.dtype | None = None) -> Tensor:
+    """The dense weight, by default in the dtype of its scales."""
+    if weight.codes.dim() == 3:
+        return torch.stack([dequantize(weight.expert(number), dtype) for number in range(weight.codes.shape[0])])
+    return torch.cat(list(_slabs(weight, dtype or weight.scales.dtype)))
+
+
+class ReferenceKernel:
+    name = "reference"
+
+    def serves(self, device: torch.device) -> bool:
+        return True
+
+    def refusal(self, scheme: Scheme, in_features: int, dtype: torch.dtype, device: torch.device) -> str | None:
+        return None
+
+    def linear(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
+        outputs, done = [], 0
+        for slab in _slabs(weight, x.dtype):
+            outputs.append(F.linear(x, slab, None if bias is None else bias[done : done + len(slab)].to(x.dtype)))
+            done += len(slab)
+        return torch.cat(outputs, -1).to(x.dtype)
+
+    def experts(self, x: Tensor, weight: QuantizedWeight, ids: Tensor) -> Tensor:
+        out = x.new_zeros(*ids.shape, weight.codes.shape[1])
+        for number in ids.unique().tolist():
+            if 0 <= number < weight.codes.shape[0]:
+                tokens, slots = torch.where(ids == number)
+                out[tokens, slots] = self.linear(x[tokens], weight.expert(number), None)
+        return out
+
+
+REFERENCE = ReferenceKernel()

@@ -1,0 +1,51 @@
+"""A small random problem that a kernel must get right before it runs a model."""
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from .reference import REFERENCE
+from .weight import QuantizedWeight, Scheme
+
+if TYPE_CHECKING:
+    from .dispatch import Kernel
+
+# One row count for each path that a kernel takes by batch size.
+_ROWS = (1, 9, 70, 260)
+# Rounding to bfloat16 or int8 costs under 1%; a wrong kernel is off by tens of percent.
+_TOLERANCE = 0.03
+
+
+def random_weight(shape: tuple[int, ...], scheme: Scheme, dtype: torch.dtype, seed: int = 0) -> QuantizedWeight:
+    """Uniform codes and zeros on the CPU, scaled so that outputs are about as large as inputs."""
+    generator = torch.Generator().manual_seed(seed)
+    levels = 1 << scheme.bits
+    grid = scheme.shapes(shape)[1]
+    codes = torch.randint(levels, shape, generator=generator, dtype=torch.uint8, device="cpu")
+    scales, zeros = torch.rand(2, *grid, generator=generator, dtype=torch.float32, device="cpu")
+    scales = (scales + 0.5) * 2 / (levels * shape[-1] ** 0.5)
+    return QuantizedWeight.from_codes(codes, scales.to(dtype), zeros * (levels - 0.01), scheme)
+
+
+@torch.no_grad()
+def disagreement(kernel: "Kernel", scheme: Scheme, dtype: torch.dtype, device: torch.device) -> str | None:
+    """What goes wrong when `kernel` runs `scheme`, or None if it matches the reference."""
+    group = scheme.group_size or 32
+    grouped = group * -(-96 // group)
+    rows, columns = (40, grouped) if scheme.axis == 1 else (grouped, 96)
+    stack = random_weight((2, rows, columns), scheme, dtype).to(device)
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(max(_ROWS), columns, generator=generator, device="cpu").to(device, dtype)
+    bias = torch.randn(rows, generator=generator, device="cpu").to(device, dtype)
+    ids = torch.randint(2, (_ROWS[2], 2), generator=generator, device="cpu").to(device)
+    cases = [("linear", (x[:count], stack.expert(1), bias)) for count in _ROWS]
+    cases += [("experts", (x[:count], stack, ids[:count])) for count in (1, len(ids))]
+    for method, arguments in cases:
+        expected = getattr(REFERENCE, method)(*arguments).float()
+        try:
+            error = float((getattr(kernel, method)(*arguments).float() - expected).norm() / expected.norm())
+        except Exception as failure:  # compilers and drivers raise all kinds
+            return f"it failed to build or launch for {scheme} ({type(failure).__name__}: {failure})"
+        if not error < _TOLERANCE:
+            return f"it differs from the reference by {error:.0%} for {scheme} in {dtype}"
+    return None
