@@ -14,13 +14,14 @@ def checked(
     x: Tensor, weight: QuantizedWeight, bias: Tensor | None, ids: Tensor | None
 ) -> tuple[Tensor, QuantizedWeight, Tensor | None, Tensor | None]:
     """The same operands, contiguous, with the bias in x's dtype and ids as int64. Raises if they do not fit."""
-    codes, scales, zeros, scheme, in_features = weight
+    codes, scales, zeros, scheme, in_features, input_scale = weight
     device = x.device
     # The full check costs more than a small matmul, so it runs once for each signature.
     signature = (
         (scheme, in_features, device, ids is None),
         (codes.shape, codes.dtype, codes.device, scales.shape, scales.dtype, scales.device),
         None if zeros is None else (zeros.shape, zeros.dtype, zeros.device),
+        None if input_scale is None else (input_scale.shape, input_scale.dtype, input_scale.device),
     )
     if signature not in _checked:
         weight.check()
@@ -34,8 +35,9 @@ def checked(
     if x.dtype not in FLOATS or x.shape[-1:] != (in_features,):
         raise ValueError(f"a weight of {weight.shape} cannot take a {x.dtype} input of {tuple(x.shape)}")
     if not (codes.is_contiguous() and scales.is_contiguous() and (zeros is None or zeros.is_contiguous())):
-        zeros = None if zeros is None else zeros.contiguous()
-        weight = QuantizedWeight(codes.contiguous(), scales.contiguous(), zeros, scheme, in_features)
+        weight = weight.map(Tensor.contiguous)
+    if input_scale is not None:
+        weight = weight._replace(input_scale=input_scale.float().contiguous())
     if bias is not None:
         if bias.shape != codes.shape[:1] or bias.device != device:
             raise ValueError(f"a weight of {weight.shape} cannot take a bias of {tuple(bias.shape)} on {bias.device}")

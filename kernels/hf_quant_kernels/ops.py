@@ -1,5 +1,6 @@
 """The calls that layers make. One custom op serves autograd and `torch.compile`; inference skips its overhead."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -33,17 +34,24 @@ def _run(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, ids: Tensor | 
     return kernel.linear(x, weight, bias) if ids is None else kernel.experts(x, weight, ids)
 
 
-def _flatten(weight: QuantizedWeight) -> tuple[Tensor, Tensor, Tensor | None, list[int]]:
-    bits, group_size, axis, _ = weight.scheme
-    return weight.codes, weight.scales, weight.zeros, [bits, group_size or 0, axis, weight.in_features]
+# A custom op takes tensors and integers, so the scheme's words travel as their places in these.
+_NUMBERS: tuple[Any, ...] = ("int", "fp8")
+_ACTIVATIONS: tuple[Any, ...] = (None, "dynamic", "static")
+_ZEROS: tuple[Any, ...] = ("none", "int", "float")
 
 
-def _unflatten(codes: Tensor, scales: Tensor, zeros: Tensor | None, layout: list[int]) -> QuantizedWeight:
-    bits, group_size, axis, in_features = layout
-    scheme = Scheme(
-        bits, group_size or None, axis, "none" if zeros is None else "float" if zeros.is_floating_point() else "int"
-    )
-    return QuantizedWeight(codes, scales, zeros, scheme, in_features)
+def _flatten(weight: QuantizedWeight) -> tuple[Any, ...]:
+    bits, group_size, axis, zero_point, number, activations, shared_rows = weight.scheme
+    words = [_ZEROS.index(zero_point), _NUMBERS.index(number), _ACTIVATIONS.index(activations)]
+    layout = [weight.in_features, bits, group_size or 0, axis, *words, shared_rows or 0]
+    return weight.codes, weight.scales, weight.zeros, weight.input_scale, layout
+
+
+def _unflatten(tensors: Sequence[Any], layout: list[int]) -> QuantizedWeight:
+    in_features, bits, group_size, axis, zero_point, number, activations, shared_rows = layout
+    words = _ZEROS[zero_point], _NUMBERS[number], _ACTIVATIONS[activations]
+    scheme = Scheme(bits, group_size or None, axis, *words, shared_rows or None)
+    return QuantizedWeight(tensors[0], tensors[1], tensors[2], scheme, in_features, tensors[3])
 
 
 @torch.library.custom_op("hf_quant_kernels::matmul", mutates_args=())
@@ -54,10 +62,11 @@ def _matmul(
     codes: Tensor,
     scales: Tensor,
     zeros: Tensor | None,
+    input_scale: Tensor | None,
     layout: list[int],
     backend: str,
 ) -> Tensor:
-    return _run(x, _unflatten(codes, scales, zeros, layout), bias, ids, backend)
+    return _run(x, _unflatten((codes, scales, zeros, input_scale), layout), bias, ids, backend)
 
 
 @_matmul.register_fake
@@ -70,7 +79,8 @@ def _input_gradient(
     grad: Tensor, ids: Tensor | None, codes: Tensor, scales: Tensor, zeros: Tensor | None, layout: list[int]
 ) -> Tensor:
     # Expanded again here, so that training never keeps a dense weight between the two passes.
-    weight = _unflatten(codes, scales, zeros, layout)
+    # The rounding of activations counts as the identity.
+    weight = _unflatten((codes, scales, zeros, None), layout)
     if ids is None:
         return (grad @ dequantize(weight, grad.dtype)).to(grad.dtype)
     out = grad.new_zeros(len(ids), weight.in_features)
@@ -82,19 +92,19 @@ def _input_gradient(
 
 
 @_input_gradient.register_fake
-def _(grad: Tensor, ids: Tensor | None, codes: Tensor, scales: Tensor, zeros: Tensor | None, layout: list[int]) -> Tensor:
-    return grad.new_empty(*(grad.shape[:-1] if ids is None else ids.shape[:1]), layout[3])
+def _(grad: Tensor, ids: Tensor | None, *weight: Any) -> Tensor:
+    return grad.new_empty(*(grad.shape[:-1] if ids is None else ids.shape[:1]), weight[-1][0])
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[2:6])
-    ctx.layout = inputs[6]
+    ctx.layout = inputs[7]
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     to_x = _input_gradient(grad, *ctx.saved_tensors, ctx.layout) if ctx.needs_input_grad[0] else None
     to_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[1] else None
-    return to_x, to_bias, *[None] * 6
+    return to_x, to_bias, *[None] * 7
 
 
 _matmul.register_autograd(_backward, setup_context=_remember)

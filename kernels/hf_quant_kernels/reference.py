@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .eight_bit import round_activations, spread
 from .packing import unpack
 from .weight import QuantizedWeight, Scheme
 
@@ -16,6 +17,9 @@ _SLAB = 1 << 22
 def dequantize_rows(weight: QuantizedWeight, rows: Tensor, dtype: torch.dtype) -> Tensor:
     """Rows `rows` (a vector of indices) of a matrix."""
     scheme = weight.scheme
+    if scheme.number == "fp8":
+        values = unpack(weight.codes.index_select(0, rows), 8, weight.in_features).view(torch.float8_e4m3fn).float()
+        return (values * spread(weight.scales[rows].float(), scheme.group_size, weight.in_features)).to(dtype)
     group_rows = rows % weight.scales.shape[0]
     if weight.zeros is None:
         zeros: Tensor | int = 1 << (scheme.bits - 1)
@@ -60,11 +64,13 @@ class ReferenceKernel:
         return None
 
     def linear(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
-        outputs, done = [], 0
+        outputs, done, dtype = [], 0, x.dtype
+        if weight.scheme.activations:
+            x = round_activations(x, weight.scheme, weight.input_scale)
         for slab in _slabs(weight, x.dtype):
             outputs.append(F.linear(x, slab, None if bias is None else bias[done : done + len(slab)].to(x.dtype)))
             done += len(slab)
-        return torch.cat(outputs, -1).to(x.dtype)
+        return torch.cat(outputs, -1).to(dtype)
 
     def experts(self, x: Tensor, weight: QuantizedWeight, ids: Tensor) -> Tensor:
         out = x.new_zeros(*ids.shape, weight.codes.shape[1])

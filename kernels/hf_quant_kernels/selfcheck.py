@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from .eight_bit import PEAK
 from .reference import REFERENCE
 from .weight import QuantizedWeight, Scheme
 
@@ -12,8 +13,8 @@ if TYPE_CHECKING:
 
 # One row count for each path that a kernel takes by batch size.
 _ROWS = (1, 9, 70, 260)
-# Rounding to bfloat16 or int8 costs under 1%; a wrong kernel is off by tens of percent.
-_TOLERANCE = 0.03
+# Rounding costs under 1%, and leaving FP8 activations unrounded 3%; a wrong kernel is off by tens of percent.
+_TOLERANCE = 0.06
 
 
 def random_weight(shape: tuple[int, ...], scheme: Scheme, dtype: torch.dtype, seed: int = 0) -> QuantizedWeight:
@@ -22,9 +23,15 @@ def random_weight(shape: tuple[int, ...], scheme: Scheme, dtype: torch.dtype, se
     levels = 1 << scheme.bits
     grid = scheme.shapes(shape)[1]
     codes = torch.randint(levels, shape, generator=generator, dtype=torch.uint8, device="cpu")
+    if scheme.number == "fp8":
+        codes = (torch.randn(shape, generator=generator, device="cpu") * 64).to(torch.float8_e4m3fn).view(torch.uint8)
     scales, zeros = torch.rand(2, *grid, generator=generator, dtype=torch.float32, device="cpu")
     scales = (scales + 0.5) * 2 / (levels * shape[-1] ** 0.5)
-    return QuantizedWeight.from_codes(codes, scales.to(dtype), zeros * (levels - 0.01), scheme)
+    weight = QuantizedWeight.from_codes(codes, scales.to(dtype), zeros * (levels - 0.01), scheme)
+    if scheme.activations == "static":
+        ranges = 3 + torch.rand(*shape[:-2], 1, generator=generator, device="cpu")
+        weight = weight._replace(input_scale=(ranges / PEAK[scheme.number]).to(dtype))
+    return weight
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""The C kernels. Activations are rounded to int8 in blocks of 32 and multiplied as integers."""
+"""The C kernels. Integer weights meet int8 activations, rounded in blocks of 32 unless the scheme says how."""
 
 import importlib
 from types import ModuleType
@@ -50,8 +50,8 @@ class CpuKernel:
             return f"it does not compute in {dtype}"
         if scheme.axis != 1:
             return "it needs groups along axis 1"
-        if (scheme.group_size or in_features) % _BLOCK:
-            return f"it needs groups that are a multiple of {_BLOCK}, not {scheme.group_size or in_features}"
+        if in_features % _BLOCK or (scheme.group_size or 0) % _BLOCK:
+            return f"it needs widths and groups that are a multiple of {_BLOCK}"
         return None
 
     def linear(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
@@ -61,16 +61,22 @@ class CpuKernel:
         return self._run(*checked(x, weight, None, ids))
 
     def _run(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None, ids: Tensor | None) -> Tensor:
-        codes, scales, zeros, scheme, in_features = weight
+        codes, scales, zeros, scheme, in_features, input_scale = weight
         if _native is None or not x.is_cpu or scheme.axis != 1:
             raise ValueError(self.refusal(scheme, in_features, x.dtype, x.device))
+        if input_scale is not None and ids is not None:
+            # Each expert rounds with its own scale, so each (token, expert) pair is an input of its own.
+            shape, x, ids = ids.shape, x.repeat_interleave(ids.shape[1], 0), ids.view(-1, 1)
+        else:
+            shape = x.shape[:-1] if ids is None else ids.shape
         out_features = codes.shape[-2]
-        out = x.new_empty((*(x.shape[:-1] if ids is None else ids.shape), out_features))
+        out = x.new_empty((*shape, out_features))
         _native.matmul(
             x.data_ptr(),
             codes.data_ptr(),
             scales.data_ptr(),
             0 if zeros is None else zeros.data_ptr(),
+            0 if input_scale is None else input_scale.data_ptr(),
             0 if bias is None else bias.data_ptr(),
             0 if ids is None else ids.data_ptr(),
             out.data_ptr(),
@@ -82,6 +88,8 @@ class CpuKernel:
             scheme.bits,
             scheme.group_size or in_features,
             _ZEROS[scheme.zero_point],
+            scheme.number == "fp8",
+            scheme.activations is not None,
             _DTYPES[x.dtype],
             _DTYPES[scales.dtype],
             torch.get_num_threads(),

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .tiles import load_weight, load_within
+from .tiles import is_spare, load_weight, load_within, tile_inputs
 
 
 @triton.jit
@@ -73,23 +73,11 @@ def gemm(
     BM: tl.constexpr,
     SPLIT: tl.constexpr,
 ):
-    """BM input rows times BN weight rows over one of SPLIT parts of K, into out [SPLIT, m, n].
-
-    For experts, a row of `plan` holds a tile's expert and the range of `order` that lists its output rows.
-    """
-    expert = 0
+    """BM input rows times BN weight rows over one of SPLIT parts of K, into out [SPLIT, m, n]."""
     if plan is not None:
-        expert = tl.load(plan + 3 * tl.program_id(0))
-        first = tl.load(plan + 3 * tl.program_id(0) + 1)
-        end = tl.load(plan + 3 * tl.program_id(0) + 2)
-        if first >= end:
+        if is_spare(plan):
             return
-        live = first + tl.arange(0, BM) < end
-        pairs = tl.load(order + tl.minimum(first + tl.arange(0, BM), end - 1))
-    else:
-        pairs = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM)
-        live = pairs < m
-        pairs = tl.minimum(pairs, m - 1)
+    expert, pairs, live = tile_inputs(order, plan, m, BM)
     wanted = tl.program_id(1).to(tl.int64) * BN + tl.arange(0, BN)
     rows = tl.minimum(wanted, n - 1)
     starts = x + (pairs // slots * K)[None, :]

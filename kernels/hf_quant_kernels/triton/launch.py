@@ -1,5 +1,6 @@
 """Picks a kernel and its tiles by the number of input rows. Nothing here waits for the device, or tunes."""
 
+import functools
 import math
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from triton import cdiv
 
 from ..weight import QuantizedWeight
-from . import kernels
+from . import eight_bit, kernels
 
 # Past this many rows the weight is reused so often that expanding it for the vendor's matmul wins.
 _FUSED_ROWS = 256
@@ -21,10 +22,13 @@ _PROGRAMS = 256
 _UNSORTED_PAIRS = 16
 
 _ZEROS = {"none": 0, "int": 1, "float": 2}
+_FP8_CODES = 3
 
 
 def linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
     m, n = len(x), weight.shape[0]
+    if _rounds_inputs(weight):
+        return _eight_bit(x, weight, bias, None, x.new_empty(m, n))
     if m > _FUSED_ROWS:
         return _expand_and_multiply(x, weight, bias)
     out = x.new_empty(m, n)
@@ -38,6 +42,8 @@ def linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
 def experts(x: Tensor, weight: QuantizedWeight, ids: Tensor) -> Tensor:
     count, n, _ = weight.shape
     out = x.new_zeros(*ids.shape, n)
+    if _rounds_inputs(weight):
+        return _eight_bit(x, weight, None, ids, out)
     if ids.numel() > _UNSORTED_PAIRS:
         tiles = _gemm_tiles(cdiv(ids.numel(), count), x.dtype, weight)
         order, plan = route(ids, count, tiles["BM"])
@@ -74,7 +80,7 @@ def _launch(kernel: Any, grid: tuple[int, ...], operands: tuple[Any, ...], weigh
         BITS=scheme.bits,
         GROUP=group,
         SPAN=math.gcd(group, tiles["BK"]),
-        ZEROS=_ZEROS[scheme.zero_point],
+        ZEROS=_FP8_CODES if scheme.number == "fp8" else _ZEROS[scheme.zero_point],
         **tiles,
     )
 
@@ -119,3 +125,43 @@ def _expand_and_multiply(x: Tensor, weight: QuantizedWeight, bias: Tensor | None
         _launch(kernels.expand, (cdiv(end - first, 16), cdiv(k, 256)), (dense, first, end), weight, BN=16, BK=256)
         outputs.append(F.linear(x, dense, None if bias is None else bias[first:end]).to(x.dtype))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
+
+
+@functools.cache
+def has_fp8_units(device: torch.device) -> bool:
+    """Whether the device multiplies e4m3 values. AMD's first FP8 units use another encoding."""
+    if device.type != "cuda":
+        return True  # the interpreter
+    return torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def _rounds_inputs(weight: QuantizedWeight) -> bool:
+    scheme = weight.scheme
+    if scheme.number == "fp8" and ((scheme.group_size or 0) % 32 or not has_fp8_units(weight.codes.device)):
+        return False  # weight-only, which is a little more accurate
+    return scheme.activations is not None
+
+
+def _eight_bit(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, ids: Tensor | None, out: Tensor) -> Tensor:
+    n, k = weight.shape[-2:]
+    m, count, slots = (len(x), 1, 1) if ids is None else (ids.numel(), weight.shape[0], ids.shape[1])
+    if not m:
+        return out
+    if ids is not None and weight.input_scale is not None:
+        x, slots = x.repeat_interleave(slots, 0), 1  # each expert rounds with its own scale
+    fp8, group = weight.scheme.number == "fp8", min(weight.scheme.group_size or k, k)
+    rounded = torch.empty_like(x, dtype=torch.float8_e4m3fn if fp8 else torch.int8)
+    x_scales = x.new_empty(len(x), cdiv(k, group), dtype=torch.float32)
+    layout = {"K": k, "GROUP": group, "FP8": fp8}
+    named = None if weight.input_scale is None else ids
+    eight_bit.round_inputs[x_scales.shape](
+        x, weight.input_scale, named, rounded, x_scales, count, **layout, BK=128 if group <= 128 else 1024
+    )
+    each = cdiv(m, count)
+    bm, bn, warps = (16, 64, 4) if each <= 16 else (64, 64, 4) if each <= 128 else (128, 128, 8)
+    order, plan = (None, None) if ids is None else route(ids, count, bm)
+    operands = (rounded, x_scales, bias, order, plan, out, m, slots, weight.codes.view(rounded.dtype), weight.scales, n)
+    eight_bit.gemm[cdiv(m, bm) if plan is None else len(plan), cdiv(n, bn)](
+        *operands, **layout, BM=bm, BN=bn, BK=128 if group == k else math.gcd(group, 128), num_warps=warps, num_stages=3
+    )
+    return out

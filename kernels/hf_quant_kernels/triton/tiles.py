@@ -1,4 +1,4 @@
-"""Device code that reads one tile of a packed weight, in the checkpoint's own layout."""
+"""Device code that finds a program's tile, and reads it in the checkpoint's own layout."""
 
 import triton
 import triton.language as tl
@@ -6,6 +6,7 @@ import triton.language as tl
 NO_ZEROS = tl.constexpr(0)
 INT_ZEROS = tl.constexpr(1)
 FLOAT_ZEROS = tl.constexpr(2)
+FP8_CODES = tl.constexpr(3)
 
 
 @triton.jit
@@ -14,7 +15,7 @@ def load_within(pointers, index, LENGTH: tl.constexpr, EVEN: tl.constexpr):
     if EVEN:
         values = tl.load(pointers)
     else:
-        values = tl.load(pointers, mask=index < LENGTH, other=0)
+        values = tl.load(pointers, mask=index < LENGTH, other=0.0)
     return values
 
 
@@ -64,15 +65,22 @@ def load_weight(
     BK: tl.constexpr,
 ):
     """A dequantized float32 [BN, BK] tile. `rows` are int64 and all exist. SPAN divides both GROUP and BK."""
-    GROUPS: tl.constexpr = K // GROUP
+    GROUPS: tl.constexpr = (K + GROUP - 1) // GROUP
     plain = load_codes(codes, expert * n + rows, step, K, BITS, BN, BK)
-    values = tl.reshape(above_magic(plain), (BN, BK // SPAN, SPAN))
+    if ZEROS == FP8_CODES:
+        # Moved into a half's places, an e4m3 code is its value over 256. This needs no FP8 unit.
+        halves = (((plain & 0x80) << 8) | ((plain & 0x7F) << 7)).to(tl.uint16).to(tl.float16, bitcast=True)
+        values = tl.reshape(halves.to(tl.float32), (BN, BK // SPAN, SPAN))
+    else:
+        values = tl.reshape(above_magic(plain), (BN, BK // SPAN, SPAN))
     groups = (step * BK + tl.arange(0, BK // SPAN)[None, :] * SPAN) // GROUP
     if GROUP == 1:  # axis 0: the rows of scales repeat
         rows = rows % scale_rows
     at = (expert * scale_rows + rows[:, None]) * GROUPS + groups
     scale = load_within(scales + at, groups, GROUPS, K % BK == 0).to(tl.float32)
-    if ZEROS == NO_ZEROS:
+    if ZEROS == FP8_CODES:
+        scale *= 256.0
+    elif ZEROS == NO_ZEROS:
         values -= 8388608.0 + (1 << (BITS - 1))
     elif ZEROS == FLOAT_ZEROS:
         values = (values - 8388608.0) - load_within(zeros + at, groups, GROUPS, K % BK == 0).to(tl.float32)[:, :, None]
@@ -87,3 +95,28 @@ def load_weight(
             zero |= (high.to(tl.uint32, bitcast=True) << 1) << (31 - shift)  # in two steps: 32 is no valid shift
         values -= above_magic(zero & ((1 << BITS) - 1))[:, :, None]
     return tl.reshape(values * scale[:, :, None], (BN, BK))
+
+
+@triton.jit
+def is_spare(plan):
+    return tl.load(plan + 3 * tl.program_id(0) + 1) >= tl.load(plan + 3 * tl.program_id(0) + 2)
+
+
+@triton.jit
+def tile_inputs(order, plan, m, BM: tl.constexpr):
+    """This program's expert, its BM output rows (the last one repeated to fill), and which of those are real.
+
+    For experts, a row of `plan` holds a tile's expert and the range of `order` that lists its output rows.
+    """
+    if plan is not None:
+        expert = tl.load(plan + 3 * tl.program_id(0))
+        places = tl.load(plan + 3 * tl.program_id(0) + 1) + tl.arange(0, BM)
+        end = tl.load(plan + 3 * tl.program_id(0) + 2)
+        live = places < end
+        pairs = tl.load(order + tl.minimum(places, end - 1))
+    else:
+        expert = tl.zeros((), tl.int64)
+        pairs = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM)
+        live = pairs < m
+        pairs = tl.minimum(pairs, m - 1)
+    return expert, pairs, live

@@ -18,7 +18,7 @@ static int supported(void) {
 #define HAS_F16C
 /* Stops the compiler from reordering a chain of sums into a tree, which spills. */
 #define KEEP_IN_REGISTER(v) __asm__("" : "+x"(v))
-enum { LANES = 8, GEMM_INPUTS = 4 };
+enum { LANES = 8, GEMM_INPUTS = 4, WHOLE_INPUTS = 4, FP8_INPUTS = 2 };
 typedef __m256i vi;
 typedef __m256 vf;
 
@@ -38,6 +38,12 @@ static inline vf to_float(vi v) { return _mm256_cvtepi32_ps(v); }
 static inline vf fmadd(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
 static inline vf pick(vf v, vi lanes) { return _mm256_permutevar8x32_ps(v, lanes); }
 static inline uint64_t deposit_bits(uint64_t bits, uint64_t places) { return _pdep_u64(bits, places); }
+
+/* fp8_as_half() on each code: widening copies the sign upward, and the mask drops its spare copy. */
+static inline vf load_fp8(const void *from) {
+    __m128i wide = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64(from)), 7);
+    return _mm256_cvtph_ps(wide & _mm_set1_epi16(~0x4000));
+}
 
 static inline float sum_lanes(vf v) {
     __m128 half = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);

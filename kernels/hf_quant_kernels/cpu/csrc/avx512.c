@@ -18,7 +18,7 @@ static int supported(void) {
 
 #define HAS_F16C
 #define KEEP_IN_REGISTER(v) __asm__("" : "+v"(v))
-enum { LANES = 16, GEMM_INPUTS = 6 };
+enum { LANES = 16, GEMM_INPUTS = 6, WHOLE_INPUTS = 8, FP8_INPUTS = 4 };
 typedef __m512i vi;
 typedef __m512 vf;
 
@@ -39,6 +39,12 @@ static inline vf fmadd(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
 static inline vf pick(vf v, vi lanes) { return _mm512_permutexvar_ps(lanes, v); }
 static inline uint64_t deposit_bits(uint64_t bits, uint64_t places) { return _pdep_u64(bits, places); }
 static inline float sum_lanes(vf v) { return _mm512_reduce_add_ps(v); }
+
+/* fp8_as_half() on each code: widening copies the sign upward, and the mask drops its spare copy. */
+static inline vf load_fp8(const void *from) {
+    __m256i wide = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(from)), 7);
+    return _mm512_cvtph_ps(wide & _mm256_set1_epi16(~0x4000));
+}
 
 static inline void zip(vi a, vi b, vi *first, vi *second) {
     vi lanes = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);

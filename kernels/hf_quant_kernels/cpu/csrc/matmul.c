@@ -12,7 +12,7 @@ static int omp_get_thread_num(void) { return 0; }
 /* Below this many multiplications a thread, waking another costs more than it saves. */
 enum { WORK_A_THREAD = 1 << 16 };
 
-static int64_t values_bytes(const Problem *p) { return round_up(p->k, 2 * SLACK); }
+static int64_t values_bytes(const Problem *p) { return round_up(p->fp8 ? 4 * p->k : p->k, 2 * SLACK); }
 static int64_t scales_bytes(const Problem *p) { return round_up(4 * (p->k / BLOCK) + SLACK, 64); }
 static int64_t input_bytes(const Problem *p) { return values_bytes(p) + 2 * scales_bytes(p); }
 
@@ -46,7 +46,7 @@ static int64_t route(const Problem *p, char *inputs, Pair *pairs, int64_t *ends,
 }
 
 static Tile tile_at(const Problem *p, int64_t expert, int64_t first, int64_t rows) {
-    int64_t groups = p->k / p->group, grid_bytes = p->n * groups * dtype_size(p->scale_dtype);
+    int64_t groups = group_count(p), grid_bytes = p->n * groups * dtype_size(p->scale_dtype);
     int64_t zeros_bytes = p->zero_kind == ZEROS_INT ? round_up(p->n * p->bits, 32) / 8 * groups : grid_bytes;
     return (Tile){(const uint8_t *)p->codes + expert * p->n * row_bytes(p), (const char *)p->scales + expert * grid_bytes,
                   p->zeros ? (const char *)p->zeros + expert * zeros_bytes : NULL, first, smaller(rows, p->n - first)};
@@ -74,7 +74,9 @@ int hfq_matmul(const Problem *p, const Path *path, int threads) {
         for (int64_t token = 0; token < p->tokens; token++) {
             Input input = input_at(p, inputs, token);
             memset(input.values, 0, (size_t)input_bytes(p));
-            path->round_input(p, (const char *)p->x + token * p->k * dtype_size(p->dtype), input);
+            int64_t expert = p->ids ? p->ids[token] : 0;
+            float static_scale = p->input_scales && expert >= 0 && expert < p->experts ? p->input_scales[expert] : 1;
+            path->round_input(p, (const char *)p->x + token * p->k * dtype_size(p->dtype), static_scale, input);
         }
         /* Guided: long runs keep each thread's reads sequential, and the short last ones even out the finish. */
 #pragma omp for schedule(guided) nowait

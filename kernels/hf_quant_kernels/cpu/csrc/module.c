@@ -24,8 +24,8 @@ static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
     return names;
 }
 
-enum { X, CODES, SCALES, ZEROS, BIAS, IDS, OUT, POINTERS };
-enum { TOKENS, SLOTS, EXPERTS, N, K, BITS, GROUP, ZERO_KIND, DTYPE, SCALE_DTYPE, THREADS, PATH, NUMBERS };
+enum { X, CODES, SCALES, ZEROS, INPUT_SCALES, BIAS, IDS, OUT, POINTERS };
+enum { TOKENS, SLOTS, EXPERTS, N, K, BITS, GROUP, ZERO_KIND, FP8, ROUNDS, DTYPE, SCALE_DTYPE, THREADS, PATH, NUMBERS };
 
 static PyObject *matmul(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     (void)module;
@@ -36,16 +36,18 @@ static PyObject *matmul(PyObject *module, PyObject *const *args, Py_ssize_t coun
     for (int i = 0; i < POINTERS; i++) at[i] = PyLong_AsVoidPtr(args[i]);
     for (int i = 0; i < NUMBERS; i++) negative |= (v[i] = PyLong_AsLongLong(args[POINTERS + i])) < 0;
     if (PyErr_Occurred()) return NULL;
-    if (negative || v[BITS] < 1 || v[BITS] > 8 || !v[GROUP] || v[GROUP] % BLOCK || !v[K] || v[K] % v[GROUP] ||
+    if (negative || v[BITS] < 1 || v[BITS] > 8 || !v[GROUP] || v[GROUP] % BLOCK || !v[K] || v[K] % BLOCK ||
+        (v[FP8] ? v[BITS] != 8 : v[K] % v[GROUP]) || (v[ROUNDS] && !v[FP8] && (v[BITS] != 8 || v[GROUP] != v[K])) ||
+        (at[INPUT_SCALES] && v[SLOTS] != 1) ||
         v[ZERO_KIND] > ZEROS_FLOAT || v[DTYPE] > BF16 || v[SCALE_DTYPE] > BF16 || !v[THREADS] || v[PATH] >= path_count)
         return PyErr_Format(PyExc_ValueError, "the CPU kernel cannot run %lld bits in groups of %lld on a width of %lld",
                             (long long)v[BITS], (long long)v[GROUP], (long long)v[K]);
     /* Tensor subclasses without storage report a null pointer. */
     if (v[TOKENS] && v[SLOTS] && v[N] && !(at[X] && at[CODES] && at[SCALES] && at[OUT] && (at[ZEROS] || !v[ZERO_KIND])))
         return PyErr_Format(PyExc_ValueError, "the CPU kernel was given a tensor without storage");
-    Problem problem = {at[X], at[CODES], at[SCALES], at[ZEROS], at[BIAS], at[IDS], at[OUT],
+    Problem problem = {at[X], at[CODES], at[SCALES], at[ZEROS], at[INPUT_SCALES], at[BIAS], at[IDS], at[OUT],
                        v[TOKENS], v[SLOTS], v[EXPERTS], v[N], v[K], v[BITS], v[GROUP],
-                       (Zeros)v[ZERO_KIND], (Dtype)v[DTYPE], (Dtype)v[SCALE_DTYPE]};
+                       (Zeros)v[ZERO_KIND], v[FP8] != 0, v[ROUNDS] != 0, (Dtype)v[DTYPE], (Dtype)v[SCALE_DTYPE]};
     int status;
     Py_BEGIN_ALLOW_THREADS
     status = hfq_matmul(&problem, paths[v[PATH]], (int)v[THREADS]);

@@ -5,11 +5,19 @@ enum { TILE_ROWS = 16 };
 
 static int supported(void) { return 1; }
 
-static void round_input(const Problem *p, const void *x, Input input) {
-    for (int64_t block = 0; block < p->k / BLOCK; block++) round_block(p, x, block, input, input.values + block * BLOCK);
+static void round_input(const Problem *p, const void *x, float static_scale, Input input) {
+    if (p->fp8) {
+        float_input(p, x, static_scale, input);
+        return;
+    }
+    float scale = p->rounds ? scheme_scale(p, x, 0, p->k, static_scale) : 0;
+    for (int64_t block = 0; block < p->k / BLOCK; block++)
+        round_block(p, x, block, scale, input, input.values + block * BLOCK);
 }
 
-static size_t scratch_bytes(const Problem *p) { return (size_t)TILE_ROWS * (size_t)(p->k + 8 * (p->k / p->group)); }
+static size_t scratch_bytes(const Problem *p) {
+    return (size_t)TILE_ROWS * (size_t)(p->fp8 ? 4 * p->k : p->k + 8 * group_count(p));
+}
 
 static void prepare(const Problem *p, void *scratch) { (void)p, (void)scratch; }
 
@@ -42,7 +50,32 @@ static void read_zeros(const Problem *p, Tile tile, int64_t row, int64_t groups,
     }
 }
 
+static void multiply_fp8(const Problem *p, Tile tile, const Pair *pairs, int64_t count, float *dense) {
+    for (int64_t r = 0; r < tile.rows; r++)
+        for (int64_t g = 0; g < group_count(p); g++) {
+            float scale;
+            read_floats(tile.scales, p->scale_dtype, (tile.first + r) * group_count(p) + g, 1, &scale);
+            for (int64_t i = g * p->group; i < smaller((g + 1) * p->group, p->k); i++)
+                dense[r * p->k + i] = from_half(fp8_as_half(tile.codes[(tile.first + r) * p->k + i])) * FP8_AS_HALF * scale;
+        }
+    for (const Pair *pair = pairs; pair < pairs + count; pair++) {
+        const float *x = (const float *)pair->input.values;
+        float sums[TILE_ROWS] = {0};
+        for (int64_t r = 0; r < tile.rows; r++) {
+            float lanes[BLOCK] = {0};
+            for (int64_t i = 0; i < p->k; i += BLOCK)
+                for (int j = 0; j < BLOCK; j++) lanes[j] += dense[r * p->k + i + j] * x[i + j];
+            for (int j = 0; j < BLOCK; j++) sums[r] += lanes[j];
+        }
+        finish(p, tile, sums, pair->out);
+    }
+}
+
 static void multiply(const Problem *p, Tile tile, const Pair *pairs, int64_t count, void *scratch) {
+    if (p->fp8) {
+        multiply_fp8(p, tile, pairs, count, scratch);
+        return;
+    }
     int64_t groups = p->k / p->group, blocks = p->group / BLOCK;
     float *scales = scratch, *zeros = scales + TILE_ROWS * groups;
     uint8_t *codes = (uint8_t *)(zeros + TILE_ROWS * groups);

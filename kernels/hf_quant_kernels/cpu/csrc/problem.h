@@ -16,17 +16,21 @@ typedef enum { ZEROS_NONE, ZEROS_INT, ZEROS_FLOAT } Zeros;
 
 /* out[t, s] = x[t] @ weight[ids[t, s]].T + bias. Without ids there is one slot and one matrix. */
 typedef struct {
-    const void *x, *codes, *scales, *zeros, *bias;
+    const void *x, *codes, *scales, *zeros;
+    const float *input_scales; /* static activations: one for each matrix, and then there is one slot */
+    const void *bias;
     const int64_t *ids;
     void *out;
     int64_t tokens, slots, experts, n, k, bits, group;
     Zeros zero_kind;
+    int fp8;    /* codes are e4m3 values, and a row's last group may be short */
+    int rounds; /* the scheme rounds activations itself: with one scale a group, not one a block */
     Dtype dtype, scale_dtype;
 } Problem;
 
 /* One input row, rounded. Each buffer is zero past its end. */
 typedef struct {
-    int8_t *values; /* [k], in the order that the instruction set wants */
+    int8_t *values; /* [k], in the order that the instruction set wants; floats for FP8 weights */
     float *scales;  /* [k / BLOCK] */
     float *sums;    /* [k / group]: each group's sum, which its zero point multiplies */
 } Input;
@@ -48,7 +52,7 @@ typedef struct {
     const char *name;
     int (*supported)(void);
     int64_t tile_rows;
-    void (*round_input)(const Problem *, const void *x, Input);
+    void (*round_input)(const Problem *, const void *x, float static_scale, Input);
     /* Both get a thread's own scratch_bytes() bytes, aligned to 64. prepare() runs once, before any tile. */
     size_t (*scratch_bytes)(const Problem *);
     void (*prepare)(const Problem *, void *scratch);
@@ -66,6 +70,7 @@ int hfq_matmul(const Problem *, const Path *, int threads);
 static inline int64_t dtype_size(Dtype dtype) { return dtype == F32 ? 4 : 2; }
 static inline int64_t round_up(int64_t value, int64_t step) { return (value + step - 1) / step * step; }
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t group_count(const Problem *p) { return (p->k + p->group - 1) / p->group; }
 static inline int64_t row_bytes(const Problem *p) { return p->k * p->bits / 8; }
 
 #endif

@@ -82,25 +82,59 @@ static inline void finish(const Problem *p, Tile tile, float *sums, void *out) {
     write_floats(sums, tile.rows, out, p->dtype, tile.first);
 }
 
-/* Rounds block `block` of a row into `values`, and records its scale and its share of the group's sum. */
-static inline void round_block(const Problem *p, const void *x, int64_t block, Input input, int8_t *restrict values) {
+/* The largest magnitude of x[start..start + count), a whole number of blocks. NaN if any value is not finite, which
+ * then poisons the output as it would a float matmul's. */
+static inline float peak_of(const Problem *p, const void *x, int64_t start, int64_t count) {
+    uint32_t largest = 0;
+    if (p->dtype == F32) {
+        for (int64_t i = 0; i < count; i++) {
+            uint32_t size = bits_of(((const float *)x)[start + i]) & 0x7fffffff;
+            largest = size > largest ? size : largest;
+        }
+    } else {
+        uint16_t narrow = 0;
+        for (int64_t i = 0; i < count; i++) {
+            uint16_t size = ((const uint16_t *)x)[start + i] & 0x7fff;
+            narrow = size > narrow ? size : narrow;
+        }
+        largest = p->dtype == BF16 ? (uint32_t)narrow << 16 : bits_of(from_half(narrow));
+    }
+    return largest >= 0x7f800000 ? NAN : float_of(largest);
+}
+
+/* The scale of x[start..start + count) under a scheme that rounds activations, as in eight_bit.py. */
+static inline float scheme_scale(const Problem *p, const void *x, int64_t start, int64_t count, float static_scale) {
+    float peak = peak_of(p, x, start, count);
+    if (peak != peak) return NAN;
+    float scale = p->input_scales ? static_scale : peak / (p->fp8 ? 448.0f : 127.5f);
+    return scale < 1e-30f ? 1e-30f : scale;
+}
+
+static inline float within(float value, float low, float high) {
+    value = value < high ? value : high;
+    return value > low ? value : low;
+}
+
+/* Adding 1.5 * 2^23 leaves the nearest integer in the low bits. */
+static inline int32_t nearest_integer(float value) { return (int32_t)bits_of(value + 0x1.8p23f) - 0x4b400000; }
+
+/* Rounds block `block` of a row into `values`, and records its scale and its share of the group's sum. Under a
+ * scheme that rounds activations, `scale` is the whole row's. */
+static inline void round_block(const Problem *p, const void *x, int64_t block, float scale, Input input,
+                               int8_t *restrict values) {
     float plain[BLOCK];
     read_floats(x, p->dtype, block * BLOCK, BLOCK, plain);
-    /* Compared as integers, a NaN or an infinity wins, and then poisons the output as it would a float matmul's. */
-    uint32_t largest = 0;
-    for (int i = 0; i < BLOCK; i++) {
-        uint32_t size = bits_of(plain[i]) & 0x7fffffff;
-        largest = size > largest ? size : largest;
-    }
-    float peak = float_of(largest), scale = largest >= 0x7f800000 ? NAN : peak / 127;
     int32_t sum = 0;
-    if (scale >= 0x1p-126f) {
-        float inverse = 127 / peak;
+    if (p->rounds) {
         for (int i = 0; i < BLOCK; i++) {
-            /* Adding 1.5 * 2^23 leaves the nearest integer in the low bits. */
-            int32_t value = (int32_t)bits_of(plain[i] * inverse + 0x1.8p23f) - 0x4b400000;
-            values[i] = (int8_t)value;
-            sum += value;
+            int32_t value = nearest_integer(within(plain[i] / scale, -128, 127));
+            values[i] = (int8_t)value, sum += value;
+        }
+    } else if ((scale = peak_of(p, x, block * BLOCK, BLOCK) / 127) >= 0x1p-126f) {
+        float inverse = 1 / scale;
+        for (int i = 0; i < BLOCK; i++) {
+            int32_t value = nearest_integer(plain[i] * inverse);
+            values[i] = (int8_t)value, sum += value;
         }
     } else {
         memset(values, 0, BLOCK);
@@ -108,3 +142,26 @@ static inline void round_block(const Problem *p, const void *x, int64_t block, I
     input.scales[block] = scale;
     input.sums[(uint32_t)block / (uint32_t)(p->group / BLOCK)] += scale * (float)sum;
 }
+
+static inline float nearest_fp8(float value) {
+    value = within(value, -448, 448);
+    /* Beside a number 2^20 times as large, a float keeps three bits. Below 2^-6 the steps stop shrinking. */
+    uint32_t power = bits_of(value) & 0x7f800000;
+    float shift = float_of(power < 0x3c800000 ? 0x3c800000 : power) * 0x1.8p20f;
+    return (value + shift) - shift;
+}
+
+/* For FP8 weights an input stays in floats, at the values that its scheme rounds it to. */
+static inline void float_input(const Problem *p, const void *x, float static_scale, Input input) {
+    float *values = (float *)input.values;
+    read_floats(x, p->dtype, 0, p->k, values);
+    for (int64_t start = 0; p->rounds && start < p->k; start += p->group) {
+        int64_t count = smaller(p->group, p->k - start);
+        float scale = scheme_scale(p, x, start, count, static_scale);
+        for (int64_t i = start; i < start + count; i++) values[i] = nearest_fp8(values[i] / scale) * scale;
+    }
+}
+
+/* An e4m3 code's bits, moved into a half's places, are its value over 256. */
+enum { FP8_AS_HALF = 256 };
+static inline uint16_t fp8_as_half(uint8_t code) { return (uint16_t)((code & 0x80) << 8 | (code & 0x7f) << 7); }

@@ -16,6 +16,8 @@ enum {
     PREFETCH = 4096,   /* bytes ahead; the hardware alone does not follow GEMV_ROWS short streams */
 };
 
+#include "vector_fp8.h"
+
 typedef struct {
     float *scales, *offsets;               /* [TILE_ROWS, groups]; an offset is scale * zero */
     float *tile_scales, *tile_offsets;     /* [groups, TILE_ROWS] */
@@ -45,9 +47,10 @@ static inline Scratch lay_out(const Problem *p, void *base) {
     return s;
 }
 
-static size_t scratch_bytes(const Problem *p) { return lay_out(p, NULL).bytes; }
+static size_t scratch_bytes(const Problem *p) { return p->fp8 ? fp8_scratch_bytes(p) : lay_out(p, NULL).bytes; }
 
 static void prepare(const Problem *p, void *scratch) {
+    if (p->fp8) return;
     Scratch s = lay_out(p, scratch);
     /* Vectors overrun a row of scales into lanes that are then multiplied by 0, so those must be finite. */
     memset(s.scales, 0, (size_t)((char *)s.tile_scales - (char *)s.scales));
@@ -69,11 +72,16 @@ static inline int64_t block_start(int64_t block, int nibbles) {
     return nibbles ? block / BLOCKS * 2 * BYTES + block % BLOCKS * (BLOCK / 2) : block * BLOCK;
 }
 
-static void round_input(const Problem *p, const void *x, Input input) {
+static void round_input(const Problem *p, const void *x, float static_scale, Input input) {
+    if (p->fp8) {
+        float_input(p, x, static_scale, input);
+        return;
+    }
+    float scale = p->rounds ? scheme_scale(p, x, 0, p->k, static_scale) : 0;
     int nibbles = as_nibbles(p);
     for (int64_t block = 0; block < p->k / BLOCK; block++) {
         int8_t values[BLOCK], *to = input.values + block_start(block, nibbles);
-        round_block(p, x, block, input, nibbles ? values : to);
+        round_block(p, x, block, scale, input, nibbles ? values : to);
         if (nibbles)
             for (int i = 0; i < BLOCK / 2; i++) to[i] = values[2 * i], to[BYTES + i] = values[2 * i + 1];
     }
@@ -238,6 +246,34 @@ SPECIALIZED void gemm(const Problem *p, Tile tile, const Scratch *s, const Pair 
     }
 }
 
+/* The same where an input has one scale, so that sums stay integers. Runs of RUN inputs cannot overflow 32 bits. */
+SPECIALIZED void gemm_whole(const Problem *p, Tile tile, const Scratch *s, const Pair *pairs, int count) {
+    enum { RUN = 1 << 15 };
+    float totals[WHOLE_INPUTS][TILE_ROWS] = {{0}};
+    for (int64_t start = 0; start < p->k; start += RUN) {
+        vi dots[WHOLE_INPUTS][2];
+        UNROLL for (int m = 0; m < count; m++) dots[m][0] = dots[m][1] = splat_i(0);
+        for (int64_t at = start; at < smaller(start + RUN, p->k); at += 4) {
+            vi w[2] = {load_i(s->transposed + at * TILE_ROWS), load_i(s->transposed + at * TILE_ROWS + BYTES)};
+            UNROLL for (int m = 0; m < count; m++) {
+                int32_t four;
+                memcpy(&four, pairs[m].input.values + at, 4);
+                UNROLL for (int h = 0; h < 2; h++) {
+                    dots[m][h] = add_bytes(dots[m][h], w[h], splat_i(four));
+                    KEEP_IN_REGISTER(dots[m][h]);
+                }
+            }
+        }
+        UNROLL for (int m = 0; m < count; m++) UNROLL for (int h = 0; h < 2; h++)
+            store_f(totals[m] + h * LANES, load_f(totals[m] + h * LANES) + to_float(dots[m][h]));
+    }
+    for (int m = 0; m < count; m++) {
+        for (int r = 0; r < TILE_ROWS; r++)
+            totals[m][r] = totals[m][r] * s->tile_scales[r] * pairs[m].input.scales[0] - s->tile_offsets[r] * pairs[m].input.sums[0];
+        finish(p, tile, totals[m], pairs[m].out);
+    }
+}
+
 SPECIALIZED void multiply_as(const Problem *p, Tile tile, const Pair *pairs, int64_t count, void *scratch, int nibbles) {
     Scratch s = lay_out(p, scratch);
     const uint8_t *codes = tile.codes + tile.first * row_bytes(p);
@@ -248,6 +284,8 @@ SPECIALIZED void multiply_as(const Problem *p, Tile tile, const Pair *pairs, int
         transpose_codes(p, tile, codes, s.transposed, nibbles);
         transpose_groups(s.scales, p->k / p->group, tile.rows, s.tile_scales);
         transpose_groups(s.offsets, p->k / p->group, tile.rows, s.tile_offsets);
+        for (; !nibbles && p->rounds && done + WHOLE_INPUTS <= count; done += WHOLE_INPUTS)
+            gemm_whole(p, tile, &s, pairs + done, WHOLE_INPUTS);
         for (; done + GEMM_INPUTS <= count; done += GEMM_INPUTS) gemm(p, tile, &s, pairs + done, GEMM_INPUTS, nibbles);
         for (; done + 2 <= count; done += 2) gemm(p, tile, &s, pairs + done, 2, nibbles);
     }
@@ -255,7 +293,9 @@ SPECIALIZED void multiply_as(const Problem *p, Tile tile, const Pair *pairs, int
 }
 
 static void multiply(const Problem *p, Tile tile, const Pair *pairs, int64_t count, void *scratch) {
-    if (as_nibbles(p))
+    if (p->fp8)
+        multiply_fp8(p, tile, pairs, count, scratch);
+    else if (as_nibbles(p))
         multiply_as(p, tile, pairs, count, scratch, 1);
     else
         multiply_as(p, tile, pairs, count, scratch, 0);
