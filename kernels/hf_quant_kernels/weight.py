@@ -120,9 +120,14 @@ class QuantizedWeight(NamedTuple):
             raise ValueError(f"columns {start} to {end} split a group of a {self.scheme} weight")
         groups = slice(start // group, -(-end // group)) if group else slice(None)
         at = (groups,) if dim == 0 else (slice(None), groups)
-        codes = self.plain_codes().narrow(dim, start, end - start)
-        part = self.from_codes(codes, self.scales[at].clone(), self.plain_zeros()[at].clone(), self.scheme)
-        return part._replace(input_scale=self.input_scale)
+        zeros = self.zeros
+        if zeros is not None:
+            zeros = self.plain_zeros()[at].contiguous()
+            zeros = pack_zeros(zeros, self.scheme.bits) if self.scheme.zero_point == "int" else zeros
+        part = self._replace(scales=self.scales[at].contiguous(), zeros=zeros)
+        if dim == 0:
+            return part._replace(codes=self.codes[start:end])
+        return part._replace(codes=pack(self.plain_codes()[:, start:end], self.scheme.bits), in_features=end - start)
 
     @classmethod
     def join(cls, parts: "list[QuantizedWeight]") -> "QuantizedWeight":

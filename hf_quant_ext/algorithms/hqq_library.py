@@ -1,0 +1,36 @@
+"""`solver="reference"`: the hqq library's own solver."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_quant_kernels import QuantizedWeight, Scheme
+
+from .solve import check_finite
+
+
+def quantizer() -> Any:
+    try:
+        from hqq.core.quantize import Quantizer
+    except ImportError as error:
+        raise ImportError('solver="reference" needs the hqq library: pip install hqq') from error
+    return Quantizer
+
+
+@torch.no_grad()
+def solve(weight: Tensor, scheme: Scheme, dtype: torch.dtype) -> QuantizedWeight:
+    check_finite(weight)
+    codes, meta = quantizer().quantize(
+        weight.float().contiguous(),
+        nbits=scheme.bits,
+        group_size=scheme.group_size,
+        axis=scheme.axis,
+        round_zero=scheme.bits == 4,  # as the library's own BaseQuantizeConfig sets it
+        bitpack=False,
+        device=str(weight.device),
+    )
+    grid = scheme.grid(*weight.shape)
+    return QuantizedWeight.from_codes(
+        codes.view(weight.shape), meta["scale"].reshape(grid).to(dtype), meta["zero"].reshape(grid), scheme
+    )

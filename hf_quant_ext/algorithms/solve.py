@@ -1,0 +1,126 @@
+"""Quantizes one matrix under any scheme, with or without statistics of its inputs."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hf_quant_kernels import QuantizedWeight, Scheme
+from hf_quant_kernels.eight_bit import PEAK, nearest, peaks, spread
+
+from . import grids
+from .feedback import Feedback, round_columns
+from .importance import column_importance, with_magnitude
+
+# Weights solved at once. On a CPU they and their temporaries stay in the cache.
+_CHUNK = {"cpu": 1 << 17}
+_LARGE_CHUNK = 1 << 24
+
+
+def check_finite(weight: Tensor) -> None:
+    if not (weight.max().isfinite() and weight.min().isfinite()):
+        raise ValueError("its weights hold NaN or infinite values")
+
+
+@torch.no_grad()
+def solve(
+    weight: Tensor, scheme: Scheme, dtype: torch.dtype, feedback: Feedback | None = None, peak: float | None = None
+) -> QuantizedWeight:
+    """`weight` [N, K], with scales in `dtype`. `peak` sets the scale of a per-tensor scheme, so siblings can share it."""
+    check_finite(weight)
+    importance = column_importance(weight) if feedback is None else feedback.cost
+    if scheme.shared_rows != 1:
+        scales = _shared_scales(weight, scheme, dtype, peak)
+        zeros = torch.full_like(scales, 0 if scheme.number == "fp8" else 128)
+    elif scheme.number == "fp8":
+        scales = torch.cat([_fp8_scales(rows.float(), importance, dtype) for rows in _chunks(weight)])
+        zeros = torch.zeros_like(scales)
+    else:
+        scales, zeros = _grids(weight, importance, scheme, dtype)
+    if feedback is not None and scheme.axis == 1:
+        group = scheme.group_size or weight.shape[1]
+        codes = _as_bytes(round_columns(weight, scales, zeros, group, feedback, _rounder(scheme)), scheme)
+    else:
+        codes = _round(weight, scales, zeros, scheme)
+    return QuantizedWeight.from_codes(codes, scales.to(dtype), zeros, scheme)
+
+
+def round_to_nearest(weight: Tensor, scheme: Scheme) -> Tensor:
+    """The values that plain rounding on each group's full range gives: the result that any method must beat."""
+    groups, top = weight.unflatten(-1, (-1, scheme.group_size or weight.shape[-1])), (1 << scheme.bits) - 1
+    low, high = groups.amin(-1, keepdim=True).clamp(max=0), groups.amax(-1, keepdim=True).clamp(min=0)
+    if scheme.zero_point == "none":
+        high = torch.maximum(high, -low)
+        low = -high
+    scale = ((high - low) / top).clamp(min=1e-30)
+    zero = (-low / scale).round()
+    return (groups / scale).add_(zero).round_().clamp_(0, top).sub_(zero).mul_(scale).flatten(-2)
+
+
+def _chunks(matrix: Tensor) -> tuple[Tensor, ...]:
+    return matrix.split(max(1, _CHUNK.get(matrix.device.type, _LARGE_CHUNK) // matrix.shape[1]))
+
+
+def _grids(weight: Tensor, importance: Tensor, scheme: Scheme, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    height, width = scheme.grid(*weight.shape)
+    fitted = []
+    if scheme.axis == 1:
+        size = weight.shape[1] // width
+        importance = importance.view(width, size)
+        importance = (importance / importance.amax(1, keepdim=True)).T[:, None]
+        for rows in _chunks(weight):
+            groups = rows.reshape(-1, size).T.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
+            weights = with_magnitude(groups.view(size, len(rows), width), importance).flatten(1)
+            fitted.append(grids.fit(groups, weights, scheme, dtype))
+    else:  # a group lies within one column, so its inputs are all alike
+        for part in _chunks(weight.reshape(-1, height * width).T):
+            groups = part.T.float().contiguous()
+            fitted.append(grids.fit(groups, with_magnitude(groups, groups.new_ones(1)), scheme, dtype))
+    scales, zeros = (torch.cat(parts).view(height, width) for parts in zip(*fitted, strict=True))
+    return scales, zeros
+
+
+def _stored(scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounded upward, so that the peak is never clipped."""
+    scales = scales.clamp(min=grids.smallest_scale(dtype))
+    rounded = scales.to(dtype)
+    return torch.where(rounded < scales, rounded.nextafter(rounded.new_tensor(torch.inf)), rounded).float()
+
+
+def _shared_scales(weight: Tensor, scheme: Scheme, dtype: torch.dtype, peak: float | None) -> Tensor:
+    found = torch.cat([peaks(rows, scheme.group_size) for rows in _chunks(weight)]).float()
+    rows = scheme.shared_rows or len(weight)
+    found = F.pad(found, (0, 0, 0, -len(found) % rows)).unflatten(0, (-1, rows)).amax(1).clamp(min=peak or 0.0)
+    return _stored(found / PEAK[scheme.number], dtype).repeat_interleave(rows, 0)[: len(weight)]
+
+
+def _fp8_scales(rows: Tensor, importance: Tensor, dtype: torch.dtype) -> Tensor:
+    """FP8's steps repeat with each doubling, so the scales worth trying lie within one."""
+    unit = peaks(rows, None) / PEAK["fp8"]
+    scales = torch.stack([_stored(unit * 2 ** (step / 8), dtype) for step in range(8)])
+    errors = [((nearest(rows / scale, "fp8") * scale - rows) / scales[0]).square_() @ importance for scale in scales]
+    return scales.gather(0, torch.stack(errors).argmin(0)[None, :, None])[0]
+
+
+def _rounder(scheme: Scheme) -> Callable[[Tensor], Tensor]:
+    if scheme.number == "fp8":
+        return functools.partial(nearest, number="fp8")
+    top = (1 << scheme.bits) - 1
+    return lambda values: values.round_().clamp_(0, top)
+
+
+def _as_bytes(codes: Tensor, scheme: Scheme) -> Tensor:
+    return codes.to(torch.float8_e4m3fn).view(torch.uint8) if scheme.number == "fp8" else codes.to(torch.uint8)
+
+
+def _round(weight: Tensor, scales: Tensor, zeros: Tensor, scheme: Scheme) -> Tensor:
+    codes, done = torch.empty(weight.shape, dtype=torch.uint8, device=weight.device), 0
+    for rows in _chunks(weight):
+        at = torch.arange(done, done + len(rows), device=weight.device) % len(scales)
+        group = scheme.group_size if scheme.axis == 1 else None
+        scale, zero = spread(scales[at], group, weight.shape[1]), spread(zeros[at], group, weight.shape[1])
+        codes[done : done + len(rows)] = _as_bytes(_rounder(scheme)(torch.addcdiv(zero, rows.float(), scale)), scheme)
+        done += len(rows)
+    return codes

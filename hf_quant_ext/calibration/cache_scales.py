@@ -1,0 +1,36 @@
+"""Scales for an FP8 key-value cache, from what the cache of the finished model really holds."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import nn
+
+from hf_quant_kernels.eight_bit import PEAK
+
+from .samples import Batch
+
+_HEADROOM = 2  # for peaks that the samples did not reach; it costs a float no precision
+
+
+def attention_modules(model: Any) -> list[Any]:
+    decoder = model.get_decoder() if model.can_generate() and not model.config.is_encoder_decoder else nn.Module()
+    found = [m for m in decoder.modules() if hasattr(m, "k_proj") and isinstance(getattr(m, "layer_idx", None), int)]
+    if not found:
+        raise ValueError(f"kv_cache_quant_targets needs a decoder-only model with k_proj and v_proj, not {type(model).__name__}")
+    return found
+
+
+@torch.no_grad()
+def calibrate(model: Any, batches: list[Batch]) -> None:
+    modules = attention_modules(model)
+    last_only = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+    peaks = torch.zeros(len(modules), 2)
+    for batch in batches:
+        layers = model(**batch | {"use_cache": True} | last_only).past_key_values.layers
+        held = [(layers[module.layer_idx].keys, layers[module.layer_idx].values) for module in modules]
+        peaks = peaks.maximum(torch.tensor([[float(part.abs().max()) for part in pair] for pair in held]))
+    for module, pair in zip(modules, peaks * _HEADROOM / PEAK["fp8"], strict=True):
+        for name, scale in zip(("k_scale", "v_scale"), pair.clamp(min=2.0**-24), strict=True):
+            device = next(module.parameters()).device
+            module.register_parameter(name, nn.Parameter(scale.view(1).to(device, model.dtype, copy=True), False))

@@ -1,0 +1,60 @@
+"""Calibrates fused experts one at a time, so that only one expert's statistics exist at once."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hf_quant_kernels import QuantizedWeight, Scheme
+
+from ..algorithms import feedback, scaling
+from ..algorithms.solve import solve
+from ..nn import float_weight
+from ..nn.experts import activate
+from ..structure import Layer
+from .statistics import add_moments, mirrored
+
+
+def _up_rows(module: Any, width: int, device: torch.device) -> slice | None:
+    """The rows of the first projection that the activation passes on linearly, found by trying."""
+    hidden = torch.linspace(-9, 9, 4 * width, device=device).view(4, width).cos() * 20
+    factors = torch.linspace(0.5, 2, width // 2, device=device)
+    for rows in (slice(width // 2, None), slice(0, width // 2)) if module.has_gate and not module.has_bias else ():
+        scaled = hidden.clone()
+        scaled[:, rows] *= factors
+        if torch.allclose(activate(module, scaled), activate(module, hidden) * factors, rtol=1e-4, atol=1e-6):
+            return rows
+    return None
+
+
+def solve_experts(
+    pair: list[Layer], schemes: list[Scheme], dtype: torch.dtype, x: Tensor, ids: Tensor
+) -> tuple[list[QuantizedWeight], int]:
+    """Both projections, and how many experts no token chose. Those with few tokens are given others' as well."""
+    module = pair[0].slot.module
+    first, second = (float_weight(layer.slot) for layer in pair)
+    weight_only = schemes[1].number == "int" and not schemes[1].activations
+    up = _up_rows(module, first.shape[1], first.device) if weight_only else None
+    solved: list[list[QuantizedWeight]] = [[], []]
+    for number in range(len(first)):
+        chosen = (ids == number).any(1)
+        others = (~chosen).nonzero()[:, 0]
+        spare = min(len(others), max(0, max(first.shape[2], second.shape[2]) - int(chosen.sum())))
+        others = others[torch.linspace(0, max(0, len(others) - 1), spare).long()]
+        rows = torch.cat([x[chosen], x[others]]).to(first.device)
+        bias = getattr(module, f"{pair[0].slot.attribute}_bias")[number] if module.has_bias else None
+        inputs = rows, activate(module, F.linear(rows, first[number], bias))
+        prepared = [feedback.prepare(mirrored(add_moments(None, part)), len(part)) for part in inputs]
+        matrices = [first[number].clone(), second[number].clone()]
+        if up is not None:
+            width = second.shape[2]
+            source = torch.arange(width, device=first.device)
+            scales = scaling.for_weights(matrices[1:], prepared[1].cost, schemes[1].group_size or width, source)
+            matrices[0][up] /= scales[:, None]
+            matrices[1] *= scales
+            prepared[1] = prepared[1].scaled(scales)
+        for results, matrix, scheme, known in zip(solved, matrices, schemes, prepared, strict=True):
+            results.append(solve(matrix, scheme, dtype, known))
+    idle = len(first) - len(ids[ids < len(first)].unique())
+    return [QuantizedWeight.stack(results) for results in solved], idle

@@ -1,0 +1,141 @@
+"""Finds where a layer's input scales can be folded into earlier weights, by experiment, and proves each fold."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..nn import Slot, float_weight
+from ..structure import Layer
+from .bench import Bench, token_errors, watching
+from .lockstep import Call
+from .statistics import Group
+
+_NEAREST = 6  # earlier modules that are tried for each group
+# Squared and relative. float32 leaves about 1e-12, and a wrong fold 1e-4 or more.
+_TOLERANCE = 1e-7
+
+
+class Fold(NamedTuple):
+    producer: str  # its name within the block
+    source: Tensor  # [K]: the producer's channel that each input is proportional to
+    offset: float = 0.0  # a norm's gain is its weight plus this
+
+
+class _Seen(Exception):
+    pass
+
+
+def _input_under(bench: Bench, probe: Call, consumer: nn.Module, producer: nn.Module, factors: Tensor | None) -> Tensor | None:
+    """The consumer's input when the producer's output channels are multiplied by `factors`."""
+    found = []
+
+    def stop(_: nn.Module, inputs: list[Any]) -> None:
+        found.append(inputs[0].reshape(-1, inputs[0].shape[-1]))
+        raise _Seen
+
+    def multiply(_: nn.Module, output: Any) -> Any:
+        fits = factors is not None and isinstance(output, Tensor) and output.shape[-1:] == factors.shape
+        return output * factors if fits else output
+
+    with watching([consumer], stop), watching([producer], after=multiply), contextlib.suppress(_Seen):
+        bench.run(probe)
+    return found[0] if found else None
+
+
+def _sources(before: Tensor, after: Tensor | None, factors: Tensor) -> Tensor | None:
+    """Each column's channel, if the column was simply multiplied by that channel's factor."""
+    if after is None or after.shape != before.shape:
+        return None
+    before, after = before.double(), after.double()
+    energy = before.square().sum(0)
+    live, ratio = energy > 0, (before * after).sum(0) / energy.clamp(min=1e-300)
+    if not live.any() or (ratio[live] < 1.4).any():
+        return None
+    source = ((ratio - 1.5) * len(factors)).round().long().clamp(0, len(factors) - 1)
+    if not live.all():  # a column that was always 0 shows nothing, so it must follow from the others
+        shifts = (source - torch.arange(len(source), device=source.device))[live].unique()
+        source = torch.arange(len(source), device=source.device) + shifts[0]
+        if len(shifts) > 1 or source.min() < 0 or source.max() >= len(factors):
+            return None
+    return source if ((after - before * factors[source]).square().sum(0) <= 1e-8 * energy).all() else None
+
+
+def _trace(bench: Bench, probe: Call, consumer: nn.Module, producer: nn.Module, width: int, before: Tensor) -> Tensor | None:
+    channels = torch.arange(width, device=bench.device)
+    factors = 1.5 + channels / width  # distinct, so a ratio names its channel
+
+    def under(chosen: Tensor) -> Tensor | None:
+        only = torch.ones_like(factors).index_copy_(0, chosen, factors[chosen])
+        return _input_under(bench, probe, consumer, producer, only)
+
+    after = under(channels)
+    if (source := _sources(before, after, factors)) is not None or width <= before.shape[1]:
+        return source
+    # A fused layer: only its values, or its up half, pass through linearly. The first token attends to itself alone,
+    # whatever the queries and keys are, which gives the values away.
+    guesses = [_sources(before[:1], None if after is None else after[:1], factors)]
+    guesses += [channels[-before.shape[1] :], channels[: before.shape[1]]]
+    found = (_sources(before, under(guess.unique()), factors) for guess in guesses if guess is not None)
+    return next((source for source in found if source is not None), None)
+
+
+def discover(bench: Bench, probe: Call, group: Group, planned: list[Layer]) -> Fold | None:
+    """Layers that stay in floating point are never changed, so none may be the producer or share the input."""
+    consumer, linears = group.layers[0].slot.module, {layer.slot.module: layer for layer in planned}
+    before = _input_under(bench, probe, consumer, consumer, None) if group.exclusive else None
+    if before is None:
+        return None
+    names = {module: name for name, module in bench.block.named_modules()}
+    expected = bench.run(probe)
+    for producer in group.earlier[:_NEAREST]:
+        weight = producer._parameters.get("weight")
+        if producer not in linears and (weight is None or weight.shape != before.shape[1:]):
+            continue
+        width = linears[producer].shape[0] if producer in linears else before.shape[1]
+        source = _trace(bench, probe, consumer, producer, width, before)
+        for offset in () if source is None else (0.0,) if producer in linears else (0.0, 1.0):
+            assert source is not None
+            fold = Fold(names[producer], source, offset)
+            apply(bench, group, fold, 0.5 + 1.5 * (source % 5) / 4)
+            holds = unchanged(bench, probe, expected)
+            bench.reset()
+            if holds:
+                return fold
+    return None
+
+
+def unchanged(bench: Bench, probe: Call, expected: list[Tensor]) -> bool:
+    # A few tokens may pick another expert, from noise alone.
+    errors = token_errors(bench.run(probe), expected)
+    return all(float((~(error <= _TOLERANCE)).float().mean()) <= 0.02 for error in errors if len(error))
+
+
+def storable(bench: Bench, fold: Fold, scales: Tensor) -> Tensor:
+    """The nearest scales for which a norm's new weight is exact in its dtype, so that folding adds no error."""
+    weight = bench.block.get_submodule(fold.producer).weight
+    assert isinstance(weight, Tensor)
+    if weight.dim() != 1:
+        return scales
+    gain = weight.data[fold.source] + fold.offset
+    exact = gain / ((gain / scales - fold.offset).to(bench.dtype(weight)).float() + fold.offset)
+    return torch.where(gain == 0, scales, torch.where(exact.isfinite() & (exact > 0), exact, 1.0))
+
+
+def apply(bench: Bench, group: Group, fold: Fold, scales: Tensor) -> list[Tensor]:
+    """Multiplies the group's columns by `scales`, and divides the producer. Returns the vectors that changed."""
+    producer: Any = bench.block.get_submodule(fold.producer)
+    is_norm = producer.weight.dim() == 1
+    weight = producer.weight.data if is_norm else float_weight(Slot(producer))
+    divisor = weight.new_ones(len(weight)).index_copy_(0, fold.source, scales)
+    if is_norm:
+        weight.add_(fold.offset).div_(divisor).sub_(fold.offset)
+    else:
+        weight.div_(divisor[:, None])
+    bias = producer._parameters.get("bias")
+    if bias is not None:
+        bias.data.div_(divisor)
+    for layer in group.layers:
+        float_weight(layer.slot).mul_(scales)
+    return [producer.weight] * is_norm + [bias] * (bias is not None)

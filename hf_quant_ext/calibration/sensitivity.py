@@ -1,0 +1,73 @@
+"""`target_bits`: measures how much the output moves when each layer's weights do, and gives out widths by that."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.utils import logging
+
+from ..algorithms.allocation import allocate
+from ..selection import Plan
+from ..structure import Layer, fused_sets
+from .samples import Batch
+
+# Each backward pass keeps this many tokens' activations, and this many passes are enough to rank layers.
+_TOKENS = 256
+_PASSES = 16
+
+
+def _noise(output: Any, generator: torch.Generator) -> Tensor:
+    """A number whose squared gradient is, on average, the curvature of the output's divergence from itself."""
+    logits = getattr(output, "logits", None)
+    values = (output[0] if logits is None else logits).float()
+    signs = torch.randn(values.shape, generator=generator).to(values.device)
+    if logits is None or values.shape[-1] == 1:
+        return (values * signs).sum()
+    log_probabilities = values.log_softmax(-1)
+    return (log_probabilities * (log_probabilities.detach() / 2).exp() * signs).sum()
+
+
+def measure(model: Any, layers: list[Layer], batches: list[Batch], seed: int) -> dict[Layer, float]:
+    """From the Fisher information's diagonal. Each gradient is reduced to one number a column as soon as it exists."""
+    columns: dict[Layer, Any] = dict.fromkeys(layers, 0)
+    trainable = {parameter: parameter.requires_grad for parameter in model.parameters()}
+    model.requires_grad_(False)
+    handles = []
+    for layer in layers:
+
+        def reduce(parameter: Tensor, layer: Layer = layer) -> None:
+            assert parameter.grad is not None
+            weight, grad = ((t.mT if layer.slot.transposed else t).float() for t in (parameter.data, parameter.grad))
+            columns[layer] += (weight.square().mean(-1)[..., None, :] @ grad.square()).squeeze(-2)
+            parameter.grad = None
+
+        handles.append(model.get_parameter(layer.key).requires_grad_().register_post_accumulate_grad_hook(reduce))
+    texts = [{**b, "input_ids": row[None, :_TOKENS]} for b in batches if b.keys() <= {"input_ids", "use_cache"} for row in b["input_ids"]]
+    generator = torch.Generator().manual_seed(seed)
+    try:
+        with torch.enable_grad(), torch.autograd.graph.save_on_cpu():
+            for batch in logging.tqdm((texts or batches)[:_PASSES], desc="Measuring sensitivity"):
+                _noise(model(**batch), generator).backward()
+    finally:
+        for handle in handles:
+            handle.remove()
+        for parameter, wanted in trainable.items():
+            parameter.requires_grad_(wanted)
+    # Scaling evens out a few very costly columns, which leaves the square of the mean root.
+    roots = {layer: torch.as_tensor(found).float().reshape(-1, layer.shape[-1] if torch.is_tensor(found) else 1).sqrt() for layer, found in columns.items()}
+    return {layer: float(root.mean(1).square().sum()) * layer.shape[-1] for layer, root in roots.items()}
+
+
+def choose_widths(model: Any, config: Any, plan: Plan, layers: list[Layer], batches: list[Batch]) -> None:
+    """Layers whose overrides set `nbits` keep it, and count toward the average."""
+    sets = [same for same in fused_sets(layers) if not any("nbits" in plan.changes[layer.name] for layer in same)]
+    free = [layer for same in sets for layer in same]
+    fixed = sum(layer.numel * plan.schemes[layer.name].bits for layer in set(layers) - set(free))
+    found = measure(model, free, batches, config.seed) if free else {}
+    sensitivities = [sum(found[layer] for layer in same) for same in sets]
+    sizes = [sum(layer.numel for layer in same) for same in sets]
+    widths = allocate(sensitivities, sizes, config.target_bits * sum(layer.numel for layer in layers) - fixed)
+    for same, width in zip(sets, widths, strict=True):
+        for layer in same:
+            scheme = config.scheme(plan.changes[layer.name] | {"nbits": width}, layer.is_experts)
+            plan.schemes[layer.name] = scheme._replace(group_size=plan.schemes[layer.name].group_size)

@@ -1,0 +1,107 @@
+"""What a block's layers receive."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..algorithms.activations import Sample
+from ..structure import Layer
+from .bench import Bench, watching
+from .lockstep import Call
+
+_SAMPLE_ROWS = 1024
+_EXTREME_ROWS = 4
+_PANEL = 512
+
+
+@dataclass(eq=False)
+class Group:
+    """Linear layers that read one tensor."""
+
+    layers: list[Layer]
+    exclusive: bool = True  # nothing that stays in floating point reads it too
+    earlier: list[nn.Module] = field(default_factory=list)  # modules with weights that ran before, nearest first
+    tokens: int = 0
+    hessian: Tensor | None = None
+    _rows: list[Tensor] = field(default_factory=list)
+    _counts: list[Tensor] = field(default_factory=list)
+
+    def add(self, x: Tensor, sample_rows: int) -> None:
+        if not len(x):
+            return
+        self.tokens += len(x)
+        self.hessian = add_moments(self.hessian, x)
+        if sample_rows:
+            extreme = x.abs().amax(1).topk(min(_EXTREME_ROWS, len(x))).indices
+            spaced = torch.linspace(0, len(x) - 1, min(sample_rows, len(x)) + 2)[1:-1].long().to(x.device)
+            self._rows.append(x[torch.cat([extreme, spaced])])
+            self._counts.append(torch.cat([x.new_ones(len(extreme)), x.new_full(spaced.shape, len(x) / len(spaced))]))
+
+    def sample(self) -> Sample:
+        return Sample(torch.cat(self._rows), torch.cat(self._counts))
+
+
+def add_moments(hessian: Tensor | None, x: Tensor) -> Tensor:
+    """Adds x.T @ x to the lower triangle, which is half the work. `mirrored` completes it."""
+    hessian = x.new_zeros(x.shape[1], x.shape[1]) if hessian is None else hessian
+    for start in range(0, x.shape[1], _PANEL):
+        end = start + _PANEL
+        hessian[start:end, :end].addmm_(x[:, start:end].T, x[:, :end])
+    return hessian
+
+
+def mirrored(hessian: Tensor) -> Tensor:
+    if not hessian.diagonal().isfinite().all():
+        raise ValueError("its calibration inputs hold NaN or infinite values; try dtype=torch.bfloat16 or float32")
+    for start in range(_PANEL, len(hessian), _PANEL):
+        hessian[:start, start : start + _PANEL] = hessian[start : start + _PANEL, :start].T
+    return hessian
+
+
+def find_groups(bench: Bench, layers: list[Layer], probe: Call) -> list[Group]:
+    """In the order in which they run. A layer that the probe does not reach is a group of its own."""
+    by_module = {layer.slot.module: layer for layer in layers}
+    seen: list[tuple[nn.Module, Tensor]] = []  # holds each input, so that no address is used twice
+
+    def note(module: nn.Module, inputs: list[Any]) -> None:
+        if inputs and isinstance(inputs[0], Tensor) and all(module is not other for other, _ in seen):
+            seen.append((module, inputs[0]))
+
+    with watching([module for module in bench.block.modules() if module._parameters], note):
+        bench.run(probe)
+    groups: dict[Any, Group] = {}
+    addresses = [(x.data_ptr(), x.numel(), x.shape[-1:], x.stride()[-1:]) for _, x in seen]
+    for place, ((module, _), address) in enumerate(zip(seen, addresses, strict=True)):
+        if module in by_module:
+            earlier = [other for other, _ in reversed(seen[:place])]
+            groups.setdefault(address, Group([], earlier=earlier)).layers.append(by_module.pop(module))
+    for address, group in groups.items():
+        group.exclusive = addresses.count(address) == len(group.layers)
+    return [*groups.values(), *(Group([layer], exclusive=False) for layer in by_module.values())]
+
+
+def real_rows(x: Tensor, mask: Tensor | None) -> Tensor:
+    """[tokens, K] without padding."""
+    rows = x.reshape(-1, x.shape[-1])
+    padded = mask is not None and x.shape[:-1] in (mask.shape, (mask.numel(),))
+    return rows[mask.flatten().to(x.device)] if padded and mask is not None else rows
+
+
+def gather(bench: Bench, groups: list[Group], experts: list[nn.Module], calls: list[Call], sampled: bool) -> dict[nn.Module, list[Tensor]]:
+    """Fills in the groups, and returns each module of experts' inputs [T, K] and choices [T, S], on the CPU."""
+    firsts = {group.layers[0].slot.module: group for group in groups}
+    routed: dict[nn.Module, list[tuple[Tensor, Tensor]]] = {module: [] for module in experts}
+    for call in calls:
+
+        def note(module: nn.Module, inputs: list[Any], mask: Tensor | None = call.mask) -> None:
+            x = real_rows(inputs[0], mask)
+            if module in firsts:
+                firsts[module].add(x, max(16, _SAMPLE_ROWS // len(calls)) if sampled else 0)
+            else:
+                routed[module].append((x.cpu(), real_rows(inputs[1], mask).cpu()))
+
+        with watching([*firsts, *experts], note):
+            bench.run(call)
+    return {module: [torch.cat(parts) for parts in zip(*seen, strict=True)] for module, seen in routed.items() if seen}

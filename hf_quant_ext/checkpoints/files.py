@@ -1,0 +1,60 @@
+"""A checkpoint's tensors, known by their headers until one is asked for."""
+
+import os
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ..formats import CheckpointError
+
+_DTYPES = {
+    **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
+    **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8},
+    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "BOOL": torch.bool},
+}
+# Tensors up to this size hold settings, which are read with the headers.
+_SETTING = 16
+
+
+class Header(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: Any  # a torch dtype, or the file's name for one that we do not know
+
+    @property
+    def nbytes(self) -> int:
+        return torch.Size(self.shape).numel() * getattr(self.dtype, "itemsize", 1)
+
+
+class Files:
+    def __init__(self, paths: Iterable[str | os.PathLike[str]]) -> None:
+        self.headers: dict[str, Header] = {}
+        self._sources: dict[str, Any] = {}
+        for path in map(os.fspath, paths):
+            try:
+                self._add(path)
+            except (SafetensorError, OSError, RuntimeError) as error:
+                raise CheckpointError(f"{path} is missing, truncated or damaged: {error}") from error
+
+    def _add(self, path: str) -> None:
+        if path.endswith(".safetensors"):
+            file = safe_open(path, "pt")
+            for key in file.keys():  # noqa: SIM118  (not a mapping)
+                part = self._sources[key] = file.get_slice(key)
+                self.headers[key] = Header(tuple(part.get_shape()), _DTYPES.get(part.get_dtype(), part.get_dtype()))
+        else:
+            for key, tensor in torch.load(path, "cpu", weights_only=True, mmap=True).items():
+                self._sources[key], self.headers[key] = tensor, Header(tuple(tensor.shape), tensor.dtype)
+
+    def peek(self, key: str) -> Tensor | None:
+        """A small tensor itself, a larger one on the meta device, or None if there is none."""
+        if key not in self.headers:
+            return None
+        shape, dtype = self.headers[key]
+        if not isinstance(dtype, torch.dtype):
+            raise CheckpointError(f"{key} has the dtype {dtype}, which we do not read")
+        if torch.Size(shape).numel() > _SETTING:
+            return torch.empty(shape, dtype=dtype, device="meta")
+        return self._sources[key][...]

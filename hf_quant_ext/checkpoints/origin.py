@@ -1,0 +1,50 @@
+"""Which Hub model a checkpoint came from, and under what licence. Local paths are never recorded."""
+
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+from huggingface_hub import ModelCard
+
+from ..formats import OUR_KEY
+
+_REPO_ID = re.compile(r"[\w.-]+(/[\w.-]+)?", re.ASCII)
+_CACHED = re.compile(r"models--([\w.-]+?)--([\w.-]+)[/\\]snapshots[/\\]")
+_LICENSE_FIELDS = ("license", "license_name", "license_link")
+
+
+class Origin(NamedTuple):
+    base_model: str | None = None
+    license: dict[str, str] | None = None  # the licence fields of its card
+
+    def saved(self) -> dict[str, Any]:
+        return {name: value for name, value in self._asdict().items() if value}
+
+
+def card_data(path: Path) -> dict[str, Any]:
+    """A card's metadata. A card that is absent or unreadable has none."""
+    try:
+        return ModelCard(path.read_text(encoding="utf-8-sig"), ignore_metadata_errors=True).data.to_dict()
+    except (OSError, ValueError, TypeError, yaml.YAMLError):
+        return {}
+
+
+def license_in(data: dict[str, Any]) -> dict[str, str] | None:
+    return {name: data[name] for name in _LICENSE_FIELDS if isinstance(data.get(name), str)} or None
+
+
+def find_origin(config: Any, files: list[str] | None, stored: dict[str, Any] | None) -> Origin:
+    """`stored` is the `quantization_config` of a checkpoint that is quantized already."""
+    name = str(config.name_or_path)
+    data = card_data(Path(files[0]).parent / "README.md") if files else {}
+    base: Any = None
+    if stored is not None:
+        base = stored.get(OUR_KEY, {}).get("base_model") or data.get("base_model")
+        base = base[0] if isinstance(base, list) and len(base) == 1 else base
+        data = stored.get(OUR_KEY, {}).get("license", {}) | data
+    elif cached := _CACHED.search(name):
+        base = "/".join(cached.groups())
+    elif files and not Path(name).exists():
+        base = name
+    return Origin(base if isinstance(base, str) and _REPO_ID.fullmatch(base) else None, license_in(data))

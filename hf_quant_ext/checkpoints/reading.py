@@ -1,0 +1,191 @@
+"""Matches a quantized checkpoint to a model, and checks every quantization tensor's header before any is loaded."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.core_model_loading import dot_natural_key, rename_source_key
+
+from hf_quant_kernels import QuantizedWeight, Scheme
+
+from ..formats import CheckpointError, Reader, Unsupported
+from ..messages import family, listed
+from ..naming import parts_of, split, stacks_experts
+from ..structure import Layer, find_layers
+from .files import Files
+
+_PER_EXPERT = re.compile(r"(?P<parent>.*)\.(?P<number>\d+)\.(?P<part>[^.]+)\.weight")
+# Where each of an expert's matrices goes: the first of these projections that the model has, and its place in it.
+_PARTS = {
+    **dict.fromkeys(("gate_proj", "w1"), (("gate_up_proj", 0),)),
+    **dict.fromkeys(("up_proj", "w3"), (("gate_up_proj", 1), ("up_proj", 0))),
+    **dict.fromkeys(("down_proj", "w2"), (("down_proj", 0),)),
+}
+
+
+@dataclass
+class Entry:
+    """One of the model's weights, and the stored matrices that make it."""
+
+    key: str
+    layer: Layer | None  # None: a parameter that we do not run packed, so it is expanded as it loads
+    stems: dict[tuple[int, int] | None, str] = field(default_factory=dict)  # by (expert, part), or None for the whole
+    tensors: list[str] = field(default_factory=list)
+    shape: tuple[int, ...] = ()  # of one stored matrix
+    scheme: Scheme = Scheme(0, None)
+    scale_dtype: torch.dtype = torch.float32
+
+    def decode(self, reader: Reader, tensors: dict[str, Tensor]) -> QuantizedWeight:
+        decoded = {}
+        for place, stem in self.stems.items():
+            weight = decoded[place] = reader.decode(stem, tensors, self.scheme, self.shape)
+            for name, tensor in weight.tensors().items():
+                if tensor.is_floating_point() and not tensor.isfinite().all():
+                    raise CheckpointError(f"the {name} of {stem.removesuffix('.weight')} hold NaN or infinite values")
+        if None in decoded:
+            return decoded[None]
+        assert self.layer is not None
+        parts, count = range(parts_of(self.layer)), self.layer.shape[0]
+        return QuantizedWeight.stack([QuantizedWeight.join([decoded[e, p] for p in parts]) for e in range(count)])
+
+
+class Locator:
+    """Follows transformers' renamings and converters from a stored key to the model's."""
+
+    def __init__(self, model: Any, transforms: list[Any]) -> None:
+        self.state, self.prefix = model.state_dict(), model.base_model_prefix
+        self.renamings, self.converters = split(transforms)
+
+    def renamed(self, key: str) -> str:
+        return rename_source_key(key, self.renamings, [])[0]
+
+    def in_model(self, key: str) -> str | None:
+        key = rename_source_key(key, [], [], self.prefix, self.state)[0]
+        return key if key in self.state else None
+
+    def plain(self, key: str) -> str | None:
+        return self.in_model(self.renamed(key)) or self.in_model(key)
+
+    def converted(self, key: str) -> tuple[Any, str, int] | None:
+        """The converter that takes `key`, the first key that it makes, and which of its sources `key` is."""
+        renamed = self.renamed(key)
+        for converter in self.converters:
+            target, pattern = converter.rename_source_key(renamed)
+            if pattern is not None and (found := self.in_model(target)):
+                return converter, found, converter.source_patterns.index(pattern)
+        return None
+
+    def filled_by(self, key: str) -> list[str]:
+        """The model's keys that a float tensor helps to fill."""
+        if (converted := self.converted(key)) is None:
+            return [self.plain(key) or key]
+        converter, first, _ = converted
+        return [first.replace(converter.target_patterns[0], target) for target in converter.target_patterns]
+
+    def stem(self, stem: str, ours: bool) -> tuple[str, tuple[int, int] | None] | None:
+        """The model's key for a quantized matrix, and its (expert, part) there."""
+        expert = _PER_EXPERT.fullmatch(self.renamed(stem))
+        # We store a weight as it sits in memory, so the converters have already been applied to it.
+        if ours and (key := self.plain(stem)):
+            return key, None
+        if converted := self.converted(stem):
+            converter, key, part = converted
+            if not (expert and stacks_experts(converter)):
+                raise Unsupported(f"transformers rearranges {stem} as it loads, which cannot be done to packed weights")
+            return key, (int(expert["number"]), part)
+        if key := self.plain(stem):
+            return key, None
+        for projection, part in _PARTS.get(expert["part"], ()) if expert else ():
+            if expert and (key := self.in_model(f"{expert['parent']}.{projection}")):
+                return key, (int(expert["number"]), part)
+        return None
+
+
+def read_entries(model: Any, files: Files, reader: Reader, locator: Locator, ours: bool) -> list[Entry]:
+    layers = {layer.key: layer for layer in find_layers(model)}
+    entries: dict[str, Entry] = {}
+    for stem in _quantized_stems(files, reader, locator):
+        located = locator.stem(stem, ours)
+        if located is not None and locator.state[located[0]].dim() >= 2:
+            entries.setdefault(located[0], Entry(located[0], layers.get(located[0]))).stems[located[1]] = stem
+    if not entries:
+        raise CheckpointError("config.json has a quantization_config, but no quantized tensor belongs to this model")
+    for entry in entries.values():
+        _describe(model, entry, files, reader)
+    _check_coverage(model, files, locator, entries)
+    return list(entries.values())
+
+
+def _quantized_stems(files: Files, reader: Reader, locator: Locator) -> list[str]:
+    stems = set()
+    for key, header in files.headers.items():
+        stem = reader.stem(key)
+        if stem is not None and (stem == key or locator.plain(key) is None):
+            stems.add(stem)
+        elif key.endswith(".weight") and len(header.shape) >= 2 and getattr(header.dtype, "itemsize", 1) == 1:
+            stems.add(key)  # codes whose scales are missing must not be read as plain numbers
+    return sorted(stems, key=dot_natural_key)
+
+
+def _describe(model: Any, entry: Entry, files: Files, reader: Reader) -> None:
+    layer, name = entry.layer, entry.key.removesuffix(".weight")
+    entry.shape = layer.shape if layer else tuple(model.get_parameter(entry.key).shape)
+    if None not in entry.stems:
+        if layer is None or not layer.is_experts or not getattr(layer.slot.module, "is_concatenated", True):
+            raise Unsupported(f"{name} is stored expert by expert, in a kind of module that we do not run")
+        entry.shape = (layer.shape[1] // parts_of(layer), layer.shape[2])
+        wanted = {(number, part) for number in range(layer.shape[0]) for part in range(parts_of(layer))}
+        for number, _ in sorted(wanted ^ {place for place in entry.stems if place}):
+            raise CheckpointError(f"the quantized tensors of expert {number} of {name} are missing or surplus")
+    module = model.get_submodule(entry.key.rpartition(".")[0])
+    classes = [type(module).__name__, "Embedding" if isinstance(module, nn.Embedding) else "Linear"]
+    schemes = set()
+    for stem in entry.stems.values():
+        stored = stem.removesuffix(".weight")
+        scheme = reader.scheme(stem, [stored, name], classes, entry.shape, files.peek)
+        if scheme is None:
+            raise CheckpointError(f"{stored} has quantized tensors, but quantization_config does not quantize it")
+        try:
+            layout = reader.layout(stem, scheme, entry.shape, files.peek)
+        except CheckpointError:
+            raise
+        except ValueError as error:
+            raise CheckpointError(f"quantization_config does not fit {stored}: {error}") from None
+        for key, (shapes, dtypes, required) in layout.items():
+            header = files.headers.get(key)
+            if header is None and required:
+                raise CheckpointError(f"The checkpoint lacks {key}, which a {scheme} layer needs")
+            if header is not None and shapes is not None and header.shape not in shapes:
+                raise CheckpointError(f"{key} has the shape {list(header.shape)}; a {scheme} layer needs {list(shapes[0])}")
+            if header is not None and dtypes is not None and header.dtype not in dtypes:
+                raise CheckpointError(f"{key} has the dtype {header.dtype}; it must be {' or '.join(map(str, dtypes))}")
+        entry.tensors += [key for key in layout if key in files.headers]
+        entry.scheme, entry.scale_dtype = scheme, files.headers[reader.scales_key(stem)].dtype
+        schemes.add(scheme)
+    if len(schemes) > 1:
+        raise Unsupported(f"the experts of {name} have different schemes")
+
+
+def _check_coverage(model: Any, files: Files, locator: Locator, entries: dict[str, Entry]) -> None:
+    """transformers would fill a weight that is absent with random numbers. Only a new head may be absent."""
+    taken = {key for entry in entries.values() for key in entry.tensors}
+    filled = {target for key in files.headers.keys() - taken for target in locator.filled_by(key)}
+    if both := sorted(filled & entries.keys()):
+        raise CheckpointError(f"The checkpoint holds both float and quantized weights for {listed(both)}")
+    ties = model.all_tied_weights_keys
+    filled |= {*entries, *ties, *ties.values()}
+    absent = [key for key, value in model.named_parameters() if key not in filled and value.dim() >= 2]
+    head = model.get_output_embeddings() if model.can_generate() else None
+    lost = [
+        key.removesuffix(".weight")
+        for key in absent
+        if (family(key) != key and key.startswith(_body(model))) or getattr(head, "weight", None) is model.get_parameter(key)
+    ]
+    if lost:
+        raise CheckpointError(f"The checkpoint has no weights for {listed(lost)}")
+
+
+def _body(model: Any) -> str:
+    return "" if model.base_model is model else f"{model.base_model_prefix}."

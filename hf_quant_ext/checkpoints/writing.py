@@ -1,0 +1,180 @@
+"""Turns a model into a checkpoint's tensors and `quantization_config`, from the state that it is in now."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.integrations.accelerate import load_offloaded_parameter
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+from hf_quant_kernels import QuantizedWeight, dequantize
+
+from .. import workspace
+from ..formats import WRITERS, Contents
+from ..formats.base import Matrix
+from ..naming import StoredNames, parts_of, split
+from ..nn import Packed, packed_modules
+from ..nn.packed import PARAMETERS
+from ..structure import Layer, find_layers, output_head
+
+
+@dataclass
+class Layout:
+    """How a model will be stored."""
+
+    format: str
+    contents: Contents
+    passed_over: str | None  # why not the format that was preferred
+    shared_embedding: bool  # an embedding shares the head's packed weight
+    untie: bool  # and so the saved config says that they are not tied
+
+    def config(self) -> dict[str, Any]:
+        return WRITERS[self.format].describe(self.contents)
+
+
+def _names(model: Any) -> StoredNames:
+    return StoredNames(getattr(model, "_weight_conversions", None) or [])
+
+
+def choose_layout(model: Any, preferred: str) -> Layout:
+    """The first format from `preferred` on that can hold the model."""
+    shared = any(isinstance(module, nn.Embedding) for _, module in packed_modules(model))
+    untie = shared and _can_untie(model)
+    layers, passed_over = find_layers(model), None
+    interleaved = any(x.slot.holder and x.is_experts and not getattr(x.slot.module, "is_concatenated", True) for x in layers)
+    for name in list(WRITERS)[list(WRITERS).index(preferred) :]:
+        writer = WRITERS[name]
+        contents = _contents(model, layers, writer.STACKS_EXPERTS)
+        contents.stock_misreads = _stock_misreads(model, layers, shared and not untie)
+        refusal = writer.refusal(contents)
+        if interleaved and not writer.STACKS_EXPERTS:
+            refusal = "it cannot hold experts whose gate and up rows are interleaved"
+        if refusal is None:
+            return Layout(name, contents, passed_over, shared, untie)
+        passed_over = passed_over or f"the {name} format does not fit, as {refusal}"
+    raise AssertionError("hqq_ext holds everything")
+
+
+def _contents(model: Any, layers: list[Layer], stacked: bool) -> Contents:
+    names, head, contents = _names(model), output_head(model), Contents()
+    for layer in layers:
+        if layer.is_experts and not stacked:
+            spelled = [[name] for name in names.modules(layer)]
+        else:
+            spelled = [list(dict.fromkeys([names.key(layer.key).removesuffix(".weight"), layer.name]))]
+        if (holder := layer.slot.holder) is None:
+            contents.kept += spelled
+            continue
+        role = "expert" if layer.is_experts else "head" if layer.slot.module is head else "linear"
+        rows = layer.shape[-2] // (parts_of(layer) if layer.is_experts else 1)
+        contents.matrices += [Matrix(spelling, holder.scheme, role, rows) for spelling in spelled]
+    # Servers build linear layers for some things that are bare matrices here, such as routers.
+    known = {layer.slot.module for layer in layers}
+    for name, module in model.named_modules():
+        weight = module._parameters.get("weight")
+        if weight is not None and weight.dim() == 2 and module not in known and not isinstance(module, nn.Embedding):
+            contents.kept.append(list(dict.fromkeys([names.key(f"{name}.weight").removesuffix(".weight"), name])))
+    contents.kv_cache = any("k_scale" in module._parameters for module in model.modules())
+    return contents
+
+
+def _stock_misreads(model: Any, layers: list[Layer], tied_to_packed: bool) -> str | None:
+    packed = [(layer, layer.slot.holder.scheme) for layer in layers if layer.slot.holder]
+    experts = {scheme for layer, scheme in packed if layer.is_experts}
+    names, converters = _names(model), split(getattr(model, "_weight_conversions", None) or [])[1]
+    if tied_to_packed:
+        return "this model's output head cannot be untied from its embedding"
+    if any(layer.slot.transposed and not layer.is_experts for layer, _ in packed):
+        return "it does not unpack Conv1D layers"
+    if not all(names.is_native(layer) for layer, _ in packed if layer.is_experts):
+        return "it does not read this model's experts one by one"
+    if experts and (len(experts) > 1 or not all(layer.slot.holder for layer in layers if layer.is_experts)):
+        return "it needs one scheme for all experts"
+    if any(s.zero_point == "int" or (s.number == "fp8" and s.group_size) or (s.number == "int" and s.activations) for s in experts):
+        return "it unpacks only symmetric weight-only experts, and FP8 ones with a scale a row"
+    if any(c.rename_source_key(x.key)[1] for x, _ in packed if not x.is_experts for c in converters):
+        return "it rearranges this model's weights as it loads them"
+    if any(layer.slot.holder.float_class is not nn.Linear for layer, _ in packed if not layer.is_experts):  # type: ignore[union-attr]
+        return "it does not unpack subclasses of nn.Linear"
+    return None
+
+
+def tie_flags(config: Any) -> list[Any]:
+    """The configs that say whether the head is tied."""
+    configs = {id(part): part for part in (config, config.get_text_config(decoder=True))}.values()
+    return [part for part in configs if hasattr(part, "tie_word_embeddings")]
+
+
+def _can_untie(model: Any) -> bool:
+    """Whether turning `tie_word_embeddings` off frees the head and changes nothing else."""
+    if len(model.all_tied_weights_keys) != 1:
+        return False
+    config = copy.deepcopy(model.config)
+    vars(config).pop("quantization_config", None)
+    for part in tie_flags(config):
+        part.tie_word_embeddings = False
+    return not any(part.tie_word_embeddings for part in tie_flags(type(config).from_dict(config.to_dict())))
+
+
+def _loaded(model: Any, key: str, tensor: Tensor) -> Tensor:
+    return load_offloaded_parameter(model, key) if tensor.is_meta else tensor
+
+
+def _weight(model: Any, name: str, holder: Packed) -> QuantizedWeight:
+    tensors = holder.packed.tensors()
+    return holder.packed.replace({f: _loaded(model, f"{name}.{PARAMETERS[f]}", t.detach()) for f, t in tensors.items()})
+
+
+def encode(model: Any, layout: Layout) -> dict[str, Tensor]:
+    """Every tensor of the checkpoint, under its stored name."""
+    tensors, names, writer = _floats(model), _names(model), WRITERS[layout.format]
+    for layer in find_layers(model):
+        if (holder := layer.slot.holder) is not None:
+            parts = _parts(layer, _weight(model, layer.name, holder), names, writer.STACKS_EXPERTS)
+            encoded = {key: tensor for stem, part in parts for key, tensor in writer.encode(stem, part).items()}
+            tensors.update(workspace.current().spill(f"stored.{layer.name}", encoded))
+    return tensors
+
+
+def _parts(layer: Layer, weight: QuantizedWeight, names: StoredNames, stacked: bool) -> Iterator[tuple[str, QuantizedWeight]]:
+    if stacked or not layer.is_experts:
+        yield names.key(layer.key), weight
+        return
+    parts, rows = parts_of(layer), layer.shape[1] // parts_of(layer)
+    for place, name in enumerate(names.modules(layer)):
+        number, part = divmod(place, parts)
+        yield f"{name}.weight", weight.expert(number).part(0, part * rows, (part + 1) * rows)
+
+
+def _floats(model: Any) -> dict[str, Tensor]:
+    state, quantized = model.state_dict(), []
+    expanded: dict[int, Tensor] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, Packed):
+            for parameter in PARAMETERS.values():
+                state.pop(f"{name}.{parameter}", None)
+            if isinstance(module, nn.Embedding):
+                if id(module.packed.codes) not in expanded:
+                    expanded[id(module.packed.codes)] = dequantize(_weight(model, name, module), module.dtype)
+                state[f"{name}.weight"] = expanded[id(module.packed.codes)]
+            else:
+                quantized.append(f"{name}.weight")
+    for key in model._keys_to_ignore_on_save or ():
+        state.pop(key, None)
+    state = {key: _loaded(model, key, tensor) for key, tensor in remove_tied_weights_from_state_dict(state, model).items()}
+    # A tensor that transformers would merge with a packed one, as k with q and v, cannot be merged, and keeps its name.
+    transforms = getattr(model, "_weight_conversions", None) or []
+    mergers = [converter.reverse_transform() for converter in split(transforms)[1]]
+    merged = {found for merger in mergers for key in quantized if (found := _merged_into(merger, key))}
+    alone = [key for key in state if merged and any(_merged_into(merger, key) in merged for merger in mergers)]
+    names = StoredNames(transforms)
+    unmerged = {names.key(key): state.pop(key) for key in alone}
+    return (revert_weight_conversion(model, state) if transforms else state) | unmerged
+
+
+def _merged_into(merger: Any, key: str) -> str | None:
+    target, pattern = merger.rename_source_key(key)
+    return None if pattern is None else target

@@ -1,0 +1,105 @@
+"""AutoAWQ's format. We write its GEMM layout, and read that and the GEMV layout."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_quant_kernels import QuantizedWeight, Scheme
+from hf_quant_kernels.packing import pack, unpack
+
+from .base import FLOATS, Contents, Fetch, Reader, Shape, Spec, Unsupported, beside, whole_number
+
+STACKS_EXPERTS = False
+# The output column that each nibble of a word holds, from the lowest up, and the reverse.
+_COLUMNS = (0, 2, 4, 6, 1, 3, 5, 7)
+_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)
+
+
+def _skips(contents: Contents) -> list[str]:
+    """Readers match these as substrings, so a name that also occurs inside a quantized layer's cannot be listed.
+
+    That is a router `mlp.gate` beside a dense `mlp.gate_proj`, and no reader quantizes a router in any case.
+    """
+    quantized = "\n".join(name for matrix in contents.matrices for name in matrix.names)
+    return list(dict.fromkeys(name for names in contents.kept for name in names if name not in quantized))
+
+
+def refusal(contents: Contents) -> str | None:
+    schemes = {matrix.scheme for matrix in contents.matrices}
+    if any((s.bits, s.axis, s.number, s.activations) != (4, 1, "int", None) or s.zero_point == "float" for s in schemes):
+        return "it holds only 4-bit weights with integer zeros"
+    if len({scheme.group_size for scheme in schemes}) > 1:
+        return "it has one group size for all layers"
+    if any(matrix.rows % 8 for matrix in contents.matrices):
+        return "it needs output widths that 8 divides"
+    return "it has no key-value cache scales" if contents.kv_cache else None
+
+
+def _pack(values: Tensor) -> Tensor:
+    """[N, X] to [X, N / 8]."""
+    return pack(values.T.unflatten(1, (-1, 8))[..., _COLUMNS].flatten(1), 4)
+
+
+def _unpack(words: Tensor) -> Tensor:
+    return unpack(words, 4, 8 * words.shape[1]).unflatten(1, (-1, 8))[..., _NIBBLES].flatten(1).T
+
+
+def encode(stem: str, weight: QuantizedWeight) -> dict[str, Tensor]:
+    return {
+        beside(stem, "qweight"): _pack(weight.plain_codes()),
+        beside(stem, "qzeros"): _pack(weight.plain_zeros()),
+        beside(stem, "scales"): weight.scales.T.contiguous(),
+    }
+
+
+def describe(contents: Contents) -> dict[str, Any]:
+    return {
+        "quant_method": "awq",
+        "bits": 4,
+        "group_size": contents.matrices[0].scheme.group_size or -1,
+        "zero_point": True,  # symmetric weights store zeros of 8, as vLLM misreads `false`
+        "version": "gemm",
+        "modules_to_not_convert": _skips(contents),
+        "lm_head": any(matrix.role == "head" for matrix in contents.matrices),
+    }
+
+
+class AwqReader(Reader):
+    marks = ("qweight", "qzeros", "scales")
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        version = str(config.get("version") or config.get("format") or "gemm").lower()
+        size = config.get("group_size", config.get("q_group_size", 128))
+        if config.get("bits", config.get("w_bit", 4)) != 4:
+            raise Unsupported(f"awq at {config.get('bits', config.get('w_bit'))} bits")
+        if version not in ("gemm", "gemv") or str(config.get("backend")).lower() == "llm-awq":
+            raise Unsupported(f"the awq layout {version!r} of backend {config.get('backend')!r}")
+        self._gemv = version == "gemv"
+        self._scheme = Scheme(4, None if size == -1 else whole_number(size, "group_size", 1))
+
+    def scheme(self, stem: str, names: list[str], classes: list[str], shape: Shape, fetch: Fetch) -> Scheme | None:
+        # Writers disagree on what the skip list means, so the tensors say which layers are quantized.
+        return self._scheme if any(fetch(beside(stem, mark)) is not None for mark in self.marks) else None
+
+    def scales_key(self, stem: str) -> str:
+        return beside(stem, "scales")
+
+    def layout(self, stem: str, scheme: Scheme, shape: Shape, fetch: Fetch) -> dict[str, Spec]:
+        if len(shape) != 2 or shape[self._gemv] % 8:
+            raise Unsupported(f"the awq format cannot hold {stem}, of shape {list(shape)}")
+        (rows, columns), groups = shape, scheme.grid(*shape)[1]
+        shapes = [(columns, rows // 8), (groups, rows // 8), (groups, rows)]
+        if self._gemv:
+            step = max(1, 128 // (scheme.group_size or 128))  # rows of zeros are padded to this many words
+            words = -(-groups // (8 * step)) * step
+            shapes = [(rows, columns // 8), (rows, words), (rows, 8 * words)]
+        dtypes = [(torch.int32,), (torch.int32,), FLOATS]
+        return {beside(stem, mark): Spec([s], d) for mark, s, d in zip(self.marks, shapes, dtypes, strict=True)}
+
+    def decode(self, stem: str, tensors: dict[str, Tensor], scheme: Scheme, shape: Shape) -> QuantizedWeight:
+        codes, zeros, scales = (tensors[beside(stem, mark)] for mark in self.marks)
+        if not self._gemv:
+            return QuantizedWeight.from_codes(_unpack(codes), scales.T, _unpack(zeros), scheme)
+        groups = scheme.grid(*shape)[1]
+        return QuantizedWeight.from_codes(unpack(codes, 4, shape[1]), scales[:, :groups], unpack(zeros, 4, groups), scheme)

@@ -1,0 +1,222 @@
+"""compressed-tensors: `pack-quantized`, `int-quantized` and `float-quantized`."""
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_quant_kernels import QuantizedWeight, Scheme
+
+from . import unpacked
+from .base import (
+    FLOATS,
+    CheckpointError,
+    Contents,
+    Fetch,
+    Reader,
+    Shape,
+    Spec,
+    Unsupported,
+    beside,
+    per_row_group,
+    whole_number,
+)
+
+STACKS_EXPERTS = False
+# compressed-tensors rejects a group with an unknown field, and vLLM passes over it.
+GUARD = "open_with_import_hf_quant_ext"
+_PACKED = "pack-quantized"
+_UNPACKED = ("int-quantized", "float-quantized", "naive-quantized")
+
+
+def refusal(contents: Contents) -> str | None:
+    for matrix in contents.matrices:
+        if matrix.scheme.zero_point == "float" or matrix.scheme.axis == 0:
+            return "it holds neither float zeros nor groups along axis 0"
+    return None
+
+
+def _format(scheme: Scheme) -> str:
+    if scheme.number == "fp8":
+        return "float-quantized"
+    return "int-quantized" if scheme.activations else _PACKED
+
+
+def encode(stem: str, weight: QuantizedWeight) -> dict[str, Tensor]:
+    if _format(weight.scheme) != _PACKED:
+        return unpacked.encode(stem, weight)
+    tensors = {
+        f"{stem}_packed": weight.codes,
+        f"{stem}_scale": weight.scales,
+        f"{stem}_shape": torch.tensor(weight.shape, device="cpu"),
+    }
+    return tensors if weight.zeros is None else tensors | {f"{stem}_zero_point": weight.zeros}
+
+
+def _arguments(number: str, bits: int, strategy: str, **more: Any) -> dict[str, Any]:
+    kind = "float" if number == "fp8" else "int"
+    plain = {"num_bits": bits, "type": kind, "strategy": strategy, "symmetric": True, "dynamic": False}
+    return plain | {"group_size": None} | more
+
+
+def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
+    bits, size, _, zeros, number, activations, shared = scheme
+    if size and shared != 1:
+        weights = _arguments(number, bits, "block", block_structure=[shared, size])
+    elif size:
+        weights = _arguments(number, bits, "group", group_size=size)
+    else:
+        weights = _arguments(number, bits, "tensor" if shared is None and _format(scheme) != _PACKED else "channel")
+    inputs = None
+    if activations == "static":
+        inputs = _arguments(number, 8, "tensor")
+    elif activations:
+        inputs = _arguments(number, 8, "group" if size else "token", dynamic=True, group_size=size)
+    weights["symmetric"] = zeros == "none"
+    return {"targets": targets, "weights": weights, "input_activations": inputs, "format": _format(scheme)}
+
+
+def describe(contents: Contents) -> dict[str, Any]:
+    roles = ("linear", "expert", "head")
+    schemes = {role: {m.scheme for m in contents.matrices if m.role == role} for role in roles}
+    by_class = len(schemes["linear"]) == 1
+    targets: dict[Scheme, dict[str, None]] = {}
+    for names, scheme, role, _ in sorted(contents.matrices, key=lambda matrix: roles.index(matrix.role)):
+        if role != "head" and by_class and scheme in schemes["linear"]:
+            names = ["Linear"]
+        elif role == "expert" and len(schemes["expert"]) == 1:
+            # transformers finds the experts' group by such a pattern, and it survives vLLM's renaming of prefixes.
+            names = [rf"re:.*\.{re.escape(names[0].split('.')[-3])}\.\d+\.[^.]+$"]
+        targets.setdefault(scheme, {}).update(dict.fromkeys(names))
+    groups = [_group(scheme, list(names)) for scheme, names in targets.items()]
+    if contents.stock_misreads:
+        groups[0][GUARD] = contents.stock_misreads
+    formats = {group["format"] for group in groups}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
+        "ignore": list(dict.fromkeys(name for names in contents.kept for name in names)),
+        "kv_cache_scheme": _arguments("fp8", 8, "tensor") if contents.kv_cache else None,
+    }
+
+
+def _activations(inputs: dict[str, Any] | None, weights: dict[str, Any], block: int | None) -> Any:
+    if inputs is None:
+        return None
+    if (inputs["num_bits"], weights["num_bits"]) != (8, 8) or inputs.get("type", "int") != weights.get("type", "int"):
+        kinds = [f"{part['num_bits']}-bit {part.get('type', 'int')}" for part in (weights, inputs)]
+        raise Unsupported(f"{kinds[0]} weights with {kinds[1]} activations")
+    if not inputs.get("symmetric", True):
+        raise Unsupported("asymmetric activations")
+    strategy, dynamic = inputs.get("strategy") or "tensor", inputs.get("dynamic", False)
+    if dynamic is True and (strategy in ("token", "tensor") or (block and inputs.get("group_size") == block)):
+        return "dynamic"
+    if not dynamic and strategy == "tensor" and not block:
+        return "static"
+    raise Unsupported(f"activations with strategy {strategy!r} and dynamic={dynamic!r}")
+
+
+def _parse_group(group: dict[str, Any], stored_as: str) -> Scheme:
+    weights = group.get("weights")
+    if weights is None or group.get("output_activations"):
+        raise Unsupported("a group that quantizes only activations, or outputs")
+    if stored_as not in (_PACKED, *_UNPACKED):
+        raise Unsupported(f"the format {stored_as!r}")
+    if weights.get("actorder") in (True, "group", "dynamic"):
+        raise Unsupported("groups in activation order (actorder)")
+    bits, kind = whole_number(weights["num_bits"], "num_bits", 1, 8), weights.get("type", "int")
+    size, symmetric = weights.get("group_size"), weights.get("symmetric", True)
+    strategy = weights.get("strategy") or ("tensor" if size is None else "channel" if size == -1 else "group")
+    fp8 = (kind, bits) == ("float", 8) and stored_as != _PACKED
+    allowed = ("group", "channel") if stored_as == _PACKED else ("tensor", "channel", "block" if fp8 else "group")
+    if not (fp8 or kind == "int") or strategy not in allowed or not (symmetric or stored_as == _PACKED):
+        symmetry = "symmetric" if symmetric else "asymmetric"
+        raise Unsupported(f"{symmetry} {bits}-bit {kind} weights with strategy {strategy!r} in {stored_as}")
+    shared, size = None if strategy == "tensor" else 1, whole_number(size, "group_size", 1) if strategy == "group" else None
+    if strategy == "block":
+        shared, size = (whole_number(side, "block_structure", 1) for side in weights["block_structure"])
+    activations = _activations(group.get("input_activations"), weights, size if fp8 else None)
+    if activations and not fp8 and (size or stored_as == _PACKED):
+        raise Unsupported("int8 activations with grouped or packed weights")
+    return Scheme(bits, size, 1, "none" if symmetric else "int", "fp8" if fp8 else "int", activations, shared)
+
+
+class _Targets:
+    """Exact names come first, then patterns, then class names."""
+
+    def __init__(self, entries: dict[str, Any]) -> None:
+        self.entries = entries
+        try:
+            self.patterns = [(re.compile(key[3:]), value) for key, value in entries.items() if key.startswith("re:")]
+        except re.error as error:
+            raise Unsupported(f"the pattern {error.pattern!r}, which is not valid") from error
+
+    def find(self, names: list[str], classes: list[str]) -> Any:
+        found = [self.entries[name] for name in names if name in self.entries]
+        found += [value for pattern, value in self.patterns if any(pattern.match(name) for name in names)]
+        found += [self.entries[name] for name in classes if name in self.entries]
+        return found[0] if found else None
+
+
+class CompressedReader(Reader):
+    marks = ("weight_packed", "weight_scale", "weight_zero_point", "weight_shape", "input_scale")
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
+            raise Unsupported("sparse storage (sparsity_config)")
+        if config.get("transform_config"):
+            raise Unsupported("rotated weights (transform_config)")
+        cache = config.get("kv_cache_scheme")
+        if cache and (cache["num_bits"], cache["type"], cache["strategy"], cache.get("dynamic") or 0) != (8, "float", "tensor", 0):
+            raise Unsupported(f"the kv_cache_scheme {cache}")
+        if not config.get("config_groups"):
+            raise Unsupported("no config_groups")
+        self.kv_cache = bool(cache)
+        targets = {}
+        for group in config["config_groups"].values():
+            stored_as = group.get("format") or config.get("format", "dense")
+            targets.update(dict.fromkeys(group["targets"], (_parse_group(group, stored_as), stored_as == _PACKED)))
+        self._targets, self._ignore = _Targets(targets), _Targets(dict.fromkeys(config.get("ignore") or (), True))
+        self._packed = dict(targets.values())
+
+    def scheme(self, stem: str, names: list[str], classes: list[str], shape: Shape, fetch: Fetch) -> Scheme | None:
+        found = None if self._ignore.find(names, classes) else self._targets.find(names, classes)
+        if found is None:
+            return None
+        scheme = per_row_group(found[0], shape)
+        self._packed.setdefault(scheme, found[1])
+        return scheme
+
+    def scales_key(self, stem: str) -> str:
+        return f"{stem}_scale"
+
+    def layout(self, stem: str, scheme: Scheme, shape: Shape, fetch: Fetch) -> dict[str, Spec]:
+        # Older writers also store zero points that must be 0, and a group index that must be in order.
+        spare = (f"{stem}_zero_point", beside(stem, "input_zero_point"), f"{stem}_g_idx")
+        specs = dict.fromkeys(spare, Spec(None, None, required=False))
+        if not self._packed[scheme]:
+            return specs | unpacked.layout(stem, f"{stem}_scale", scheme, shape)
+        codes, scales, zeros = scheme.shapes(shape)
+        specs[f"{stem}_packed"] = Spec([codes], [torch.int32])
+        specs[f"{stem}_scale"] = Spec([scales], FLOATS)
+        specs[f"{stem}_shape"] = Spec([(len(shape),)], [torch.int64, torch.int32])
+        if zeros is not None:
+            specs[f"{stem}_zero_point"] = Spec([zeros], [torch.int32])
+        return specs
+
+    def decode(self, stem: str, tensors: dict[str, Tensor], scheme: Scheme, shape: Shape) -> QuantizedWeight:
+        zeros = tensors[f"{stem}_zero_point"] if scheme.zero_point == "int" else None
+        for key in (f"{stem}_zero_point", beside(stem, "input_zero_point")):
+            if key in tensors and tensors[key] is not zeros and tensors[key].float().any():
+                raise CheckpointError(f"{key} is not zero, but quantization_config says that it is symmetric")
+        order = tensors.get(f"{stem}_g_idx")
+        if order is not None and (order.diff() < 0).any():
+            raise Unsupported(f"{stem}_g_idx puts groups in activation order, which we do not run")
+        if not self._packed[scheme]:
+            return unpacked.decode(stem, f"{stem}_scale", tensors, scheme, shape)
+        if tuple(tensors[f"{stem}_shape"].tolist()) != shape:
+            raise CheckpointError(f"{stem}_shape says {tensors[f'{stem}_shape'].tolist()}, and the layer is {list(shape)}")
+        return QuantizedWeight(tensors[f"{stem}_packed"], tensors[f"{stem}_scale"], zeros, scheme, shape[-1])

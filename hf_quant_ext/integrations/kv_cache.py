@@ -1,0 +1,48 @@
+"""A key-value cache that holds float8."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicCache, DynamicLayer
+
+
+class _ScaledLayer:
+    """Mixed into one of transformers' cache layers, which then stores bytes."""
+
+    scales: tuple[float, float]
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        pairs = zip((key_states, value_states), self.scales, strict=True)
+        # As uint8, since torch cannot concatenate or index float8 on every device.
+        stored = [(s.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8) for s, scale in pairs]
+        held = super().update(*stored, *args, **kwargs)  # type: ignore[misc]
+        return tuple(
+            (codes.view(torch.float8_e4m3fn).float() * scale).to(key_states.dtype)
+            for codes, scale in zip(held, self.scales, strict=True)
+        )
+
+
+class Fp8Cache(DynamicCache):
+    """Half the memory of a 16-bit cache: `model.generate(..., past_key_values=Fp8Cache(model))`.
+
+    The model must have been quantized with `kv_cache_quant_targets`. Make a new cache for each call.
+    """
+
+    def __init__(self, model: Any) -> None:
+        owners = [module for module in model.modules() if "k_scale" in module._parameters]
+        if not owners:
+            raise ValueError(
+                "This model has no key-value scales. Quantize it with "
+                'Fp8ExtConfig(kv_cache_quant_targets=["k_proj", "v_proj"]).'
+            )
+        super().__init__(config=model.config)
+        kinds: dict[type, type] = {}
+        for module in owners:
+            layer = self.layers[module.layer_idx]
+            if not isinstance(layer, DynamicLayer):
+                raise ValueError(f"layer {module.layer_idx} keeps a {type(layer).__name__}, which cannot hold float8")
+            if type(layer) not in kinds:
+                kinds[type(layer)] = type(f"Fp8{type(layer).__name__}", (_ScaledLayer, type(layer)), {})
+            layer.__class__ = kinds[type(layer)]
+            layer.scales = float(module.k_scale), float(module.v_scale)

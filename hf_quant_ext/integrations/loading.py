@@ -1,0 +1,151 @@
+"""Loads a quantized checkpoint into packed modules."""
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.core_model_loading import ConversionOps, WeightConverter
+
+from hf_quant_kernels import QuantizedWeight, Scheme, dequantize
+
+from ..checkpoints.files import Files
+from ..checkpoints.reading import Entry, Locator, read_entries
+from ..checkpoints.writing import tie_flags
+from ..configs import ExtConfig
+from ..formats import OUR_KEY, CheckpointError, Reader, reader_for
+from ..messages import listed, warn
+from ..nn import make_packed
+from ..nn.packed import PARAMETERS
+from ..structure import Layer, output_head
+from . import parallel
+from .placement import check_backends, share_with_embeddings
+
+_FACTS = ("kept", "calibration", "quality")
+
+
+def placeholder(shape: tuple[int, ...], scheme: Scheme, dtype: torch.dtype, device: Any = "meta") -> QuantizedWeight:
+    codes, scales, zeros = scheme.shapes(shape)
+    zeros_dtype = torch.int32 if scheme.zero_point == "int" else dtype
+    return QuantizedWeight(
+        torch.empty(codes, dtype=torch.int32, device=device),
+        torch.empty(scales, dtype=dtype, device=device),
+        None if zeros is None else torch.empty(zeros, dtype=zeros_dtype, device=device),
+        scheme,
+        shape[-1],
+        torch.empty(*shape[:-2], 1, dtype=dtype, device=device) if scheme.activations == "static" else None,
+    )
+
+
+def named_tensors(layer: Layer, weight: QuantizedWeight) -> dict[str, Tensor]:
+    return {f"{layer.name}.{PARAMETERS[field]}": tensor for field, tensor in weight.tensors().items()}
+
+
+class _AsStored(ConversionOps):
+    hf_quantizer = True  # tells transformers not to cast this operation's inputs
+
+    def convert(self, input_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        return input_dict
+
+
+class _Decoder(WeightConverter):
+    """Takes every quantized tensor by its exact name. transformers makes one copy for each weight that it fills."""
+
+    def __init__(self, job: "LoadJob") -> None:
+        super().__init__("quantized", "quantized", [_AsStored()])
+        self.job = job
+
+    def __deepcopy__(self, memo: Any) -> "_Decoder":
+        clone = object.__new__(_Decoder)
+        for name in (*WeightConverter.__slots__, *WeightConverter.__base__.__slots__, "job"):
+            object.__setattr__(clone, name, getattr(self, name))
+        clone.collected_tensors = {}
+        return clone
+
+    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+        target = self.job.targets.get(source_key)
+        return (source_key, None) if target is None else (target, self.source_patterns[0])
+
+    def add_tensor(self, target_key: str, source_key: str, source_pattern: str, future: Any) -> None:
+        self.collected_tensors[source_key] = [future]
+
+    def convert(self, layer_name: str, **kwargs: Any) -> dict[str, Tensor]:
+        return self.job.decode(layer_name, {key: found[0] for key, found in self.materialize_tensors().items()})
+
+
+class LoadJob:
+    def __init__(self, model: Any, config: ExtConfig, paths: list[str] | None) -> None:
+        if config.stored is None or not paths:
+            raise CheckpointError("A quantized model loads from the files of a saved checkpoint, not from a state dict.")
+        self.model, self.config, self.files = model, config, Files(paths)
+        self.reader: Reader = reader_for(config.stored)
+        self.section = config.stored.get(OUR_KEY, {})
+        self.targets: dict[str, str] = {}  # each stored key, once renamed, to the first key that it fills
+        self.entries: dict[str, Entry] = {}
+        self.shards = parallel.Shards()
+
+    def begin(self, transforms: list[Any]) -> list[Any]:
+        model, locator = self.model, Locator(self.model, transforms)
+        entries = read_entries(model, self.files, self.reader, locator, ours=bool(self.section))
+        self._add_cache_scales(locator)
+        self.shards = parallel.plan_shards(model, entries)
+        for entry in entries:
+            target = entry.key if entry.layer is None else self._swap(entry, entry.layer)
+            self.entries[target] = entry
+            self.targets.update(dict.fromkeys(map(locator.renamed, entry.tensors), target))
+        if expanded := [entry.key for entry in entries if entry.layer is None]:
+            warn(f"These quantized weights are not linear layers here, so they are expanded: {listed(expanded)}.")
+        return [_Decoder(self), *transforms]
+
+    def _swap(self, entry: Entry, layer: Layer) -> str:
+        model = self.model
+        dtype = model.get_parameter(layer.key).dtype
+        for pattern, planned in model._get_dtype_plan(model.config.dtype).items():
+            dtype = planned if re.search(pattern.replace("*", ".*"), layer.key) else dtype
+        if layer.slot.module is output_head(model) and self.section.get("shared_embedding"):
+            entry.scale_dtype = dtype  # `model.dtype` is read from the first float parameter, which these will be
+        shape = self.shards.shape(layer)
+        holder = make_packed(layer.slot, placeholder(shape, entry.scheme, entry.scale_dtype), dtype, self.config.backend)
+        vars(holder)["loading"] = True
+        model.all_tied_weights_keys.pop(layer.key, None)
+        return f"{layer.name}.{PARAMETERS['codes']}"
+
+    def _add_cache_scales(self, locator: Locator) -> None:
+        found = [key for key in self.files.headers if key.endswith((".k_scale", ".v_scale"))]
+        owners = {key.rpartition(".")[0] for key in found} if self.reader.kv_cache else set()
+        if self.reader.kv_cache and self.config.stored and self.config.stored["quant_method"] != "fp8":
+            caching = {key.rpartition(".k_proj.")[0] for key in self.files.headers if ".k_proj." in key}
+            siblings = {re.sub(r"\d+", "", owner) for owner in owners}
+            owners |= {owner for owner in caching if not owners or re.sub(r"\d+", "", owner) in siblings}
+        modules = dict(self.model.named_modules())
+        for owner in sorted(owners):
+            name, prefix = locator.renamed(f"{owner}.k_scale").removesuffix(".k_scale"), locator.prefix
+            module = next((modules[n] for n in (name, f"{prefix}.{name}", name.removeprefix(f"{prefix}.")) if n in modules), None)
+            for part in ("k_scale", "v_scale") if module is not None else ():
+                scale = self.files.peek(f"{owner}.{part}")
+                if scale is None or scale.numel() != 1 or not scale.is_floating_point() or not 0 < float(scale) < torch.inf:
+                    raise CheckpointError(f"{owner}.{part} is missing, or is not one positive number")
+                assert module is not None
+                module.register_parameter(part, nn.Parameter(torch.empty_like(scale, device="meta"), False))
+
+    def decode(self, target: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        entry = self.entries[target]
+        weight = entry.decode(self.reader, tensors)
+        if entry.layer is None:
+            return {target: dequantize(weight, self.model.get_parameter(target).dtype)}
+        weight = self.shards.cut(entry.layer, weight)
+        weight = weight.map(lambda tensor: tensor.to(entry.scale_dtype) if tensor.is_floating_point() else tensor)
+        return named_tensors(entry.layer, weight)
+
+    def finish(self) -> dict[str, Any]:
+        model, head = self.model, output_head(self.model)
+        for module in model.modules():
+            for name in ("k_scale", "v_scale") if "k_scale" in module._parameters else ():
+                getattr(module, name).requires_grad_(False)
+        if self.section.get("shared_embedding") and hasattr(head, "packed"):
+            if share_with_embeddings(model, model.get_input_embeddings().weight):
+                for config in tie_flags(model.config):
+                    config.tie_word_embeddings = True
+        self.shards.connect(model)
+        check_backends(model)
+        return {name: self.section[name] for name in _FACTS if name in self.section}

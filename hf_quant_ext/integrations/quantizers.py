@@ -1,0 +1,167 @@
+"""Our `HfQuantizer` subclasses. The work of one `from_pretrained` call is done by a job, which is then dropped."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.quantizers import auto
+from transformers.quantizers.base import HfQuantizer
+
+from ..checkpoints.origin import Origin, find_origin
+from ..checkpoints.writing import Layout, choose_layout
+from ..configs import ExtConfig
+from ..formats import OUR_KEY
+from ..messages import warn
+from ..nn import Slot, make_dense, packed_modules
+from ..nn.packed import PARAMETERS
+from . import saving
+from .loading import LoadJob
+from .quantizing import QuantizeJob
+
+
+class ExtQuantizer(HfQuantizer):
+    """What all methods share: selection, loading, saving and the module types."""
+
+    format = "compressed-tensors"  # the first choice for saving
+    requires_calibration = False  # here it would mean "can only load"
+
+    def __init__(self, quantization_config: ExtConfig, **kwargs: Any) -> None:
+        # A copy, so that one config can quantize several models.
+        super().__init__(copy.deepcopy(quantization_config), **kwargs)
+        self.job: QuantizeJob | LoadJob | None = None
+        self.origin = Origin()
+        self.facts: dict[str, Any] = {}  # saved in our key: reasons for skips, calibration, measured quality
+        self.prepared: dict[str, torch.Tensor] | None = None  # the tensors of a save in progress
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        files = kwargs.get("checkpoint_files")
+        self.origin = find_origin(model.config, files, self.quantization_config.stored if self.pre_quantized else None)
+        if self.pre_quantized:
+            self.job = LoadJob(model, self.quantization_config, files)
+        else:
+            self.job = QuantizeJob(model, self.quantization_config, kwargs.get("device_map"))
+
+    def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> list[Any]:
+        # The first point at which the stored names are known. Loading an adapter calls this again.
+        return weight_conversions if self.job is None else self.job.begin(weight_conversions)
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        return isinstance(self.job, QuantizeJob) and param_name in self.job.pending
+
+    def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
+        size = self.job.element_size(param_name) if isinstance(self.job, QuantizeJob) else None
+        return size or param.element_size()
+
+    def get_quantize_ops(self) -> Any:
+        return self.job
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        job, self.job = self.job, None
+        assert job is not None
+        self.facts = job.finish()
+        for _, module in packed_modules(model):
+            vars(module).pop("loading", None)
+            for name in PARAMETERS.values():
+                if name in module._parameters:
+                    getattr(module, name).requires_grad_(False)
+        self.quantization_config.calibration_data = None
+        layout = self.refresh(model)
+        if not self.pre_quantized and layout.passed_over and not self.expects_own_format:
+            warn(f"This model will be saved as {layout.format}: {layout.passed_over}.")
+        return model
+
+    @property
+    def expects_own_format(self) -> bool:
+        config = self.quantization_config
+        schemes = [config.scheme(changes) for changes in ({}, *config.overrides.values())]
+        return any(scheme.zero_point == "float" or scheme.axis == 0 for scheme in schemes)
+
+    def refresh(self, model: Any) -> Layout:
+        """Bring `quantization_config` up to date with the model's modules."""
+        layout, config = choose_layout(model, self.format), self.quantization_config
+        section = config.section() | self.origin.saved() | self.facts
+        section["shared_embedding"] = layout.shared_embedding
+        if layout.contents.stock_misreads:
+            section["stock_transformers"] = layout.contents.stock_misreads
+        config.stored = layout.config() | {OUR_KEY: section}
+        model.config.quantization_config = config
+        return layout
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
+        return self.prepared, {}
+
+    def _dequantize(self, model: Any, dtype: Any = None) -> Any:
+        dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+        modules, made = list(packed_modules(model)), {}
+        if any(module.packed.codes.is_meta for _, module in modules):
+            raise ValueError("A model with offloaded layers cannot be dequantized in place. Load it without offloading.")
+        own = model.dtype
+        for name, module in modules:
+            # `config.dtype`, which is the default, does not follow `model.to()`.
+            wanted = module.dtype if dtype in (None, own, model.config.dtype) else dtype
+            shared = id(module.packed.codes), module.transposed
+            if shared not in made:
+                made[shared] = module.packed.codes, nn.Parameter(module.dense(wanted))
+            parent, _, attribute = name.rpartition(".")
+            slot = Slot(module) if hasattr(module, "float_class") else Slot(model.get_submodule(parent), attribute)
+            make_dense(slot, made[shared][1])
+        for module in model.modules():
+            for name in ("k_scale", "v_scale") if "k_scale" in module._parameters else ():
+                del module._parameters[name]
+            if hasattr(module, "config") and hasattr(module.config, "to_dict"):
+                vars(module.config).pop("_is_quantized", None)
+        return model if dtype in (None, own, model.config.dtype) else model.to(dtype)
+
+    def remove_quantization_config(self, model: Any) -> None:
+        conversions = getattr(model, "_weight_conversions", None)
+        super().remove_quantization_config(model)
+        model._weight_conversions = conversions  # they are the float model's own, and saving still needs them
+
+    def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+
+class HqqExtQuantizer(ExtQuantizer):
+    pass
+
+
+class AwqExtQuantizer(ExtQuantizer):
+    format = "awq"
+
+
+class W8A8ExtQuantizer(ExtQuantizer):
+    pass
+
+
+class Fp8ExtQuantizer(ExtQuantizer):
+    pass
+
+
+class ImportedQuantizer(ExtQuantizer):
+    def __init__(self, quantization_config: ExtConfig, **kwargs: Any) -> None:
+        super().__init__(quantization_config, **kwargs)
+        if not self.pre_quantized:
+            raise ValueError("This quantization_config describes another checkpoint. To quantize, pass an HqqExtConfig.")
+        if (quantization_config.stored or {}).get("quant_method") == "awq":
+            self.format = "awq"
+
+
+auto.AUTO_QUANTIZER_MAPPING.update(
+    hqq_ext=HqqExtQuantizer,
+    awq_ext=AwqExtQuantizer,
+    w8a8_ext=W8A8ExtQuantizer,
+    fp8_ext=Fp8ExtQuantizer,
+    imported_ext=ImportedQuantizer,
+)
+# Lets a config that is passed beside a saved checkpoint choose the backend.
+auto.LOADING_ATTRIBUTES_CONFIG_TYPES = (*auto.LOADING_ATTRIBUTES_CONFIG_TYPES, ExtConfig)
+saving.install()

@@ -1,0 +1,183 @@
+"""Quantizes a float checkpoint as transformers reads it, one tensor at a time."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.core_model_loading import ConversionOps
+from transformers.utils import logging
+
+from hf_quant_kernels import BackendError, QuantizedWeight, Scheme
+from hf_quant_kernels.dispatch import KERNELS
+
+from .. import workspace
+from ..algorithms import hqq_library
+from ..algorithms.solve import check_finite, solve
+from ..calibration.engine import Calibration
+from ..checkpoints.writing import tie_flags
+from ..configs import ExtConfig
+from ..messages import naming_errors
+from ..naming import StoredNames
+from ..nn import float_weight, make_packed
+from ..selection import Plan, by_reason, select
+from ..structure import Layer, fused_sets
+from .loading import named_tensors, placeholder
+from .placement import check_backends, share_with_embeddings
+
+
+class QuantizeJob(ConversionOps):
+    """Calibrated and per-tensor methods must see many layers at once. Their float weights wait on the CPU."""
+
+    def __init__(self, model: Any, config: ExtConfig, device_map: Any) -> None:
+        if getattr(model.config, "distributed_config", None) is not None:
+            raise ValueError("A model cannot be quantized while it is sharded. Quantize and save it, then load that.")
+        self.model, self.config, self.device_map = model, config, device_map
+        self.plan = Plan([])
+        self.pending: dict[str, Layer] = {}  # by the key of the float weight
+        self.waiting: dict[Layer, Tensor] = {}
+        self.defers = False
+        self.calibration: Calibration | None = None
+        self.error: Exception | None = None
+        self.progress: Any = None
+
+    def begin(self, transforms: list[Any]) -> list[Any]:
+        config = self.config
+        self.plan = plan = select(self.model, config, StoredNames(transforms))
+        self._check_backend()
+        self.defers = config.needs_data or any(scheme.shared_rows is None for scheme in plan.schemes.values())
+        # Whether a head is really tied is known only after loading.
+        tied_head = plan.head is not None and plan.head.key in self.model.all_tied_weights_keys
+        self.pending = {x.key: x for x in plan.chosen() if not (tied_head and x is plan.head)}
+        if self.defers and isinstance(self.device_map, dict) and "disk" in self.device_map.values():
+            raise _offloaded("Calibration and per-tensor scales")
+        if config.needs_data:
+            self.calibration = Calibration(self.model, config, plan)
+        return transforms
+
+    def _check_backend(self) -> None:
+        """A named backend that could run a layer on no device here is refused before any work is done."""
+        kernel = next((kernel for kernel in KERNELS if kernel.name == self.config.backend), None)
+        devices = [torch.device("cpu"), *[torch.device("cuda")] * torch.cuda.is_available()]
+        for layer in self.plan.chosen() if kernel else ():
+            scheme, dtype = self.plan.schemes[layer.name], self.model.get_parameter(layer.key).dtype
+            refusals = [kernel.refusal(scheme, layer.shape[-1], dtype, device) for device in devices if kernel]
+            if all(refusals):
+                raise BackendError(f"{layer.name}: the {self.config.backend} backend cannot run here: {refusals[0]}")
+
+    def element_size(self, key: str) -> float | None:
+        if (layer := self.pending.get(key)) is None:
+            return None
+        weight = placeholder(layer.shape, self.plan.schemes[layer.name], self.model.config.dtype)
+        return sum(tensor.nbytes for tensor in weight.tensors().values()) / layer.numel
+
+    def convert(self, input_dict: dict[str, Any], missing_keys: set[str] | None = None, **kwargs: Any) -> dict[str, Any]:
+        converted = {}
+        for key, value in input_dict.items():
+            tensor, layer = value[0] if isinstance(value, list) else value, self.pending.get(key)
+            if layer is None:
+                converted[key] = tensor
+                continue
+            converted[key] = tensor.new_empty(0)  # keeps the layer's dtype and device
+            try:
+                if self.error is None and (packed := self._take(layer, tensor)):
+                    del converted[key]
+                    converted.update(packed)
+                    if missing_keys is not None:
+                        missing_keys.discard(key)
+            except Exception as error:  # transformers would log it, go on, and raise one that names no cause
+                self.error = error
+        return converted
+
+    def _take(self, layer: Layer, tensor: Tensor) -> dict[str, Tensor]:
+        expected = self.model.get_parameter(layer.key).shape
+        if tensor.shape != expected:
+            raise ValueError(f"{layer.key} is {list(tensor.shape)} in the checkpoint and {list(expected)} in the model")
+        if self.defers and layer is not self.plan.head:
+            with naming_errors(layer.name):
+                check_finite(tensor)
+            if layer.is_experts:  # merged while loading, so no longer backed by the checkpoint's file
+                tensor = workspace.current().spill(f"float.{layer.name}", {"weight": tensor})["weight"]
+            self.waiting[layer] = tensor.cpu()
+            return {}
+        weight = self._solve(layer, tensor.mT if layer.slot.transposed else tensor)
+        holder = make_packed(layer.slot, weight.to("meta"), tensor.dtype, self.config.backend)
+        vars(holder)["loading"] = True
+        return named_tensors(layer, weight)
+
+    def _solve(self, layer: Layer, dense: Tensor, peak: float | None = None) -> QuantizedWeight:
+        scheme, space = self.plan.schemes[layer.name], workspace.current()
+        if self.progress is None:
+            total = len(self.plan.schemes) if self.calibration is None else 1
+            self.progress = logging.tqdm(total=total, desc="Quantizing", unit="layer")
+        self.progress.update(1)
+        empty = placeholder(layer.shape, scheme, dense.dtype, dense.device)
+        if (found := space.find(layer.name)) is None:
+            if not space.owns(layer.name):
+                return empty
+            with naming_errors(layer.name):
+                parts = [self._solve_matrix(matrix, scheme, peak) for matrix in (dense if layer.is_experts else [dense])]
+            found = space.spill(layer.name, (QuantizedWeight.stack(parts) if layer.is_experts else parts[0]).tensors())
+        return empty.replace(found).to(dense.device)
+
+    def _solve_matrix(self, matrix: Tensor, scheme: Scheme, peak: float | None) -> QuantizedWeight:
+        if getattr(self.config, "solver", None) == "reference":
+            return hqq_library.solve(matrix, scheme, matrix.dtype)
+        return solve(matrix, scheme, matrix.dtype, peak=peak)
+
+    def finish(self) -> dict[str, Any]:
+        try:
+            if self.error is not None:
+                raise self.error
+            facts = self._finish_layers()
+        finally:
+            if self.progress is not None:
+                self.progress.close()
+        check_backends(self.model)
+        return facts | {"kept": by_reason(self.plan.reasons)}
+
+    def _finish_layers(self) -> dict[str, Any]:
+        plan, devices = self.plan, {}
+        for layer in plan.chosen():
+            if layer.slot.holder is not None:
+                continue
+            parameter = self.model.get_parameter(layer.key)
+            if parameter.is_meta:
+                raise _offloaded("Calibration, per-tensor scales and a tied head")
+            if layer not in self.waiting and not getattr(parameter, "_is_hf_initialized", False):
+                if layer.is_experts:
+                    raise ValueError(f"The checkpoint has no weights for {layer.name}")
+                plan.skip(layer, "newly initialized")
+                continue
+            devices[layer] = parameter.device
+            if layer in self.waiting:
+                layer.slot.module._parameters[layer.slot.attribute] = nn.Parameter(self.waiting.pop(layer), False)
+        if not plan.schemes:
+            raise ValueError("Nothing was quantized: the checkpoint has no weights for the chosen layers.")
+        head = plan.head if plan.head in devices else None
+        devices = {layer: device for layer, device in devices.items() if layer is not head}
+        facts = {} if self.calibration is None else {"calibration": self.calibration.run(devices)}
+        for layers in fused_sets([layer for layer in devices if layer.slot.holder is None]):
+            per_tensor = [x for x in layers if plan.schemes[x.name].shared_rows is None]
+            peak = max((float(float_weight(x.slot).abs().max()) for x in per_tensor), default=None)
+            for layer in layers:
+                self._pack(layer, devices[layer], peak if layer in per_tensor else None)
+        if head is not None:
+            self._pack_head(head)
+        return facts
+
+    def _pack(self, layer: Layer, device: torch.device, peak: float | None = None) -> None:
+        dense = float_weight(layer.slot).to(device)
+        make_packed(layer.slot, self._solve(layer, dense, peak), dense.dtype, self.config.backend)
+
+    def _pack_head(self, head: Layer) -> None:
+        weight = head.slot.module.weight
+        self._pack(head, weight.device)
+        self.model.all_tied_weights_keys.pop(head.key, None)
+        tied = any(module._parameters.get("weight") is weight for module in self.model.modules())
+        if tied and not share_with_embeddings(self.model, weight):
+            for config in tie_flags(self.model.config):
+                config.tie_word_embeddings = False
+
+
+def _offloaded(what: str) -> ValueError:
+    return ValueError(f"{what} cannot work on offloaded layers. Quantize and save first, then load with this device_map.")

@@ -1,0 +1,109 @@
+"""Registers our methods with transformers, and decides which checkpoints are ours to open.
+
+Nothing heavy is imported here: each registration waits until transformers imports the module that it belongs in.
+"""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+_OUR_KEY = "hf_quant_ext"
+_METHODS = ("hqq_ext", "hqq", "awq", "fp8", "compressed-tensors", "compressed_tensors", "sparseml")
+_take_everything = False
+
+
+def enable(on: bool = True) -> None:
+    """Open every checkpoint that we support on our kernels, even where stock transformers could open it."""
+    global _take_everything
+    _take_everything = on
+
+
+def _stock_opens(config: dict[str, Any]) -> bool:
+    method = config.get("quant_method")
+    if method == "compressed-tensors":
+        return importlib.util.find_spec("compressed_tensors") is not None
+    if method == "awq":
+        return importlib.util.find_spec("gptqmodel") is not None
+    # Stock transformers expands FP8 blocks where it has no kernel, but it does not know per-tensor scales.
+    return method == "fp8" and "weight_block_size" in config and config["weight_block_size"] is not None
+
+
+def _config_from(stock: Any, config: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    ours = _OUR_KEY in config
+    if not (ours or _take_everything) and _stock_opens(config):
+        return stock.from_dict(config, *args, **kwargs)
+    from ..configs import ExtConfig
+    from ..formats import Unsupported, reader_for
+
+    try:
+        if config.keys() - {"quant_method", _OUR_KEY}:
+            reader_for(config)
+    except Unsupported as error:
+        # Ministral's per-tensor spelling and other variants are the stock quantizer's to try.
+        if not ours and (_stock_opens(config) or config.get("quant_method") == "fp8"):
+            return stock.from_dict(config, *args, **kwargs)
+        raise Unsupported(f"hf-quant-ext cannot open this {config.get('quant_method')} checkpoint: {error}") from None
+    return ExtConfig.from_dict(config, *args, **kwargs)
+
+
+def _register_configs(auto: Any) -> None:
+    for method in _METHODS:
+        stock = auto.AUTO_QUANTIZATION_CONFIG_MAPPING.get(method)
+
+        def from_dict(config: dict[str, Any], *args: Any, stock: Any = stock, **kwargs: Any) -> Any:
+            return _config_from(stock, config, *args, **kwargs)
+
+        bases = () if stock is None else (stock,)
+        auto.AUTO_QUANTIZATION_CONFIG_MAPPING[method] = type("Dispatcher", bases, {"from_dict": staticmethod(from_dict)})
+    auto.AUTO_QUANTIZER_MAPPING["hqq"] = lambda config, **kwargs: _module("stock_hqq").quantizer(config, **kwargs)
+
+
+def _register_hqq_config(module: Any) -> None:
+    if importlib.util.find_spec("hqq") is None:
+        _module("stock_hqq").drop_need_for_library(module.HqqConfig)
+
+
+def _module(name: str) -> Any:
+    return importlib.import_module(f"{__package__}.{name}")
+
+
+class _AfterImport:
+    """An import hook that runs a function once a module has been imported."""
+
+    def __init__(self) -> None:
+        self.waiting: dict[str, Callable[[Any], None]] = {}
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name not in self.waiting:
+            return None
+        finders = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
+        spec: Any = next((spec for finder in finders if (spec := finder.find_spec(name, path, target))), None)
+        if spec is not None:
+            loader, run = spec.loader, spec.loader.exec_module
+
+            def exec_module(module: ModuleType) -> None:
+                del loader.exec_module
+                run(module)
+                self.waiting.pop(name)(module)
+
+            loader.exec_module = exec_module
+        return spec
+
+
+def install() -> None:
+    steps: dict[str, Callable[[Any], None]] = {
+        "transformers.utils.quantization_config": _register_hqq_config,
+        "transformers.quantizers.auto": _register_configs,
+        "transformers.pipelines": lambda module: _module("pipeline").register(module),
+    }
+    hook = _AfterImport()
+    for name, step in steps.items():
+        if name in sys.modules:
+            step(sys.modules[name])
+        else:
+            hook.waiting[name] = step
+    if hook.waiting:
+        sys.meta_path.insert(0, hook)

@@ -1,0 +1,7 @@
+"""Quantized modules. Each is the user's own module with its class changed, so hooks and references stay valid."""
+
+from .experts import QuantExperts
+from .packed import Packed
+from .swap import Slot, float_weight, make_dense, make_packed, packed_modules
+
+__all__ = ["Packed", "QuantExperts", "Slot", "float_weight", "make_dense", "make_packed", "packed_modules"]

@@ -1,0 +1,74 @@
+"""Fused experts. The model's own module stays, and each of its 3-D weights becomes a child module."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+import hf_quant_kernels as kernels
+
+from .packed import Packed
+
+_IMPLEMENTATION = "hf_quant_ext"
+
+
+class QuantExperts(Packed):
+    """One projection of every expert."""
+
+    _is_hf_initialized = True  # transformers' initializers pass over anything marked so
+
+    def forward(self, x: Tensor, ids: Tensor) -> Tensor:
+        return kernels.experts(x, self.packed, ids, self.backend)
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.float_shape
+
+    @property
+    def device(self) -> torch.device:
+        return self.packed.codes.device
+
+
+def projections(module: nn.Module) -> tuple[str, ...]:
+    """The names of the two weights, if `module` follows transformers' interface for experts."""
+    if not all(hasattr(module, flag) for flag in ("has_gate", "has_bias", "is_transposed", "config")):
+        return ()
+    names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
+    return names if all(len(getattr(getattr(module, name, None), "shape", ())) == 3 for name in names) else ()
+
+
+def use_kernels(module: Any, wanted: bool) -> None:
+    """The module picks its forward by its config, so it gets a copy of its own: float experts elsewhere keep theirs."""
+    if wanted and "_shared_config" not in vars(module):
+        module._shared_config, module.config = module.config, copy.copy(module.config)
+        module.config._experts_implementation_internal = _IMPLEMENTATION
+    elif not wanted and "_shared_config" in vars(module):
+        module.config = vars(module).pop("_shared_config")
+
+
+def activate(module: Any, hidden: Tensor) -> Tensor:
+    return module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden)
+
+
+def _project(module: Any, name: str, x: Tensor, ids: Tensor) -> Tensor:
+    out = getattr(module, name)(x, ids)
+    if module.has_bias:
+        bias = getattr(module, f"{name}_bias")
+        out = out + bias[ids.clamp(max=len(bias) - 1)]
+    return out.flatten(0, 1)
+
+
+def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    x = hidden_states.reshape(-1, hidden_states.shape[-1])
+    ids = top_k_index.reshape(len(x), top_k_index.shape[-1])
+    hidden = activate(module, _project(module, "gate_up_proj" if module.has_gate else "up_proj", x, ids))
+    out = _project(module, "down_proj", hidden, ids.reshape(-1, 1))
+    if getattr(module, "has_post_expert_norm", False):
+        out = module._apply_post_expert_norm(out, ids.flatten())
+    out = (out.unflatten(0, ids.shape) * top_k_weights.reshape(*ids.shape, 1)).sum(1)
+    return out.to(hidden_states.dtype).view(*hidden_states.shape[:-1], out.shape[-1])
+
+
+ALL_EXPERTS_FUNCTIONS.register(_IMPLEMENTATION, _forward)

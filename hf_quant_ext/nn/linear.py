@@ -1,0 +1,94 @@
+"""Linear layers and embeddings."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+import hf_quant_kernels as kernels
+
+from ..messages import warn
+from .lazy_weight import LazyWeight
+from .packed import PARAMETERS, Packed
+
+
+class PackedMatrix(Packed):
+    """A module whose `weight` is packed."""
+
+    float_class: type[nn.Module]
+    loading = False  # transformers initializes by writing to `.weight`, which must do nothing here
+
+    @property
+    def weight(self) -> Tensor:
+        if self.loading:
+            return torch.empty(self.float_shape, dtype=self.dtype, device="meta")
+        return self.dense() if torch.compiler.is_compiling() else LazyWeight(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight":
+            super().__setattr__(name, value)
+        elif isinstance(value, LazyWeight) and isinstance(value.layer, PackedMatrix) and not value.views:
+            self.store(value.layer.packed, value.dtype, self.backend)  # tying
+        else:
+            warn("A quantized layer's weight was changed, as by a LoRA merge, so that layer is now floating point.")
+            self.become_float(value.values() if isinstance(value, LazyWeight) else value)
+
+    def become_float(self, weight: Tensor) -> None:
+        bias = self._parameters.pop("bias", ...)
+        for name in PARAMETERS.values():
+            self._parameters.pop(name, None)
+        self._parameters["weight"] = weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight, False)
+        if bias is not ...:
+            self._parameters["bias"] = bias
+        change_class(self, self.float_class)
+        for name in ("scheme", "packed_width", "dtype", "backend", "float_class", "loading"):
+            self.__dict__.pop(name, None)
+
+
+def change_class(module: nn.Module, kind: type[nn.Module]) -> None:
+    """Also rebinds the forward methods that accelerate and transformers keep on the instance."""
+    own = type(module).forward
+    module.__class__ = kind
+    for name in ("forward", "_old_forward"):
+        if getattr(module.__dict__.get(name), "__func__", None) is own:
+            module.__dict__[name] = kind.forward.__get__(module)
+
+
+class _PackedLinear(PackedMatrix):
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.is_autocast_enabled(input.device.type if not input.is_meta else "cpu"):
+            input = input.to(torch.get_autocast_dtype(input.device.type))
+        return kernels.linear(input, self.packed, self._parameters.get("bias"), self.backend)
+
+
+class QuantLinear(_PackedLinear, nn.Linear):  # type: ignore[misc]
+    pass
+
+
+class QuantConv1D(_PackedLinear, Conv1D):
+    transposed = True
+
+    def __repr__(self) -> str:
+        return f"QuantConv1D({self.extra_repr()})"
+
+
+class QuantEmbedding(PackedMatrix, nn.Embedding):  # type: ignore[misc]
+    def forward(self, input: Tensor) -> Tensor:
+        return kernels.dequantize_rows(self.packed, input.flatten(), self.dtype).unflatten(0, input.shape)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _new_embedding, (self.float_class,), self.__getstate__()
+
+
+@functools.cache
+def embedding_class(float_class: type[nn.Module]) -> type[nn.Module]:
+    """Subclasses, such as those that scale their output, keep their forward and reach ours through `super()`."""
+    if float_class is nn.Embedding:
+        return QuantEmbedding
+    return type(f"Quant{float_class.__name__}", (float_class, QuantEmbedding), {})
+
+
+def _new_embedding(float_class: type[nn.Module]) -> nn.Module:
+    return object.__new__(embedding_class(float_class))

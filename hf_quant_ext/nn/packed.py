@@ -1,0 +1,58 @@
+"""The storage that every quantized module has."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_quant_kernels import QuantizedWeight, Scheme, dequantize
+
+# A weight's fields, and the parameters that hold them.
+PARAMETERS = {"codes": "weight_packed", "scales": "weight_scale", "zeros": "weight_zero_point", "input_scale": "input_scale"}
+
+
+class Packed(nn.Module):
+    scheme: Scheme
+    packed_width: int  # the weight's columns, before packing
+    dtype: torch.dtype  # of the float weight that this stands for
+    backend: str
+    transposed = False  # the float weight is [K, N]
+
+    @property
+    def packed(self) -> QuantizedWeight:
+        held: Any = self._parameters
+        zeros, input_scale = held.get("weight_zero_point"), held.get("input_scale")
+        return QuantizedWeight(held["weight_packed"], held["weight_scale"], zeros, self.scheme, self.packed_width, input_scale)
+
+    @property
+    def float_shape(self) -> torch.Size:
+        *stack, rows, columns = self.packed.shape
+        return torch.Size((*stack, columns, rows) if self.transposed else (*stack, rows, columns))
+
+    def store(self, weight: QuantizedWeight, dtype: torch.dtype, backend: str) -> None:
+        """Take `weight`. Tensors that are parameters already stay the same objects, which is how two modules share."""
+        self.scheme, self.packed_width, self.dtype, self.backend = weight.scheme, weight.in_features, dtype, backend
+        for name in PARAMETERS.values():
+            self._parameters.pop(name, None)
+        for field, tensor in weight.tensors().items():
+            parameter = tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, requires_grad=False)
+            parameter._is_hf_initialized = True  # type: ignore[attr-defined]
+            self._parameters[PARAMETERS[field]] = parameter
+
+    def dense(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The float weight, laid out as the model's own code expects."""
+        weight = dequantize(self.packed, dtype or self.dtype)
+        return weight.mT.contiguous() if self.transposed else weight
+
+    def requires_grad_(self, requires_grad: bool = True) -> Any:
+        for name, parameter in self.named_parameters():
+            parameter.requires_grad_(requires_grad and name not in PARAMETERS.values())
+        return self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self.dtype = fn(torch.empty(0, dtype=self.dtype, device=self.packed.codes.device)).dtype
+        return super()._apply(fn, recurse)
+
+    def extra_repr(self) -> str:
+        return f"{'x'.join(map(str, self.packed.shape))}, {self.scheme}"

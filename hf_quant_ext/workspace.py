@@ -1,0 +1,78 @@
+"""Where finished work is held. By default that is memory; the command line holds it in a folder."""
+
+import contextlib
+import hashlib
+import os
+import zlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from pathlib import Path
+
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+Tensors = dict[str, Tensor]
+
+
+class Workspace:
+    def owns(self, name: str) -> bool:
+        """Whether this process does the piece of work called `name`."""
+        return True
+
+    def find(self, name: str) -> Tensors | None:
+        """What an earlier run finished."""
+        return None
+
+    def spill(self, name: str, tensors: Tensors) -> Tensors:
+        """The same values, held wherever this workspace holds things."""
+        return tensors
+
+
+class FolderWorkspace(Workspace):
+    """Writes each piece to a file and maps it back, so memory use stays flat and a killed run can go on."""
+
+    def __init__(self, folder: Path, rank: int = 0, ranks: int = 1) -> None:
+        self.folder, self.rank, self.ranks = folder, rank, ranks
+
+    def _path(self, name: str) -> Path:
+        return self.folder / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.safetensors"
+
+    def owns(self, name: str) -> bool:
+        return zlib.crc32(name.encode()) % self.ranks == self.rank
+
+    def find(self, name: str) -> Tensors | None:
+        if not self._path(name).exists():
+            return None
+        with safe_open(self._path(name), "pt") as file:
+            return {key: file.get_slice(key)[...] for key in file.keys()}  # noqa: SIM118  (not a mapping)
+
+    def spill(self, name: str, tensors: Tensors) -> Tensors:
+        partial = self._path(name).with_suffix(".partial")
+        # Copies, as safetensors refuses tensors that share memory.
+        save_file({key: tensor.to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}, partial)
+        flush(partial)
+        partial.replace(self._path(name))
+        return self.find(name) or {}
+
+
+def flush(path: Path) -> None:
+    """So that a file is whole on disk before its name says so."""
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+_current: ContextVar[Workspace | None] = ContextVar("workspace", default=None)
+
+
+def current() -> Workspace:
+    return _current.get() or Workspace()
+
+
+@contextlib.contextmanager
+def using(workspace: Workspace) -> Iterator[None]:
+    token = _current.set(workspace)
+    try:
+        yield
+    finally:
+        _current.reset(token)
