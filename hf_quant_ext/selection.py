@@ -139,6 +139,8 @@ def _fit_awq(plan: Plan, config: AwqExtConfig) -> None:
         warn(f"The awq format needs output widths that 8 divides. These stay in floating point: {_names(odd)}.")
     for layer in odd:
         plan.skip(layer, "8 does not divide its output width")
+    if config.version != "gemm":
+        warn(f"version={config.version!r} writes the GEMM layout, which servers repack for their own kernels.")
     layers = [layer for layer in plan.chosen() if plan.schemes[layer.name].bits == 4]
     if config.group_size != 128:
         return

@@ -16,6 +16,8 @@ Tensors = dict[str, Tensor]
 
 
 class Workspace:
+    holds_floats = False  # float weights are cast as they load, so the checkpoint's file no longer backs them
+
     def owns(self, name: str) -> bool:
         """Whether this process does the piece of work called `name`."""
         return True
@@ -32,8 +34,8 @@ class Workspace:
 class FolderWorkspace(Workspace):
     """Writes each piece to a file and maps it back, so memory use stays flat and a killed run can go on."""
 
-    def __init__(self, folder: Path, rank: int = 0, ranks: int = 1) -> None:
-        self.folder, self.rank, self.ranks = folder, rank, ranks
+    def __init__(self, folder: Path, rank: int = 0, ranks: int = 1, holds_floats: bool = False) -> None:
+        self.folder, self.rank, self.ranks, self.holds_floats = folder, rank, ranks, holds_floats
 
     def _path(self, name: str) -> Path:
         return self.folder / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.safetensors"
@@ -48,7 +50,7 @@ class FolderWorkspace(Workspace):
             return {key: file.get_slice(key)[...] for key in file.keys()}  # noqa: SIM118  (not a mapping)
 
     def spill(self, name: str, tensors: Tensors) -> Tensors:
-        partial = self._path(name).with_suffix(".partial")
+        partial = self._path(name).with_suffix(f".partial{self.rank}")
         # Copies, as safetensors refuses tensors that share memory.
         save_file({key: tensor.to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}, partial)
         flush(partial)

@@ -22,10 +22,10 @@ _BATCH_TOKENS = 1024
 _PIECE = 1 << 14
 
 
-def _longest(model: Any, wanted: int) -> int:
+def longest(model: Any, wanted: int) -> int:
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    # Some encoders reserve two positions.
-    return min(wanted, positions - 2) if isinstance(positions, int) and positions > 2 else wanted
+    reserved = 0 if model.can_generate() else 2  # by RoBERTa and its like
+    return min(wanted, positions - reserved) if isinstance(positions, int) and positions > 2 else wanted
 
 
 def takes_tokens(model: Any) -> bool:
@@ -52,7 +52,7 @@ def _tokenizer(model: Any) -> Any:
     )
 
 
-def _token_ids(item: Any, tokenizer: Any) -> Tensor:
+def token_ids(item: Any, tokenizer: Any) -> Tensor:
     if isinstance(item, Tensor):
         return item
     if isinstance(item, str):
@@ -83,10 +83,10 @@ def from_records(model: Any, records: Records, count: int | None, seed: int) -> 
         if (len(samples) >= 4 * count) if count else (sum(map(len, samples)) >= 4 * DEFAULT_TOKENS):
             left = True
             break
-        ids = _token_ids(piece, tokenizer)
+        ids = token_ids(piece, tokenizer)
         if len(ids) and not 0 <= int(ids.min()) <= int(ids.max()) < vocabulary:
             raise ValueError(f"calibration_data holds token ids outside this model's vocabulary of {vocabulary}")
-        samples += [part for part in ids.split(_longest(model, SAMPLE_TOKENS)) if len(part)]
+        samples += [part for part in ids.split(longest(model, SAMPLE_TOKENS)) if len(part)]
     samples.sort(key=lambda sample: _draw(seed, sample))
     ends = torch.tensor([len(sample) for sample in samples], dtype=torch.long).cumsum(0)
     used = samples[: count or int((ends <= DEFAULT_TOKENS).sum())]
@@ -127,7 +127,7 @@ class _Ticker:
 
 def self_written(model: Any, count: int | None, seed: int, length: int = SELF_TOKENS) -> Tensor:
     """[count, length] token ids. Each sample starts from a random token and goes on at temperature 1."""
-    config, count, length = model.config.get_text_config(), count or SELF_SAMPLES, _longest(model, length)
+    config, count, length = model.config.get_text_config(), count or SELF_SAMPLES, longest(model, length)
     marks = {v for c in (model.config, config) for k, v in vars(c).items() if k.endswith(("token_id", "token_index")) and isinstance(v, int)}
     start = model.generation_config.bos_token_id
     # Low ids are the frequent tokens of most vocabularies.
@@ -169,7 +169,7 @@ def completed(model: Any, batch: Batch) -> Batch:
         if not model.can_generate():
             raise ValueError(f"Calibration batches for {type(model).__name__} need decoder_input_ids.")
         with torch.no_grad():
-            batch["decoder_input_ids"] = model.generate(**batch, max_new_tokens=_longest(model, 40) - 1, do_sample=False)
+            batch["decoder_input_ids"] = model.generate(**batch, max_new_tokens=longest(model, 40) - 1, do_sample=False)
     parameters = inspect.signature(model.forward).parameters
     return batch | {"use_cache": False} if "use_cache" in parameters else batch
 

@@ -11,6 +11,7 @@ from transformers.core_model_loading import dot_natural_key, rename_source_key
 from hf_quant_kernels import QuantizedWeight, Scheme
 
 from ..formats import CheckpointError, Reader, Unsupported
+from ..formats.base import check_layout
 from ..messages import family, listed
 from ..naming import parts_of, split, stacks_experts
 from ..structure import Layer, find_layers
@@ -153,14 +154,7 @@ def _describe(model: Any, entry: Entry, files: Files, reader: Reader) -> None:
             raise
         except ValueError as error:
             raise CheckpointError(f"quantization_config does not fit {stored}: {error}") from None
-        for key, (shapes, dtypes, required) in layout.items():
-            header = files.headers.get(key)
-            if header is None and required:
-                raise CheckpointError(f"The checkpoint lacks {key}, which a {scheme} layer needs")
-            if header is not None and shapes is not None and header.shape not in shapes:
-                raise CheckpointError(f"{key} has the shape {list(header.shape)}; a {scheme} layer needs {list(shapes[0])}")
-            if header is not None and dtypes is not None and header.dtype not in dtypes:
-                raise CheckpointError(f"{key} has the dtype {header.dtype}; it must be {' or '.join(map(str, dtypes))}")
+        check_layout(layout, files.headers, scheme)
         entry.tensors += [key for key in layout if key in files.headers]
         entry.scheme, entry.scale_dtype = scheme, files.headers[reader.scales_key(stem)].dtype
         schemes.add(scheme)

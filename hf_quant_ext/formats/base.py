@@ -3,7 +3,7 @@
 A matrix's tensors are named from its stem: the key that its float weight would have, such as `mlp.up_proj.weight`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -85,6 +85,10 @@ class Reader:
         """The scheme of a module with these names and class names, or None if it is float."""
         raise NotImplementedError
 
+    def schemes(self) -> set[Scheme]:
+        """Those that the config names. Empty where only the tensors say."""
+        return set()
+
     def layout(self, stem: str, scheme: Scheme, shape: Shape, fetch: Fetch) -> dict[str, Spec]:
         raise NotImplementedError
 
@@ -98,6 +102,19 @@ class Reader:
 
 def beside(stem: str, name: str) -> str:
     return stem.removesuffix("weight") + name
+
+
+def check_layout(layout: dict[str, Spec], stored: Mapping[str, Any], scheme: Scheme) -> None:
+    """`stored` holds tensors, or anything else with their shapes and dtypes."""
+    for key, (shapes, dtypes, required) in layout.items():
+        found = stored.get(key)
+        if found is None:
+            if required:
+                raise CheckpointError(f"The checkpoint lacks {key}, which its layer ({scheme}) needs")
+        elif shapes is not None and tuple(found.shape) not in shapes:
+            raise CheckpointError(f"{key} has the shape {list(found.shape)}; its layer ({scheme}) needs {list(shapes[0])}")
+        elif dtypes is not None and found.dtype not in dtypes:
+            raise CheckpointError(f"{key} has the dtype {found.dtype}; it must be {' or '.join(map(str, dtypes))}")
 
 
 def our_section(config: dict[str, Any]) -> dict[str, Any] | None:

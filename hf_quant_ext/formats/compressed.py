@@ -182,6 +182,9 @@ class CompressedReader(Reader):
         self._targets, self._ignore = _Targets(targets), _Targets(dict.fromkeys(config.get("ignore") or (), True))
         self._packed = dict(targets.values())
 
+    def schemes(self) -> set[Scheme]:
+        return set(self._packed)
+
     def scheme(self, stem: str, names: list[str], classes: list[str], shape: Shape, fetch: Fetch) -> Scheme | None:
         found = None if self._ignore.find(names, classes) else self._targets.find(names, classes)
         if found is None:

@@ -15,7 +15,7 @@ from .base import FLOATS, CheckpointError, Fetch, Reader, Shape, Spec, Unsupport
 
 # The bits of a code's slot, for each width that the library offers. 1.58 is three levels.
 _SLOT_BITS = {1: 1, 1.58: 2, 2: 2, 3: 3, 4: 4, 5: 8, 6: 8, 8: 8}
-_SETTINGS = (
+SETTINGS = (
     *("nbits", "group_size", "axis", "shape", "packing", "channel_wise", "optimize", "round_zero", "view_as_float"),
     *("compute_dtype", "unpack_view_dtype", "quant_scale", "quant_zero", "offload_meta"),
     *("encoded_state_dict", "stores_quant_config"),
@@ -76,7 +76,7 @@ class HqqReader(Reader):
             stored = fetch(beside(stem, "W_q"))
             codes = Spec([(-(-height // slots), width * dtype.itemsize // (2 if stored is None else stored.itemsize))], FLOATS)
         grid = Spec([(height, 1) if axis == 1 else (1, width)], FLOATS)
-        settings = {beside(stem, name): Spec(None, None, required=name == "shape") for name in _SETTINGS}
+        settings = {beside(stem, name): Spec(None, None, required=name == "shape") for name in SETTINGS}
         return settings | {beside(stem, "W_q"): codes, beside(stem, "scale"): grid, beside(stem, "zero"): grid}
 
     def decode(self, stem: str, tensors: dict[str, Tensor], scheme: Scheme, shape: Shape) -> QuantizedWeight:

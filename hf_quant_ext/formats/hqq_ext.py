@@ -52,15 +52,18 @@ def parse_scheme(fields: dict[str, Any]) -> Scheme:
 
 class HqqExtReader(Reader):
     def __init__(self, config: dict[str, Any]) -> None:
-        self.schemes = {name: parse_scheme(group["scheme"]) for group in config["groups"] for name in group["layers"]}
+        self._schemes = {name: parse_scheme(group["scheme"]) for group in config["groups"] for name in group["layers"]}
         self.kv_cache = bool(config.get("kv_cache"))
+
+    def schemes(self) -> set[Scheme]:
+        return set(self._schemes.values())
 
     def stem(self, key: str) -> str | None:
         stems = (key.removesuffix(tail) for tail in _TAILS.values())
-        return next((stem for stem in stems if stem.removesuffix(".weight") in self.schemes), None)
+        return next((stem for stem in stems if stem.removesuffix(".weight") in self._schemes), None)
 
     def scheme(self, stem: str, names: list[str], classes: list[str], shape: Shape, fetch: Fetch) -> Scheme | None:
-        return self.schemes.get(names[0])
+        return self._schemes.get(names[0])
 
     def scales_key(self, stem: str) -> str:
         return f"{stem}_scale"

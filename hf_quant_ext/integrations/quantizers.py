@@ -81,6 +81,7 @@ class ExtQuantizer(HfQuantizer):
         """Bring `quantization_config` up to date with the model's modules."""
         layout, config = choose_layout(model, self.format), self.quantization_config
         section = config.section() | self.origin.saved() | self.facts
+        section["packed_head"] = any(matrix.role == "head" for matrix in layout.contents.matrices)
         section["shared_embedding"] = layout.shared_embedding
         if layout.contents.stock_misreads:
             section["stock_transformers"] = layout.contents.stock_misreads

@@ -95,7 +95,7 @@ class QuantizeJob(ConversionOps):
         if self.defers and layer is not self.plan.head:
             with naming_errors(layer.name):
                 check_finite(tensor)
-            if layer.is_experts:  # merged while loading, so no longer backed by the checkpoint's file
+            if layer.is_experts or workspace.current().holds_floats:  # experts are merged as they load
                 tensor = workspace.current().spill(f"float.{layer.name}", {"weight": tensor})["weight"]
             self.waiting[layer] = tensor.cpu()
             return {}

@@ -3,10 +3,11 @@
 Nothing heavy is imported here: each registration waits until transformers imports the module that it belongs in.
 """
 
+import contextlib
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -19,6 +20,16 @@ def enable(on: bool = True) -> None:
     """Open every checkpoint that we support on our kernels, even where stock transformers could open it."""
     global _take_everything
     _take_everything = on
+
+
+@contextlib.contextmanager
+def enabled() -> Iterator[None]:
+    before = _take_everything
+    enable()
+    try:
+        yield
+    finally:
+        enable(before)
 
 
 def _stock_opens(config: dict[str, Any]) -> bool:

@@ -1,0 +1,32 @@
+"""The `hf-quant-ext` command. Each command imports its work only when it runs, so `--help` needs no torch."""
+
+import os
+import sys
+import warnings
+from typing import Any
+
+from .commands import app
+
+
+def _one_line(message: object) -> str:
+    return " ".join(str(message).split())
+
+
+def _show_warning(message: Any, *where: Any, **more: Any) -> None:
+    print(f"warning: {_one_line(message)}", file=sys.stderr)
+
+
+def main() -> None:
+    warnings.showwarning = _show_warning
+    try:
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="hf-quant-ext", standalone_mode=False))
+    except Exception as error:
+        if os.environ.get("HF_QUANT_EXT_TRACEBACK"):
+            raise
+        if hasattr(error, "format_message"):  # a mistake in the arguments
+            print(f"error: {_one_line(error.format_message())}", file=sys.stderr)
+            sys.exit(2)
+        expected = isinstance(error, ValueError | OSError | ImportError) or type(error).__name__ in ("BackendError", "SafetensorError")
+        hint = "" if expected else f" ({type(error).__name__}; HF_QUANT_EXT_TRACEBACK=1 shows where)"
+        print(f"error: {_one_line(error)}{hint}", file=sys.stderr)
+        sys.exit(1)

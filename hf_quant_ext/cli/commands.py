@@ -1,0 +1,136 @@
+"""The commands and their flags."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from .. import __version__
+
+app = typer.Typer(
+    help="Quantize Hugging Face models, check what was lost, and run them.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Model = Annotated[str, Argument(help="A folder, or a model's name on the Hub.", metavar="MODEL")]
+Out = Annotated[Path, Argument(help="The folder to write. It appears only when whole.", metavar="OUT")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace a model that is at OUT.")]
+Trust = Annotated[bool, Option("--trust-remote-code", help="Run code that comes with the model.")]
+Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1 and so on. Default: a GPU if there is one.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _(version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False) -> None:
+    pass
+
+
+@app.command()
+def quantize(
+    model: Model,
+    out: Out,
+    method: Annotated[str | None, Option(help="hqq (the default), awq, w8a8 or fp8.")] = None,
+    nbits: Annotated[int | None, Option("--nbits", "--bits", help="hqq: 1, 2, 3, 4 or 8. Default 4.")] = None,
+    group_size: Annotated[int | None, Option(help="Default 64 for hqq, 128 for awq. -1: one group a row.")] = None,
+    axis: Annotated[int | None, Option(help="hqq: 1 (the default) or 0.")] = None,
+    zero_point: Annotated[str | None, Option(help="hqq: int or float. awq: true or false.")] = None,
+    solver: Annotated[str | None, Option(help="hqq: auto, or reference for the hqq library.")] = None,
+    target_bits: Annotated[float | None, Option(help="hqq: an average width, such as 3.5.")] = None,
+    version: Annotated[str | None, Option(help="awq: gemm, gemv or marlin. All write gemm.")] = None,
+    activation_scheme: Annotated[str | None, Option(help="w8a8, fp8: dynamic (the default) or static.")] = None,
+    weight_granularity: Annotated[str | None, Option(help="w8a8, fp8: channel or tensor. fp8: also block.")] = None,
+    force_static: Annotated[bool | None, Option("--force-static", help="w8a8: keep no layer dynamic.")] = None,
+    kv_cache_quant_targets: Annotated[str | None, Option(help="fp8: k_proj,v_proj calibrates cache scales.")] = None,
+    modules_to_not_convert: Annotated[
+        list[str] | None, Option("--modules-to-not-convert", "--skip", help="Names or patterns to keep. Repeatable.")
+    ] = None,
+    overrides: Annotated[str | None, Option(help="""JSON, such as '{"down_proj": {"nbits": 8}}'.""")] = None,
+    lm_head_bits: Annotated[int | None, Option(help="4 or 8 quantizes the output head.")] = None,
+    calibration_data: Annotated[str | None, Option(help="self, or a .txt, .jsonl, .json or .csv file.")] = None,
+    calib_size: Annotated[int | None, Option(help="The most samples to calibrate on.")] = None,
+    seed: Annotated[int | None, Option(help="Seeds calibration. Default 0.")] = None,
+    options: Annotated[Path | None, Option(help="A DJL serving.properties file, in place of --method.")] = None,
+    dtype: Annotated[str | None, Option(help="bfloat16, float16 or float32. Default: the model's.")] = None,
+    device: Annotated[str, Option(help="Where to solve. A GPU must hold the quantized model.")] = "cpu",
+    revision: Annotated[str | None, Option(help="A branch, tag or commit of a Hub model.")] = None,
+    max_shard_size: Annotated[str, Option(help="The largest weight file.")] = "2GB",
+    overwrite: Overwrite = False,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Quantize MODEL into OUT. The model need not fit in memory, and a stopped run resumes."""
+    flags: dict[str, Any] = dict(locals())
+    from .quantize import run
+
+    run(**{name: value for name, value in flags.items() if value is not None})
+
+
+@app.command()
+def convert(
+    model: Model,
+    out: Out,
+    to: Annotated[str, Option(help="compressed-tensors, awq, hqq_ext or bf16.")] = "compressed-tensors",
+    requantize: Annotated[bool, Option("--requantize", help="Round again what the target cannot hold.")] = False,
+    overwrite: Overwrite = False,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Rewrite a quantized model, or a qmodel.pt folder, in another format."""
+    from ..conversion import convert
+
+    print(convert(model, out, to.lower(), requantize=requantize, overwrite=overwrite, trust_remote_code=trust_remote_code))
+
+
+@app.command("eval")
+def evaluate(
+    model: Model,
+    against: Annotated[str, Option(help="The model that it was made from.", metavar="BASE")],
+    text: Annotated[Path | None, Option(help="A text file. Default: text that BASE writes.")] = None,
+    tokens: Annotated[int, Option(help="How many tokens to measure on.", min=2)] = 3072,
+    plot: Annotated[Path | None, Option(help="Draw the error by layer into this .png, .svg or .pdf file.")] = None,
+    card: Annotated[bool, Option("--card", help="Write the figures into MODEL's model card.")] = False,
+    as_json: AsJson = False,
+    device: Device = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Measure what a language model lost: perplexity, KL, top-token agreement, size and speed."""
+    from .evaluate import run
+
+    run(model, against, text, tokens, plot, card, as_json, device, trust_remote_code)
+
+
+@app.command()
+def inspect(
+    folder: Annotated[Path, Argument(help="A model folder.", metavar="FOLDER")],
+    as_json: AsJson = False,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Show a checkpoint's schemes, skips, damage and readers, from its headers. Exits with 1 if it is damaged."""
+    from .inspection import run
+
+    if not run(folder, as_json, trust_remote_code):
+        raise typer.Exit(1)
+
+
+@app.command()
+def generate(
+    model: Model,
+    prompt: Annotated[str, Argument(metavar="PROMPT")],
+    max_new_tokens: Annotated[int, Option(min=1)] = 256,
+    temperature: Annotated[float, Option(help="0 always takes the likeliest token.", min=0)] = 0,
+    raw: Annotated[bool, Option("--raw", help="Continue the text, without the chat template.")] = False,
+    device: Device = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Stream a model's answer to PROMPT."""
+    from .generate import run
+
+    run(model, prompt, max_new_tokens, temperature, raw, device, trust_remote_code)

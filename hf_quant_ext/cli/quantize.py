@@ -1,0 +1,143 @@
+"""`quantize`: `from_pretrained` and `save_pretrained`, with finished layers held in files.
+
+The source is mapped, not read, and each result is written out and mapped back, so neither takes memory of its own.
+"""
+
+import datetime
+import hashlib
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from huggingface_hub import split_torch_state_dict_into_shards
+
+from .. import __version__, folders, serving, workspace
+from ..calibration.sources import SELF
+from ..checkpoints.files import Files
+from ..configs import METHODS, ExtConfig
+from ..messages import listed, size
+from ..report import summary
+from ..staging import Stage
+from .common import checked_device, print_table
+
+_DTYPES = ("bfloat16", "float16", "float32")
+_WORDS = ("zero_point", "solver", "version", "activation_scheme", "weight_granularity")
+
+
+def _arguments(method: str, flags: dict[str, Any]) -> dict[str, Any]:
+    arguments = {name: value.strip().lower() if name in _WORDS else value for name, value in flags.items()}
+    for name in flags.keys() & {"modules_to_not_convert", "kv_cache_quant_targets"}:
+        given = [flags[name]] if isinstance(flags[name], str) else flags[name]
+        # A regular expression may hold commas of its own.
+        arguments[name] = [part for item in given for part in ([item] if item.startswith("re:") else item.split(","))]
+    if "overrides" in flags:
+        try:
+            arguments["overrides"] = json.loads(flags["overrides"])
+        except ValueError as error:
+            raise ValueError(f"--overrides is not valid JSON: {error}") from None
+    if method == "awq":
+        if "nbits" in arguments:
+            arguments["bits"] = arguments.pop("nbits")
+        if "zero_point" in arguments:
+            arguments["zero_point"] = {"true": True, "false": False}.get(arguments["zero_point"], arguments["zero_point"])
+    return arguments
+
+
+def _config(method: str | None, options: Path | None, flags: dict[str, Any]) -> tuple[ExtConfig, dict[str, str] | None]:
+    """The config, and the serving properties if it came from those."""
+    by_options = options is not None or (method is None and any(n.startswith(("OPTION_QUANTIZE", "OPTION_AWQ", "OPTION_FP8")) for n in os.environ))
+    if by_options and method is not None:
+        raise ValueError("--options and --method both choose the method; give one")
+    method = (method or "hqq").strip().lower()
+    if method not in METHODS:
+        raise ValueError(f"--method must be one of {', '.join(METHODS)}, not {method!r}")
+    arguments = _arguments(method, flags)
+    for name in sorted(arguments.keys() - set((ExtConfig if by_options else METHODS[method]).arguments())):
+        setter = "serving options (--options or OPTION_* variables)" if by_options else f"--method {method}"
+        raise ValueError(f"--{name.replace('_', '-')} does not go with {setter}")
+    if not by_options:
+        return METHODS[method](**arguments), None
+    properties = serving.read_properties(options)
+    return serving.config_from_properties(properties, **arguments), properties
+
+
+def _fingerprint(config: ExtConfig, source: Path, *more: Any) -> str:
+    """Everything that decides the tensors."""
+    files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(source.iterdir()) if path.is_file()]
+    data = json.dumps(config.calibration_data, default=torch.Tensor.tolist)
+    facts = [__version__, torch.__version__, config.section(), str(source.resolve()), files, data, *more]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+def run(
+    model: str,
+    out: Path,
+    device: str,
+    max_shard_size: str,
+    overwrite: bool,
+    trust_remote_code: bool,
+    method: str | None = None,
+    options: Path | None = None,
+    dtype: str | None = None,
+    revision: str | None = None,
+    **flags: Any,
+) -> None:
+    config, properties = _config(method, options, flags)
+    if dtype is not None and (dtype := dtype.lower()) not in _DTYPES:
+        raise ValueError(f"--dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
+    split_torch_state_dict_into_shards({}, max_shard_size=max_shard_size)  # refuses a bad size now, not at the end
+    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    device = checked_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if device == "cuda" else device)
+    if ranks > 1 and config.needs_data:
+        print(f"Calibration goes block by block, so rank 0 does all of it (this is rank {rank}).", file=sys.stderr)
+        if rank:
+            return
+        ranks = 1
+    stage = Stage(out)
+    inputs = [Path(path) for path in (model, options, flags.get("calibration_data")) if path not in (None, SELF)]
+    if not stage.folder.exists():
+        stage.check(inputs, overwrite)  # before any download
+    source = folders.find_folder(model, revision)
+    if folders.quantization_config(source):
+        raise ValueError(f"{model} is quantized already. Use its base model, or the convert command.")
+    source_bytes = sum(header.nbytes for header in Files(folders.weight_files(source)).headers.values())
+
+    def load(rank: int, ranks: int) -> Any:
+        with workspace.using(workspace.FolderWorkspace(stage.pieces, rank, ranks, holds_floats=dtype is not None)):
+            return folders.load(source, trust_remote_code, quantization_config=config, dtype=dtype or "auto", device_map=device)
+
+    def share_the_work() -> None:
+        dist.init_process_group("gloo", timeout=datetime.timedelta(days=1))
+        dist.barrier()  # rank 0 has prepared the folder
+        if not stage.pieces.is_dir():
+            raise FileNotFoundError(f"rank {rank} cannot see {stage.folder}; OUT must be on a disk that all ranks share")
+        load(rank, ranks)
+        dist.barrier()
+        dist.destroy_process_group()
+
+    if rank:
+        share_the_work()
+        return
+    with stage.building(_fingerprint(config, source, dtype, device.split(":")[0]), [*inputs, source], overwrite) as resumes:
+        if resumes:
+            print(f"Resuming from the finished layers in {stage.folder}.", file=sys.stderr)
+        if ranks > 1:
+            share_the_work()
+        quantized = load(0, 1)
+        folders.carry_files(source, stage.result)
+        with workspace.using(workspace.FolderWorkspace(stage.pieces)):
+            quantized.save_pretrained(stage.result, max_shard_size=max_shard_size)
+        stored = quantized.hf_quantizer.quantization_config.stored["quant_method"]
+        if properties is not None:
+            (stage.result / "serving.properties").write_text(serving.output_properties(properties, stored), "utf-8")
+    report, written = summary(quantized), sum(path.stat().st_size for path in folders.weight_files(stage.out))
+    print_table([(what, listed(names, 4)) for what, names in report.grouped().items()], ["stored as", "layers"])
+    print(*report.notes, sep="\n", end="\n" * bool(report.notes))
+    print(
+        f"Wrote {out} as {stored}: {size(source_bytes)} to {size(written)} ({written / source_bytes:.0%}), "
+        f"{report.bits_per_weight:.2f} bits a quantized weight."
+    )

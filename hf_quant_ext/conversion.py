@@ -1,0 +1,145 @@
+"""`convert`: from any format that we read to any that we write."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hf_quant_kernels import QuantizedWeight, Scheme, dequantize
+
+from . import folders
+from .algorithms.solve import solve
+from .checkpoints.qmodel import unpickle_to
+from .checkpoints.writing import choose_layout
+from .formats import WRITERS, Unsupported, reader_for
+from .integrations.quantizers import ExtQuantizer
+from .messages import listed
+from .nn import packed_modules
+from .staging import Stage
+
+TARGETS = (*WRITERS, "bf16")
+
+
+@dataclass(frozen=True)
+class Conversion:
+    folder: Path
+    changed_layers: list[str]  # those whose values the target could not hold
+    added_error: float  # the root of the squared change over the squared weights, across all quantized layers
+
+    def __str__(self) -> str:
+        if not self.changed_layers:
+            return f"Wrote {self.folder} with the same weights."
+        return f"Wrote {self.folder}. Rounding {len(self.changed_layers)} layers again added {self.added_error:.2%} error."
+
+
+def convert(
+    source: str | Path,
+    out: str | Path,
+    to: str = "compressed-tensors",
+    *,
+    requantize: bool = False,
+    overwrite: bool = False,
+    trust_remote_code: bool = False,
+) -> Conversion:
+    """Rewrite a quantized checkpoint, or a `qmodel.pt` folder of hqq or Pruna, in another format.
+
+    Args:
+        source: A folder or a Hub name.
+        out: The folder to write. It appears only when whole.
+        to: `"compressed-tensors"`, `"awq"`, `"hqq_ext"` or `"bf16"`, a plain model with each weight rounded to that.
+        requantize: Where a quantized target cannot hold the values, round them again. Without this, that is an error.
+        overwrite: Replace a model that is at `out`.
+        trust_remote_code: Run the model's own code, if it has any.
+    """
+    if to not in TARGETS:
+        raise ValueError(f"the target format must be one of {', '.join(TARGETS)}, not {to!r}")
+    folder, stage = folders.find_folder(source), Stage(out)
+    with stage.building("convert", [folder], overwrite):
+        readable = unpickle_to(folder, stage.folder / "unpickled") if (folder / "qmodel.pt").exists() else folder
+        if (config := folders.quantization_config(readable)) is None:
+            raise ValueError(f"{source} is not quantized, so there is nothing to convert")
+        reader_for(config)
+        model = folders.load(readable, trust_remote_code)
+        assert isinstance(model.hf_quantizer, ExtQuantizer)
+        changed, error = _to_bfloat(model) if to == "bf16" else _to_format(model, to, requantize)
+        folders.carry_files(folder, stage.result)
+        model.save_pretrained(stage.result)
+    return Conversion(stage.out, changed, error)
+
+
+def _relative(changes: dict[str, tuple[float, float]]) -> tuple[list[str], float]:
+    errors, totals = zip(*changes.values(), strict=True)
+    return [name for name, (error, _) in changes.items() if error], math.sqrt(sum(errors) / max(sum(totals), 1e-300))
+
+
+def _change(before: torch.Tensor, after: torch.Tensor) -> tuple[float, float]:
+    return float((after - before).square().sum()), float(before.square().sum())
+
+
+def _to_bfloat(model: Any) -> tuple[list[str], float]:
+    changes = {}
+    for name, module in packed_modules(model):
+        exact = module.dense(torch.float32)
+        changes[name], module.dtype = _change(exact, exact.bfloat16().float()), torch.bfloat16
+    model.dequantize()
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16() if parameter.is_floating_point() else parameter.data
+    for part in (model.config, *filter(None, (getattr(model.config, key) for key in model.config.sub_configs))):
+        part.dtype = torch.bfloat16
+    return _relative(changes)
+
+
+def _to_format(model: Any, to: str, requantize: bool) -> tuple[list[str], float]:
+    modules = dict(packed_modules(model))
+    # The awq format has one group size. One that divides all the others holds them exactly, with repeated scales.
+    sizes = [module.scheme.group_size if module.scheme.axis else None for module in modules.values()]
+    common = math.gcd(*(size or 128 for size in sizes), *(module.packed_width for module in modules.values()))
+    wanted = {name: _target_scheme(module.scheme, module.packed_width, to, common) for name, module in modules.items()}
+    exact = {name: _exactly(module.packed, wanted[name]) for name, module in modules.items()}
+    if (inexact := [name for name in modules if exact[name] is None]) and not requantize:
+        raise Unsupported(
+            f"The {to} format cannot hold {listed(inexact, 3)} ({modules[inexact[0]].scheme}) exactly. "
+            "Ask to requantize, which adds error, or convert to hqq_ext."
+        )
+    changes, made = {}, {}
+    for name, module in modules.items():
+        weight, before = exact.pop(name), dequantize(module.packed, torch.float32)
+        if weight is None:
+            parts = [solve(matrix, wanted[name], module.dtype) for matrix in before.view(-1, *before.shape[-2:])]
+            weight = QuantizedWeight.stack(parts) if before.dim() == 3 else parts[0]
+        changes[name] = _change(before, dequantize(weight, torch.float32))
+        first = made.setdefault(module.packed.codes, module)  # an embedding and its head go on sharing
+        module.store(weight if first is module else first.packed, module.dtype, module.backend)
+    layout = choose_layout(model, to)
+    if layout.format != to:
+        raise Unsupported(f"Cannot convert: {layout.passed_over}.")
+    model.hf_quantizer.format = to
+    if inexact:
+        model.hf_quantizer.facts.pop("quality", None)
+    return _relative(changes)
+
+
+def _target_scheme(scheme: Scheme, width: int, to: str, common_group: int) -> Scheme:
+    if to == "awq":
+        return Scheme(4, common_group)
+    if to == "hqq_ext" or (scheme.axis == 1 and scheme.zero_point != "float"):
+        return scheme
+    size = scheme.group_size if scheme.axis == 1 else math.gcd(scheme.group_size or 64, width)
+    return Scheme(scheme.bits, size, 1, "none" if scheme.bits == 8 else "int")
+
+
+def _exactly(weight: QuantizedWeight, wanted: Scheme) -> QuantizedWeight | None:
+    """The same values under `wanted`, if it can hold them."""
+    scheme, width = weight.scheme, weight.in_features
+    if scheme == wanted:
+        return weight
+    if scheme.axis == 0 or scheme.number != "int" or scheme.activations or scheme.bits > wanted.bits:
+        return None
+    zeros = weight.plain_zeros().float()
+    if not torch.equal(zeros, zeros.round().clamp(0, (1 << wanted.bits) - 1)):
+        return None
+    repeats = (scheme.group_size or width) // (wanted.group_size or width)
+    scales, zeros = (part.repeat_interleave(repeats, -1) for part in (weight.scales.data, zeros))
+    return QuantizedWeight.from_codes(weight.plain_codes(), scales, zeros, wanted._replace(zero_point="int"))

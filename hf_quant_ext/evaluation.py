@@ -1,0 +1,96 @@
+"""How far a quantized model is from its base."""
+
+import math
+import time
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_quant_kernels import dequantize
+
+from .calibration.bench import watching
+from .nn import float_weight
+from .structure import Layer, find_layers
+
+_ROWS = 128  # of each layer's inputs, for its error
+
+
+@torch.no_grad()
+def compare(model: Any, base: Any, windows: list[Tensor]) -> dict[str, float]:
+    """Means over every position of `windows`, which are vectors of token ids. Losses leave out each last position."""
+    sums = torch.zeros(4, dtype=torch.float64)
+    for ids in windows:
+        ours, theirs = (m(input_ids=ids[None].to(m.device)).logits[0].float().log_softmax(-1).cpu() for m in (model, base))
+        if ours.shape != theirs.shape:
+            raise ValueError(f"the models have different vocabularies ({ours.shape[1]} and {theirs.shape[1]} tokens)")
+        divergence = torch.where(theirs.isfinite(), theirs.exp() * (theirs - ours), 0).sum()
+        losses = [-log[:-1].gather(1, ids[1:, None]).sum() for log in (ours, theirs)]
+        sums += torch.stack([divergence, (ours.argmax(-1) == theirs.argmax(-1)).sum(), *losses])
+    tokens = sum(map(len, windows))
+    kl, agreeing, loss, base_loss = sums.tolist()
+    return {
+        "kl": kl / tokens,
+        "top_token_agreement": agreeing / tokens,
+        "perplexity": math.exp(loss / (tokens - len(windows))),
+        "base_perplexity": math.exp(base_loss / (tokens - len(windows))),
+        "tokens": tokens,
+    }
+
+
+def decode_speed(model: Any, prompt: Tensor, tokens: int = 32) -> float:
+    """Tokens a second through `generate`, from the first new token to the last."""
+    times: list[float] = []
+
+    class Clock:
+        def put(self, _: Tensor) -> None:
+            times.append(time.perf_counter())
+
+        def end(self) -> None:
+            pass
+
+    ids = prompt[None].to(model.device)
+    for count in (3, tokens + 1):  # the first run warms up
+        times.clear()
+        options = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False, "pad_token_id": 0}
+        model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), streamer=Clock(), **options)
+    return (len(times) - 2) / (times[-1] - times[1])
+
+
+def _folded_scales(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
+    """Calibration multiplies rows and columns by scales that cancel elsewhere. This finds them, by least squares."""
+    product, energy = ours * theirs, theirs.square()
+    rows = torch.ones_like(ours[..., :1])
+    for _ in range(4):
+        columns = ((rows * product).sum(-2, keepdim=True) / (rows.square() * energy).sum(-2, keepdim=True)).nan_to_num(1)
+        rows = ((columns * product).sum(-1, keepdim=True) / (columns.square() * energy).sum(-1, keepdim=True)).nan_to_num(1)
+    return torch.where(rows > 0, rows, 1), torch.where(columns > 0, columns, 1)
+
+
+@torch.no_grad()
+def layer_errors(model: Any, base: Any, window: Tensor) -> dict[str, float]:
+    """Each quantized layer's own relative error: of its output on the base model's inputs, or for experts, of weights."""
+    theirs: dict[str, Layer] = {layer.name: layer for layer in find_layers(base) if layer.slot.holder is None}
+    inputs: dict[Any, Tensor] = {}
+
+    def keep(module: Any, given: list[Tensor]) -> None:
+        rows = given[0].reshape(-1, given[0].shape[-1])
+        inputs[module] = rows[len(rows) > 1 :][:: -(-len(rows) // _ROWS)].float()  # the first token is like no other
+
+    with watching({layer.slot.module for layer in theirs.values() if not layer.is_experts}, keep):
+        base(input_ids=window[None].to(base.device))
+    errors, folded = {}, "calibration" in getattr(getattr(model, "hf_quantizer", None), "facts", {})
+    for layer in find_layers(model):
+        holder, other = layer.slot.holder, theirs.get(layer.name)
+        if holder is None or other is None or other.shape != layer.shape:
+            continue
+        ours = dequantize(holder.packed, torch.float32)
+        exact = float_weight(other.slot).to(ours)
+        rows, columns = _folded_scales(ours, exact) if folded else (ours.new_ones(1, 1), ours.new_ones(1, 1))
+        if (x := inputs.get(other.slot.module)) is None:
+            ours = ours / rows / columns
+        else:
+            x = x.to(ours.device)
+            ours, exact = (holder(x / columns) - holder(x[:1] * 0)) / rows.T, x @ exact.T
+        errors[layer.name] = float((ours - exact).norm() / exact.norm().clamp(min=1e-30))
+    return errors
