@@ -16,6 +16,11 @@ from .structure import Layer
 EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "up_proj": ("up_proj",), "down_proj": ("down_proj",)}
 
 
+def used_transforms(model: Any) -> list[Any]:
+    """Those that were needed to load the model."""
+    return getattr(model, "_weight_conversions", None) or []
+
+
 def split(transforms: list[Any]) -> tuple[list[Any], list[Any]]:
     renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
     return renamings, [transform for transform in transforms if isinstance(transform, WeightConverter)]

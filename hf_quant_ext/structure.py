@@ -205,10 +205,10 @@ def _routers(model: Any) -> dict[str, str]:
     return found
 
 
-def _expert_count(module: nn.Module, config: Any) -> int:
-    stacks = [p for p in module.parameters(recurse=False) if p.dim() == 3]
+def _expert_count(module: Any, config: Any) -> int:
     if projections(module):
-        return len(stacks[0]) if stacks else 0
+        return module.down_proj.shape[0]
+    stacks = [p for p in module.parameters(recurse=False) if p.dim() == 3]
     counts = {getattr(config, name, None) for name in _EXPERT_COUNTS if isinstance(getattr(config, name, None), int)}
     if isinstance(module, nn.ModuleList | nn.ModuleDict):
         # A stack of blocks may be as long, but blocks hold modules that hold modules.

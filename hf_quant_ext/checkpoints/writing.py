@@ -15,10 +15,11 @@ from hf_quant_kernels import QuantizedWeight, dequantize
 from .. import workspace
 from ..formats import WRITERS, Contents
 from ..formats.base import Matrix
-from ..naming import StoredNames, parts_of, split
+from ..naming import StoredNames, parts_of, split, used_transforms
 from ..nn import Packed, packed_modules
 from ..nn.packed import PARAMETERS
 from ..structure import Layer, find_layers, output_head
+from . import stock
 
 
 @dataclass
@@ -35,10 +36,6 @@ class Layout:
         return WRITERS[self.format].describe(self.contents)
 
 
-def _names(model: Any) -> StoredNames:
-    return StoredNames(getattr(model, "_weight_conversions", None) or [])
-
-
 def choose_layout(model: Any, preferred: str) -> Layout:
     """The first format from `preferred` on that can hold the model."""
     shared = any(isinstance(module, nn.Embedding) for _, module in packed_modules(model))
@@ -48,7 +45,7 @@ def choose_layout(model: Any, preferred: str) -> Layout:
     for name in list(WRITERS)[list(WRITERS).index(preferred) :]:
         writer = WRITERS[name]
         contents = _contents(model, layers, writer.STACKS_EXPERTS)
-        contents.stock_misreads = _stock_misreads(model, layers, shared and not untie)
+        contents.stock_misreads = stock.misreads(model, layers, shared and not untie)
         refusal = writer.refusal(contents)
         if interleaved and not writer.STACKS_EXPERTS:
             refusal = "it cannot hold experts whose gate and up rows are interleaved"
@@ -59,7 +56,7 @@ def choose_layout(model: Any, preferred: str) -> Layout:
 
 
 def _contents(model: Any, layers: list[Layer], stacked: bool) -> Contents:
-    names, head, contents = _names(model), output_head(model), Contents()
+    names, head, contents = StoredNames(used_transforms(model)), output_head(model), Contents()
     for layer in layers:
         if layer.is_experts and not stacked:
             spelled = [[name] for name in names.modules(layer)]
@@ -79,27 +76,6 @@ def _contents(model: Any, layers: list[Layer], stacked: bool) -> Contents:
             contents.kept.append(list(dict.fromkeys([names.key(f"{name}.weight").removesuffix(".weight"), name])))
     contents.kv_cache = any("k_scale" in module._parameters for module in model.modules())
     return contents
-
-
-def _stock_misreads(model: Any, layers: list[Layer], tied_to_packed: bool) -> str | None:
-    packed = [(layer, layer.slot.holder.scheme) for layer in layers if layer.slot.holder]
-    experts = {scheme for layer, scheme in packed if layer.is_experts}
-    names, converters = _names(model), split(getattr(model, "_weight_conversions", None) or [])[1]
-    if tied_to_packed:
-        return "this model's output head cannot be untied from its embedding"
-    if any(layer.slot.transposed and not layer.is_experts for layer, _ in packed):
-        return "it does not unpack Conv1D layers"
-    if not all(names.is_native(layer) for layer, _ in packed if layer.is_experts):
-        return "it does not read this model's experts one by one"
-    if experts and (len(experts) > 1 or not all(layer.slot.holder for layer in layers if layer.is_experts)):
-        return "it needs one scheme for all experts"
-    if any(s.zero_point == "int" or (s.number == "fp8" and s.group_size) or (s.number == "int" and s.activations) for s in experts):
-        return "it unpacks only symmetric weight-only experts, and FP8 ones with a scale a row"
-    if any(c.rename_source_key(x.key)[1] for x, _ in packed if not x.is_experts for c in converters):
-        return "it rearranges this model's weights as it loads them"
-    if any(layer.slot.holder.float_class is not nn.Linear for layer, _ in packed if not layer.is_experts):  # type: ignore[union-attr]
-        return "it does not unpack subclasses of nn.Linear"
-    return None
 
 
 def tie_flags(config: Any) -> list[Any]:
@@ -130,7 +106,7 @@ def _weight(model: Any, name: str, holder: Packed) -> QuantizedWeight:
 
 def encode(model: Any, layout: Layout) -> dict[str, Tensor]:
     """Every tensor of the checkpoint, under its stored name."""
-    tensors, names, writer = _floats(model), _names(model), WRITERS[layout.format]
+    tensors, names, writer = _floats(model), StoredNames(used_transforms(model)), WRITERS[layout.format]
     for layer in find_layers(model):
         if (holder := layer.slot.holder) is not None:
             parts = _parts(layer, _weight(model, layer.name, holder), names, writer.STACKS_EXPERTS)
@@ -166,7 +142,7 @@ def _floats(model: Any) -> dict[str, Tensor]:
         state.pop(key, None)
     state = {key: _loaded(model, key, tensor) for key, tensor in remove_tied_weights_from_state_dict(state, model).items()}
     # A tensor that transformers would merge with a packed one, as k with q and v, cannot be merged, and keeps its name.
-    transforms = getattr(model, "_weight_conversions", None) or []
+    transforms = used_transforms(model)
     mergers = [converter.reverse_transform() for converter in split(transforms)[1]]
     merged = {found for merger in mergers for key in quantized if (found := _merged_into(merger, key))}
     alone = [key for key in state if merged and any(_merged_into(merger, key) in merged for merger in mergers)]

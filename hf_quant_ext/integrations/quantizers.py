@@ -8,6 +8,7 @@ from torch import nn
 from transformers.quantizers import auto
 from transformers.quantizers.base import HfQuantizer
 
+from ..checkpoints import stock
 from ..checkpoints.origin import Origin, find_origin
 from ..checkpoints.writing import Layout, choose_layout
 from ..configs import ExtConfig
@@ -15,6 +16,7 @@ from ..formats import OUR_KEY
 from ..messages import warn
 from ..nn import Slot, make_dense, packed_modules
 from ..nn.packed import PARAMETERS
+from ..structure import find_layers
 from . import saving
 from .loading import LoadJob
 from .quantizing import QuantizeJob
@@ -40,7 +42,7 @@ class ExtQuantizer(HfQuantizer):
         if self.pre_quantized:
             self.job = LoadJob(model, self.quantization_config, files)
         else:
-            self.job = QuantizeJob(model, self.quantization_config, kwargs.get("device_map"))
+            self.job = QuantizeJob(model, self.quantization_config, files, kwargs.get("device_map"))
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> list[Any]:
         # The first point at which the stored names are known. Loading an adapter calls this again.
@@ -77,14 +79,14 @@ class ExtQuantizer(HfQuantizer):
         schemes = [config.scheme(changes) for changes in ({}, *config.overrides.values())]
         return any(scheme.zero_point == "float" or scheme.axis == 0 for scheme in schemes)
 
-    def refresh(self, model: Any) -> Layout:
+    def refresh(self, model: Any, to_save: bool = False) -> Layout:
         """Bring `quantization_config` up to date with the model's modules."""
         layout, config = choose_layout(model, self.format), self.quantization_config
         section = config.section() | self.origin.saved() | self.facts
         section["packed_head"] = any(matrix.role == "head" for matrix in layout.contents.matrices)
         section["shared_embedding"] = layout.shared_embedding
-        if layout.contents.stock_misreads:
-            section["stock_transformers"] = layout.contents.stock_misreads
+        if why := layout.contents.stock_misreads or (to_save and stock.fails(model, find_layers(model))):
+            section["stock_transformers"] = why
         config.stored = layout.config() | {OUR_KEY: section}
         model.config.quantization_config = config
         return layout

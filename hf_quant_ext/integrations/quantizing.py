@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.core_model_loading import ConversionOps
+from transformers.core_model_loading import ConversionOps, dot_natural_key
 from transformers.utils import logging
 
 from hf_quant_kernels import BackendError, QuantizedWeight, Scheme
@@ -14,6 +14,8 @@ from .. import workspace
 from ..algorithms import hqq_library
 from ..algorithms.solve import check_finite, solve
 from ..calibration.engine import Calibration
+from ..checkpoints.files import Files
+from ..checkpoints.reading import Locator
 from ..checkpoints.writing import tie_flags
 from ..configs import ExtConfig
 from ..messages import naming_errors
@@ -28,10 +30,11 @@ from .placement import check_backends, share_with_embeddings
 class QuantizeJob(ConversionOps):
     """Calibrated and per-tensor methods must see many layers at once. Their float weights wait on the CPU."""
 
-    def __init__(self, model: Any, config: ExtConfig, device_map: Any) -> None:
+    def __init__(self, model: Any, config: ExtConfig, paths: list[str] | None, device_map: Any) -> None:
         if getattr(model.config, "distributed_config", None) is not None:
             raise ValueError("A model cannot be quantized while it is sharded. Quantize and save it, then load that.")
         self.model, self.config, self.device_map = model, config, device_map
+        self.paths = [path for path in paths or () if str(path).endswith(".safetensors")]
         self.plan = Plan([])
         self.pending: dict[str, Layer] = {}  # by the key of the float weight
         self.waiting: dict[Layer, Tensor] = {}
@@ -42,7 +45,7 @@ class QuantizeJob(ConversionOps):
 
     def begin(self, transforms: list[Any]) -> list[Any]:
         config = self.config
-        self.plan = plan = select(self.model, config, StoredNames(transforms))
+        self.plan = plan = select(self.model, config, StoredNames(self._used(transforms)))
         self._check_backend()
         self.defers = config.needs_data or any(scheme.shared_rows is None for scheme in plan.schemes.values())
         # Whether a head is really tied is known only after loading.
@@ -53,6 +56,13 @@ class QuantizeJob(ConversionOps):
         if config.needs_data:
             self.calibration = Calibration(self.model, config, plan)
         return transforms
+
+    def _used(self, transforms: list[Any]) -> list[Any]:
+        """Those that this checkpoint needs. A model may list several for the different layouts that it reads."""
+        locator = Locator(self.model, transforms)
+        for key in sorted(Files(self.paths).headers, key=dot_natural_key):
+            locator.converted(key)
+        return [transform for transform in transforms if transform.was_used() or not self.paths]
 
     def _check_backend(self) -> None:
         """A named backend that could run a layer on no device here is refused before any work is done."""

@@ -47,7 +47,7 @@ def _save(stock: Any, model: Any, folder: Any, *args: Any, **kwargs: Any) -> Any
     if not packed:  # a merge left no layer quantized
         quantizer.dequantize(model)
         return stock(model, folder, *args, **kwargs)
-    layout = quantizer.refresh(model)
+    layout = quantizer.refresh(model, to_save=True)
     with contextlib.ExitStack() as stack:
         stack.enter_context(_set(quantizer, "prepared", encode(model, layout)))
         stack.enter_context(_set(model, "_weight_conversions", []))  # the tensors have their stored names already
