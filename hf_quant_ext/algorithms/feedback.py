@@ -18,21 +18,20 @@ class Feedback(NamedTuple):
     carry: Tensor  # [K, K] in that order: row j takes carry[j, i] of the error of each column i < j
     cost: Tensor  # [K] in the weight's own order: what a squared error costs once later columns have adapted
 
-    def scaled(self, scales: Tensor) -> "Feedback":
-        """The same for a weight whose columns are multiplied by `scales`."""
-        ordered = scales[self.order]
-        return Feedback(self.order, self.carry.mul(ordered[:, None]).div_(ordered), self.cost / scales.square())
 
+def prepare(hessian: Tensor, tokens: int, scales: Tensor | None = None) -> Feedback:
+    """From the inputs' second moments [K, K], for inputs that will be divided by `scales`.
 
-def prepare(hessian: Tensor, tokens: int) -> Feedback:
-    """From the inputs' second moments [K, K]. Columns with large inputs go first, while most others can still adapt."""
-    diagonal = hessian.diagonal()
+    Columns with large inputs go first, while most others can still adapt.
+    """
+    scales = torch.ones_like(hessian[0]) if scales is None else scales
+    diagonal = hessian.diagonal() / scales.square()
     live = diagonal[diagonal > 0]
     usual = live.median() if len(live) else 1.0
     backwards = diagonal.argsort(stable=True)
     damping = _DAMPING + _SCARCITY * len(hessian) / tokens
     while True:
-        ordered = hessian[backwards[:, None], backwards].div_(usual)
+        ordered = hessian[backwards[:, None], backwards].div_(scales[backwards] * usual).div_(scales[backwards, None])
         # The small share of each entry covers float32's error in the largest ones.
         ordered.diagonal().mul_(1 + damping * 1e-3).add_(damping)
         lower, failed = torch.linalg.cholesky_ex(ordered)

@@ -8,7 +8,7 @@ from hf_quant_kernels import Scheme
 from . import half_quadratic
 
 # The widest and narrowest grid tried, as shares of a group's range, and how many are tried. Fewer bits clip more.
-_RANGES = {1: (1.0, 0.2, 9), 2: (1.0, 0.45, 12), 3: (1.08, 0.7, 12), 4: (1.08, 0.86, 12), 8: (1.012, 0.996, 5)}
+_RANGES = {1: (1.0, 0.2, 9), 2: (1.0, 0.45, 12), 3: (1.12, 0.7, 14), 4: (1.14, 0.86, 14), 8: (1.012, 0.996, 5)}
 _FLOAT_STEPS = 3
 
 

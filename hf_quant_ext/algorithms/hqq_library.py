@@ -31,6 +31,5 @@ def solve(weight: Tensor, scheme: Scheme, dtype: torch.dtype) -> QuantizedWeight
         device=str(weight.device),
     )
     grid = scheme.grid(*weight.shape)
-    return QuantizedWeight.from_codes(
-        codes.view(weight.shape), meta["scale"].reshape(grid).to(dtype), meta["zero"].reshape(grid), scheme
-    )
+    scales, zeros = (meta[name].reshape(grid).to(dtype, copy=True) for name in ("scale", "zero"))  # out of inference mode
+    return QuantizedWeight.from_codes(codes.view(weight.shape), scales, zeros, scheme)

@@ -10,17 +10,11 @@ def column_importance(weight: Tensor) -> Tensor:
     """A stand-in for the mean squared inputs.
 
     In trained models the few inputs that are very large meet columns whose norm is far from the usual one, in
-    either direction. A column within the ordinary spread of norms gets 1.
+    either direction. A column with an ordinary norm gets about 1. The constants were tuned on SmolLM2-135M.
     """
     peak = float(max(weight.max(), -weight.min(), 1e-30))
     energy = torch.stack([(rows.float() / peak).square().sum(0) for rows in weight.split(_ROWS_AT_ONCE)]).sum(0)
     level = energy.clamp(min=1e-30).log()
     distance = (level - level.median()).abs()
     surprise = distance / distance.median().clamp(min=0.02)
-    return 1 + 0.5 * (surprise - 2.5).clamp(0, 8).square()
-
-
-def with_magnitude(groups: Tensor, importance: Tensor) -> Tensor:
-    """Favours each group's largest weights, which hurt more when clipped than their squared error shows."""
-    size = groups.abs()
-    return size.div_(size.mean(0).clamp(min=1e-37)).add_(3).mul_(importance)
+    return 1 + 0.15 * (surprise - 1).clamp(0, 30).square()

@@ -13,6 +13,8 @@ from .activations import Sample, rounding_error, static_scale
 
 # A group's range is taken as this norm of it, which unlike the maximum responds to every column.
 _POWER = 8
+# A column costs its inputs' energy to this power. Under 1, as error feedback recovers most from the largest.
+_STRENGTH = 0.8
 _STEPS = 24
 _MOST_ROWS = 1024
 # Scales stay within this factor of 1, which keeps folded weights and activations inside float16.
@@ -30,12 +32,13 @@ def _balanced(weights: list[Tensor]) -> Tensor:
     return torch.cat([part / part.norm().clamp(min=1e-30) for part in parts])
 
 
-def for_weights(weights: list[Tensor], cost: Tensor, group: int, source: Tensor) -> Tensor:
+def for_weights(weights: list[Tensor], energies: Tensor, group: int, source: Tensor) -> Tensor:
     """Scales [K] that minimize the expected output error: each group's squared range times its columns' cost.
 
-    Raising a column's scale cuts its own cost and widens its group. Each step moves toward the balance of the two,
+    `energies` are the inputs' mean squares. Raising a column's scale cuts its own cost and widens its group. Each step moves toward the balance of the two,
     starting from no scaling, and the best point is kept.
     """
+    cost = (energies / energies.median().clamp(min=1e-30)).clamp(0.05, 1e12).pow(_STRENGTH)
     rows = _balanced(weights).abs_().T.unflatten(0, (-1, group))  # [groups, group, N]
     reach = rows.amax(1, keepdim=True).clamp(min=1e-30)
     powers, energy = (rows / reach).pow_(_POWER), reach.square()

@@ -12,7 +12,7 @@ from hf_quant_kernels.eight_bit import PEAK, nearest, peaks, spread
 
 from . import grids
 from .feedback import Feedback, round_columns
-from .importance import column_importance, with_magnitude
+from .importance import column_importance
 
 # Weights solved at once. On a CPU they and their temporaries stay in the cache.
 _CHUNK = {"cpu": 1 << 17}
@@ -72,19 +72,19 @@ def _grids(weight: Tensor, importance: Tensor, scheme: Scheme, dtype: torch.dtyp
         importance = (importance / importance.amax(1, keepdim=True)).T[:, None]
         for rows in _chunks(weight):
             groups = rows.reshape(-1, size).T.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
-            weights = with_magnitude(groups.view(size, len(rows), width), importance).flatten(1)
+            weights = importance.expand(size, len(rows), width).flatten(1)
             fitted.append(grids.fit(groups, weights, scheme, dtype))
     else:  # a group lies within one column, so its inputs are all alike
         for part in _chunks(weight.reshape(-1, height * width).T):
             groups = part.T.float().contiguous()
-            fitted.append(grids.fit(groups, with_magnitude(groups, groups.new_ones(1)), scheme, dtype))
+            fitted.append(grids.fit(groups, torch.ones_like(groups), scheme, dtype))
     scales, zeros = (torch.cat(parts).view(height, width) for parts in zip(*fitted, strict=True))
     return scales, zeros
 
 
-def _stored(scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """Rounded upward, so that the peak is never clipped."""
-    scales = scales.clamp(min=grids.smallest_scale(dtype))
+def _stored(scales: Tensor, dtype: torch.dtype, number: str) -> Tensor:
+    """Rounded upward, so that the peak is not clipped, unless the largest code would then overflow `dtype`."""
+    scales = scales.clamp(grids.smallest_scale(dtype), torch.finfo(dtype).max / PEAK[number] * 0.99)
     rounded = scales.to(dtype)
     return torch.where(rounded < scales, rounded.nextafter(rounded.new_tensor(torch.inf)), rounded).float()
 
@@ -93,13 +93,13 @@ def _shared_scales(weight: Tensor, scheme: Scheme, dtype: torch.dtype, peak: flo
     found = torch.cat([peaks(rows, scheme.group_size) for rows in _chunks(weight)]).float()
     rows = scheme.shared_rows or len(weight)
     found = F.pad(found, (0, 0, 0, -len(found) % rows)).unflatten(0, (-1, rows)).amax(1).clamp(min=peak or 0.0)
-    return _stored(found / PEAK[scheme.number], dtype).repeat_interleave(rows, 0)[: len(weight)]
+    return _stored(found / PEAK[scheme.number], dtype, scheme.number).repeat_interleave(rows, 0)[: len(weight)]
 
 
 def _fp8_scales(rows: Tensor, importance: Tensor, dtype: torch.dtype) -> Tensor:
     """FP8's steps repeat with each doubling, so the scales worth trying lie within one."""
     unit = peaks(rows, None) / PEAK["fp8"]
-    scales = torch.stack([_stored(unit * 2 ** (step / 8), dtype) for step in range(8)])
+    scales = torch.stack([_stored(unit * 2 ** (step / 8), dtype, "fp8") for step in range(8)])
     errors = [((nearest(rows / scale, "fp8") * scale - rows) / scales[0]).square_() @ importance for scale in scales]
     return scales.gather(0, torch.stack(errors).argmin(0)[None, :, None])[0]
 

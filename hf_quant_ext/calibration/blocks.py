@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from hf_quant_kernels import QuantizedWeight, Scheme, dequantize
 
 from ..algorithms import activations, feedback, scaling
-from ..algorithms.feedback import Feedback
 from ..algorithms.solve import round_to_nearest, solve
 from ..messages import naming_errors
 from ..nn import float_weight
@@ -63,12 +62,11 @@ class _Block:
         self.groups = find_groups(bench, self.dense, calls[0]) if calls else []
         sampled = any(scheme.activations for scheme in self.schemes.values())
         self.routed = gather(bench, self.groups, [pair[0].slot.module for pair in self.pairs], calls, sampled)
-        self.feedback: dict[Group, Feedback] = {}
+        self.hessians: dict[Group, Tensor] = {}
         for group in self.groups:
             if group.hessian is not None:
                 with naming_errors(group.layers[0].name):
-                    self.feedback[group] = feedback.prepare(mirrored(group.hessian), group.tokens)
-                group.hessian = None
+                    self.hessians[group] = mirrored(group.hessian)
 
     def solve(self) -> Solution:
         """The first attempt that beats plain rounding on the whole block's output, or else the best."""
@@ -101,14 +99,14 @@ class _Block:
             return {}  # a float's precision does not depend on its scale
         found = {}
         for group, fold in zip(self.groups, self.solver.folds(self.bench, self.groups, self.dense, probe), strict=True):
-            if fold is None or group not in self.feedback:
+            if fold is None or group not in self.hessians:
                 continue
             scheme, weights = self.schemes[group.layers[0]], [float_weight(layer.slot) for layer in group.layers]
             if scheme.activations:
                 scales = scaling.for_activations(weights, group.sample(), scheme, fold.source)
             else:
                 size = scheme.group_size or len(fold.source)
-                scales = scaling.for_weights(weights, self.feedback[group].cost, size, fold.source)
+                scales = scaling.for_weights(weights, self.hessians[group].diagonal(), size, fold.source)
             found[group] = fold, folding.storable(self.bench, fold, scales)
 
         def holds(chosen: dict[Group, tuple[folding.Fold, Tensor]]) -> bool:
@@ -132,8 +130,8 @@ class _Block:
         peaks = {}
         for same in fused_sets([layer for layer in self.dense if self.schemes[layer].shared_rows is None]):
             peaks.update(dict.fromkeys(same, max(float(float_weight(layer.slot).abs().max()) for layer in same)))
-        for group, known in self.feedback.items() if calibrated else ():
-            known = known.scaled(scales[group][1]) if group in scales else known
+        for group, hessian in self.hessians.items() if calibrated else ():
+            known = feedback.prepare(hessian, group.tokens, scales[group][1] if group in scales else None)
             matrices = [float_weight(layer.slot) for layer in group.layers]
             kinds = {(self.schemes[layer], self._dtype(layer)) for layer in group.layers}
             if len(kinds) == 1 and self.schemes[group.layers[0]].shared_rows == 1:  # rows are independent
@@ -150,7 +148,7 @@ class _Block:
                     weights, idle = solve_experts(pair, schemes, self._dtype(pair[0]), inputs[0], inputs[1])
                 solution.weights.update(zip(pair, weights, strict=True))
                 solution.idle_experts += idle
-        reached = {layer for group in self.feedback for layer in group.layers}
+        reached = {layer for group in self.hessians for layer in group.layers}
         for layer in (layer for layer in self.layers if layer not in solution.weights):
             dense, scheme = float_weight(layer.slot), self.schemes[layer]
             parts = [solve(m, scheme, self._dtype(layer), peak=peaks.get(layer)) for m in (dense if layer.is_experts else [dense])]
@@ -163,7 +161,7 @@ class _Block:
     def _set_input_scales(self, solution: Solution, scales: dict[Group, tuple[folding.Fold, Tensor]]) -> None:
         """Siblings that servers fuse share one static scale, or are all dynamic."""
         found: dict[Layer, Tensor] = {}
-        for group in self.feedback:
+        for group in self.hessians:
             for layer in (layer for layer in group.layers if self.schemes[layer].activations == "static"):
                 sample = group.sample().divided(scales[group][1]) if group in scales else group.sample()
                 weight, scheme = float_weight(layer.slot), self.schemes[layer]

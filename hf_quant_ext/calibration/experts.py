@@ -45,15 +45,15 @@ def solve_experts(
         rows = torch.cat([x[chosen], x[others]]).to(first.device)
         bias = getattr(module, f"{pair[0].slot.attribute}_bias")[number] if module.has_bias else None
         inputs = rows, activate(module, F.linear(rows, first[number], bias))
-        prepared = [feedback.prepare(mirrored(add_moments(None, part)), len(part)) for part in inputs]
+        hessians, scales = [mirrored(add_moments(None, part)) for part in inputs], None
         matrices = [first[number].clone(), second[number].clone()]
         if up is not None:
             width = second.shape[2]
             source = torch.arange(width, device=first.device)
-            scales = scaling.for_weights(matrices[1:], prepared[1].cost, schemes[1].group_size or width, source)
+            scales = scaling.for_weights(matrices[1:], hessians[1].diagonal(), schemes[1].group_size or width, source)
             matrices[0][up] /= scales[:, None]
             matrices[1] *= scales
-            prepared[1] = prepared[1].scaled(scales)
+        prepared = feedback.prepare(hessians[0], len(rows)), feedback.prepare(hessians[1], len(rows), scales)
         for results, matrix, scheme, known in zip(solved, matrices, schemes, prepared, strict=True):
             results.append(solve(matrix, scheme, dtype, known))
     idle = len(first) - len(ids[ids < len(first)].unique())

@@ -76,14 +76,14 @@ def _json_line(line: str, number: int) -> Any:
 
 
 def _table(text: str) -> list[str]:
-    lines = text.lstrip().split("\n")
+    lines = [line.rstrip(" ") for line in text.lstrip().split("\n")]
     if lines[0].lower().startswith("sep="):  # Excel's hint
-        lines = lines[1:]
+        lines = list(itertools.dropwhile(lambda line: not line, lines[1:]))
     header = lines[0] if lines else ""
     delimiter = max(",;\t", key=header.count)
     before = csv.field_size_limit(FILE_LIMIT)
     try:
-        reader = csv.reader(io.StringIO("\n".join(lines)), delimiter=delimiter, skipinitialspace=True)
+        reader = csv.reader(io.StringIO("\n".join(lines)), delimiter=delimiter, skipinitialspace=True, strict=True)
         rows = [[cell.strip() for cell in row] for row in reader if "".join(row).strip()]
     finally:
         csv.field_size_limit(before)

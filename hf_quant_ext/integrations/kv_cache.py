@@ -1,5 +1,6 @@
 """A key-value cache that holds float8."""
 
+import functools
 from typing import Any
 
 import torch
@@ -23,6 +24,11 @@ class _ScaledLayer:
         )
 
 
+@functools.cache
+def _scaled_class(kind: type) -> type:
+    return type(f"Fp8{kind.__name__}", (_ScaledLayer, kind), {})
+
+
 class Fp8Cache(DynamicCache):
     """Half the memory of a 16-bit cache: `model.generate(..., past_key_values=Fp8Cache(model))`.
 
@@ -37,12 +43,10 @@ class Fp8Cache(DynamicCache):
                 'Fp8ExtConfig(kv_cache_quant_targets=["k_proj", "v_proj"]).'
             )
         super().__init__(config=model.config)
-        kinds: dict[type, type] = {}
         for module in owners:
             layer = self.layers[module.layer_idx]
             if not isinstance(layer, DynamicLayer):
                 raise ValueError(f"layer {module.layer_idx} keeps a {type(layer).__name__}, which cannot hold float8")
-            if type(layer) not in kinds:
-                kinds[type(layer)] = type(f"Fp8{type(layer).__name__}", (_ScaledLayer, type(layer)), {})
-            layer.__class__ = kinds[type(layer)]
-            layer.scales = float(module.k_scale), float(module.v_scale)
+            scaled: Any = object.__new__(_scaled_class(type(layer)))
+            vars(scaled).update(vars(layer), scales=(float(module.k_scale), float(module.v_scale)))
+            self.layers[module.layer_idx] = scaled

@@ -1,0 +1,100 @@
+import pytest
+import tiny
+import torch
+from hqq.core.quantize import Quantizer
+
+from hf_quant_ext import HqqExtConfig
+from hf_quant_ext.algorithms import feedback, half_quadratic, scaling
+from hf_quant_ext.algorithms.allocation import allocate
+from hf_quant_ext.algorithms.solve import round_to_nearest, solve
+from hf_quant_kernels import Scheme, dequantize
+
+WIDTHS = [1, 2, 3, 4, 8]
+
+
+def library(weight, bits, axis, round_zero=False):
+    codes, meta = Quantizer.quantize(weight, bits, group_size=32, axis=axis, round_zero=round_zero, bitpack=False, device="cpu")
+    return ((codes - meta["zero"]) * meta["scale"]).view_as(weight), meta
+
+
+def solved(weight, scheme, dtype=torch.float32, known=None):
+    return dequantize(solve(weight, scheme, dtype, known), dtype).float()
+
+
+@pytest.mark.parametrize("bits", WIDTHS)
+@pytest.mark.parametrize("spread", [0.05, 3.0])  # the Lp norm acts only on large residuals
+def test_the_classic_solver_finds_the_librarys_zeros(bits, spread):
+    weight = torch.randn(64, 128) * spread
+    meta = library(weight, bits, 1)[1]
+    scale, zero = half_quadratic.classic(weight.view(-1, 32).T, (1 << bits) - 1)
+    torch.testing.assert_close(scale, meta["scale"].flatten())
+    assert (zero - meta["zero"].flatten()).abs().mean() < 2e-3
+
+
+@pytest.mark.parametrize("bits", WIDTHS)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_float_zeros_beat_the_library_and_integer_zeros_come_close(bits, axis):
+    weight = torch.distributions.StudentT(6).sample((128, 256)) * 0.03
+    theirs = tiny.distance(library(weight, bits, axis)[0], weight)
+    assert tiny.distance(solved(weight, Scheme(bits, 32, axis, "float")), weight) < 0.99 * theirs
+    assert tiny.distance(solved(weight, Scheme(bits, 32, axis, "int")), weight) < 1.06 * theirs
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_the_reference_solver_is_the_library(axis):
+    layers = [tiny.load(config).model.layers[0].mlp.up_proj for config in (None, HqqExtConfig(4, 32, axis, solver="reference"))]
+    assert torch.equal(layers[1].dense(), library(layers[0].weight.data, 4, axis, round_zero=True)[0])
+
+
+SCHEMES = [Scheme(bits, 32, 1, zeros) for bits in WIDTHS for zeros in ("int", "float", "none")]
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_zero_tiny_and_constant_groups(scheme, dtype):
+    weight = torch.randn(8, 64)
+    weight[0], weight[1], weight[2], weight[3], weight[4] = 0, 1e-30, 0.5, -0.5, torch.randn(64) * 1e-30
+    found = solved(weight.to(dtype), scheme, dtype)
+    assert found.isfinite().all()
+    assert torch.equal(found[[0, 2, 3]], weight[[0, 2, 3]])
+    assert found[[1, 4]].abs().max() < 1e-29
+
+
+@pytest.mark.parametrize("scheme", [*SCHEMES[6:], Scheme(8, None, 1, "none", "fp8"), Scheme(8, None, 1, "none", "fp8", None, None), Scheme(8, None, 1, "none", "int", None, None)], ids=str)
+def test_float16_weights_near_the_limit_stay_finite(scheme):
+    weight = ((torch.rand(16, 64) * 2 - 1) * 65504).half()
+    weight[:, 0], weight[:8, 1] = 65504, -65504
+    weight[0] = 6e4 + 100 * torch.randn(64)
+    found = solved(weight, scheme, torch.float16)
+    assert found.isfinite().all() and tiny.distance(found, weight) < 0.2
+
+
+@pytest.mark.parametrize("scheme", [Scheme(3, 32), Scheme(4, 32, 1, "float"), Scheme(4, None, 1, "none"), Scheme(8, None, 1, "none", "fp8")], ids=str)
+def test_error_feedback_cuts_the_output_error_on_new_inputs(scheme):
+    weight, mixing = torch.randn(48, 160), torch.randn(160, 160) * torch.linspace(0, 1, 160)[:, None] ** 4
+    seen, unseen = torch.randn(2, 2000, 160) @ mixing
+    plain, fed = (solved(weight, scheme, known=known) for known in (None, feedback.prepare(seen.T @ seen, len(seen))))
+    assert tiny.distance(unseen @ fed.T, unseen @ weight.T) < 0.75 * tiny.distance(unseen @ plain.T, unseen @ weight.T)
+
+
+@pytest.mark.parametrize("x", [torch.zeros(4, 64), torch.randn(1, 64), torch.randn(99, 64) * torch.logspace(-6, 6, 64)])
+def test_degenerate_statistics_do_no_harm(x):
+    weight = torch.randn(16, 64)
+    found = solved(weight, Scheme(4, 32), known=feedback.prepare(x.T @ x, len(x)))
+    assert (x @ (found - weight).T).norm() <= 0.15 * (x @ weight.T).norm()
+    assert found.isfinite().all()
+
+
+def test_scaling_protects_costly_columns_and_keeps_shared_sources_equal():
+    weight, size, source = torch.randn(64, 128), torch.ones(128), torch.arange(128) % 64
+    size[[3, 40]] = 30
+    x, scales = torch.randn(500, 128) * size, scaling.for_weights([weight], size.square(), 64, source)
+    errors = [(x @ (round_to_nearest(weight * s, Scheme(4, 64)) / s - weight).T).norm() for s in (1, scales)]
+    assert errors[1] < 0.6 * errors[0]
+    assert torch.equal(scales[:64], scales[64:])
+
+
+def test_bits_go_to_the_most_sensitive_layers_within_the_budget():
+    assert allocate([1, 100, 1, 100], [10] * 4, 3.5 * 40) == [3, 4, 3, 4]
+    assert allocate([1e-6, 1, 1e6], [10, 10, 1], 3.2 * 21) == [2, 3, 8]
+    assert allocate([1, 1], [10, 10], 2 * 20) == [2, 2]
