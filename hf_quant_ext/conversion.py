@@ -31,7 +31,9 @@ class Conversion:
     def __str__(self) -> str:
         if not self.changed_layers:
             return f"Wrote {self.folder} with the same weights."
-        return f"Wrote {self.folder}. Rounding {len(self.changed_layers)} layers again added {self.added_error:.2%} error."
+        return (
+            f"Wrote {self.folder}. Rounding {len(self.changed_layers)} layers again added {self.added_error:.2%} error."
+        )
 
 
 def convert(

@@ -21,7 +21,9 @@ def compare(model: Any, base: Any, windows: list[Tensor]) -> dict[str, float]:
     """Means over every position of `windows`, which are vectors of token ids. Losses leave out each last position."""
     sums = torch.zeros(4, dtype=torch.float64)
     for ids in windows:
-        ours, theirs = (m(input_ids=ids[None].to(m.device)).logits[0].float().log_softmax(-1).cpu() for m in (model, base))
+        ours, theirs = (
+            m(input_ids=ids[None].to(m.device)).logits[0].float().log_softmax(-1).cpu() for m in (model, base)
+        )
         if ours.shape != theirs.shape:
             raise ValueError(f"the models have different vocabularies ({ours.shape[1]} and {theirs.shape[1]} tokens)")
         divergence = torch.where(theirs.isfinite(), theirs.exp() * (theirs - ours), 0).sum()
@@ -62,8 +64,12 @@ def _folded_scales(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
     product, energy = ours * theirs, theirs.square()
     rows = torch.ones_like(ours[..., :1])
     for _ in range(4):
-        columns = ((rows * product).sum(-2, keepdim=True) / (rows.square() * energy).sum(-2, keepdim=True)).nan_to_num(1)
-        rows = ((columns * product).sum(-1, keepdim=True) / (columns.square() * energy).sum(-1, keepdim=True)).nan_to_num(1)
+        columns = ((rows * product).sum(-2, keepdim=True) / (rows.square() * energy).sum(-2, keepdim=True)).nan_to_num(
+            1
+        )
+        rows = (
+            (columns * product).sum(-1, keepdim=True) / (columns.square() * energy).sum(-1, keepdim=True)
+        ).nan_to_num(1)
     return torch.where(rows > 0, rows, 1), torch.where(columns > 0, columns, 1)
 
 

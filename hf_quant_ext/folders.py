@@ -12,9 +12,29 @@ from huggingface_hub.errors import HFValidationError
 from .formats import CheckpointError
 from .integrations.registration import enabled
 
-_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".ot", ".onnx", ".onnx_data", ".gguf", ".tflite")
+_WEIGHTS = (
+    ".safetensors",
+    ".bin",
+    ".pt",
+    ".pth",
+    ".ckpt",
+    ".h5",
+    ".msgpack",
+    ".ot",
+    ".onnx",
+    ".onnx_data",
+    ".gguf",
+    ".tflite",
+)
 # Written afresh, or true only of the source.
-_NOT_CARRIED = ("config.json", "README.md", "quantize_config.json", "quant_config.json", "recipe.yaml", "smash_config.json")
+_NOT_CARRIED = (
+    "config.json",
+    "README.md",
+    "quantize_config.json",
+    "quant_config.json",
+    "recipe.yaml",
+    "smash_config.json",
+)
 _TEMPLATES = "additional_chat_templates"
 
 
@@ -42,7 +62,9 @@ def _download(name: str, revision: str | None) -> Path:
                 break
     except (OSError, HFValidationError) as error:
         reason = str(error).strip().split("\n")[0]
-        raise FileNotFoundError(f"{name} is neither a folder nor a model that downloads from the Hub ({reason})") from None
+        raise FileNotFoundError(
+            f"{name} is neither a folder nor a model that downloads from the Hub ({reason})"
+        ) from None
     return path
 
 
@@ -80,7 +102,9 @@ def model_class(folder: Path, trust_remote_code: bool = False) -> Any:
     if remote and trust_remote_code:
         return getattr(transformers, next((auto for auto in remote if auto != "AutoModel"), remote[0]))
     hint = " Its code comes with the model; --trust-remote-code runs it." if remote else ""
-    raise ValueError(f"transformers {transformers.__version__} has no architecture {name or 'that config.json names'}.{hint}")
+    raise ValueError(
+        f"transformers {transformers.__version__} has no architecture {name or 'that config.json names'}.{hint}"
+    )
 
 
 def load(folder: Path, trust_remote_code: bool = False, **options: Any) -> Any:

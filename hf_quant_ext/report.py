@@ -60,7 +60,9 @@ class Summary:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
         packed = f"{size(self.quantized_bytes)} at {self.bits_per_weight:.2f} bits a weight"
-        return "\n".join([*lines, f"{size(self.total_bytes)} in all, of which quantized layers are {packed}.", *self.notes])
+        return "\n".join(
+            [*lines, f"{size(self.total_bytes)} in all, of which quantized layers are {packed}.", *self.notes]
+        )
 
     __repr__ = __str__
 
@@ -75,7 +77,9 @@ def _packed_row(layer: Layer, holder: Packed) -> LayerSummary:
             kernel, reason = choice.kernel.name, choice.reason
         except BackendError as error:
             kernel, reason = None, str(error)
-    return LayerSummary(layer.name, layer.shape, sum(t.nbytes for t in weight.tensors().values()), holder.scheme, kernel, reason)
+    return LayerSummary(
+        layer.name, layer.shape, sum(t.nbytes for t in weight.tensors().values()), holder.scheme, kernel, reason
+    )
 
 
 def summary(model: Any) -> Summary:
@@ -99,7 +103,11 @@ def summary(model: Any) -> Summary:
         if weight is not None and weight.dim() >= 2 and module not in known:
             reason = "embedding" if isinstance(module, nn.Embedding) else parts.get(name, "not a linear layer")
             rows.append(LayerSummary(name, tuple(weight.shape), weight.nbytes, None, None, reason))
-    notes = [f"Calibrated on {facts['calibration']['tokens']} tokens.", *facts["calibration"]["notes"]] if "calibration" in facts else []
+    notes = (
+        [f"Calibrated on {facts['calibration']['tokens']} tokens.", *facts["calibration"]["notes"]]
+        if "calibration" in facts
+        else []
+    )
     if any(isinstance(module, nn.Embedding) for _, module in packed_modules(model)):
         notes.append("The embedding shares the head's packed weight.")
     return Summary(rows, model.get_memory_footprint(), notes)

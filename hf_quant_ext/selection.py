@@ -69,7 +69,9 @@ def select(model: Any, config: ExtConfig, names: StoredNames) -> Plan:
         for pattern in given:
             matcher.warn_if_idle(pattern, argument, plan.layers)
     # An override opts a skipped part in only if it is about skipped parts: `q_proj` leaves a vision tower alone.
-    opting = [p for p in config.overrides if not any(matcher.picks(p, x) for x in plan.layers if x.name not in defaults)]
+    opting = [
+        p for p in config.overrides if not any(matcher.picks(p, x) for x in plan.layers if x.name not in defaults)
+    ]
     opted = {layer.name for layer in plan.layers if any(matcher.picks(pattern, layer) for pattern in opting)}
     for layer in plan.layers:
         reason = defaults.get(layer.name, "")

@@ -74,31 +74,49 @@ def _parsed(properties: dict[str, str]) -> dict[str, Any]:
                 raise ValueError(f"{key} is {text!r}; it must be {allowed}") from None
         elif name.startswith(("awq", "fp8")) or suggestion(name, _OPTIONS, 0.85):
             known = [_PREFIX + option for option in _OPTIONS]
-            raise ValueError(f"{key} is not an option.{suggestion(_PREFIX + name, known, 0.85)} These are: {', '.join(known)}")
+            raise ValueError(
+                f"{key} is not an option.{suggestion(_PREFIX + name, known, 0.85)} These are: {', '.join(known)}"
+            )
     return values
 
 
 def config_from_properties(properties: dict[str, str], **shared: Any) -> ExtConfig:
     values = _parsed(properties)
     method = values.pop("quantize", "awq")
-    if idle := [_PREFIX + name for name in values if not name.startswith(method) and (name, method) != ("calib_size", "fp8")]:
+    if idle := [
+        _PREFIX + name for name in values if not name.startswith(method) and (name, method) != ("calib_size", "fp8")
+    ]:
         warn(f"{', '.join(idle)}: no effect with option.quantize={method}.")
     lists = ["awq_ignore_layers"] if method == "awq" else ["fp8_ignore_patterns", "fp8_ignore"]
     skips = [*shared.pop("modules_to_not_convert", ()), *(name for key in lists for name in values.get(key, ()))]
     try:
         if method == "awq":
             zeros, version = values.get("awq_zero_point", "true") == "true", values.get("awq_mm_version", "gemm")
-            return AwqExtConfig(4, values.get("awq_block_size", 128), zeros, version, modules_to_not_convert=skips, **shared)
+            return AwqExtConfig(
+                4, values.get("awq_block_size", 128), zeros, version, modules_to_not_convert=skips, **shared
+            )
         asked = values.get("fp8_activation_scheme")
-        activations, granularity = _FP8_SCHEMES[values.get("fp8_scheme", "fp8_dynamic" if asked == "dynamic" else "fp8")]
+        activations, granularity = _FP8_SCHEMES[
+            values.get("fp8_scheme", "fp8_dynamic" if asked == "dynamic" else "fp8")
+        ]
         if asked not in (None, activations):
-            raise ValueError(f"option.fp8_scheme has {activations} activations, and option.fp8_activation_scheme is {asked}")
+            raise ValueError(
+                f"option.fp8_scheme has {activations} activations, and option.fp8_activation_scheme is {asked}"
+            )
         shared.setdefault("calib_size", values.get("calib_size", 512))
-        return Fp8ExtConfig(activations, granularity, values.get("fp8_kv_cache_quant_targets"), modules_to_not_convert=skips, **shared)
+        return Fp8ExtConfig(
+            activations, granularity, values.get("fp8_kv_cache_quant_targets"), modules_to_not_convert=skips, **shared
+        )
     except ValueError as error:
-        keys = {"group_size": ["awq_block_size"], "kv_cache_quant_targets": ["fp8_kv_cache_quant_targets"], "modules_to_not_convert": lists}
+        keys = {
+            "group_size": ["awq_block_size"],
+            "kv_cache_quant_targets": ["fp8_kv_cache_quant_targets"],
+            "modules_to_not_convert": lists,
+        }
         argument, _, rest = str(error).partition(" ")
-        raise ValueError(f"{' or '.join(_PREFIX + key for key in keys[argument])} {rest}" if argument in keys else str(error)) from None
+        raise ValueError(
+            f"{' or '.join(_PREFIX + key for key in keys[argument])} {rest}" if argument in keys else str(error)
+        ) from None
 
 
 def config_from_options(

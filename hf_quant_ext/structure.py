@@ -15,6 +15,7 @@ from .nn import Packed, Slot
 from .nn.experts import projections
 
 HEAD = "output head"
+_TOWER = "vision or audio encoder"
 # Names that servers join into one matrix, which then has one scheme.
 _FUSED = (
     ("q_proj", "k_proj", "v_proj"),
@@ -176,7 +177,9 @@ def _other_modalities(model: Any) -> dict[str, str]:
         if text and towers:
             for name, child in children.items():
                 if name not in text and child is not output_head(model):
-                    found[name] = "vision or audio encoder" if name in towers else "projector"
+                    found[name] = _TOWER if name in towers else "projector"
+        elif not text and _reads_tokens(module):  # the text model itself holds its towers
+            found.update(dict.fromkeys(towers, _TOWER))
         for name in text:
             visit(f"{name}.", children[name])
 

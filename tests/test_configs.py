@@ -2,8 +2,8 @@ import copy
 import json
 
 import pytest
-import tiny
 
+import tiny
 from hf_quant_ext import AwqExtConfig, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig
 
 
@@ -63,7 +63,9 @@ def test_settings_survive_json_without_the_data_or_the_backend(config):
 
 
 def test_ignore_patterns_is_another_name_for_the_skip_list():
-    assert Fp8ExtConfig(ignore_patterns=["b"], modules_to_not_convert=["a"]) == Fp8ExtConfig(modules_to_not_convert=["a", "b"])
+    assert Fp8ExtConfig(ignore_patterns=["b"], modules_to_not_convert=["a"]) == Fp8ExtConfig(
+        modules_to_not_convert=["a", "b"]
+    )
 
 
 def test_importing_changes_no_torch_setting_and_the_kernels_import_only_torch():

@@ -31,7 +31,9 @@ SAVED_AS = {
 @pytest.mark.parametrize("name", FILES)
 def test_calibration_files(name, way, tmp_path):
     (tmp_path / name).write_bytes(SAVED_AS[way](FILES[name]))
-    assert HqqExtConfig(calibration_data=str(tmp_path / name)).calibration_data.items == ([FILES[name]] if name == "a.txt" else TEXTS)
+    assert HqqExtConfig(calibration_data=str(tmp_path / name)).calibration_data.items == (
+        [FILES[name]] if name == "a.txt" else TEXTS
+    )
 
 
 @pytest.mark.parametrize(
@@ -58,7 +60,16 @@ def test_a_bad_calibration_file_names_the_cause(name, content, said, tmp_path):
         HqqExtConfig(calibration_data=tmp_path / name)
 
 
-@pytest.mark.parametrize(("data", "said"), [([], "is empty"), (["", " "], "is empty"), ("wikitext2", "does not exist"), (7, "must be"), ([torch.randn(3)], "not token ids")])
+@pytest.mark.parametrize(
+    ("data", "said"),
+    [
+        ([], "is empty"),
+        (["", " "], "is empty"),
+        ("wikitext2", "does not exist"),
+        (7, "must be"),
+        ([torch.randn(3)], "not token ids"),
+    ],
+)
 def test_other_bad_calibration_data(data, said):
     with pytest.raises((ValueError, FileNotFoundError), match=said):
         AwqExtConfig(calibration_data=data)
@@ -74,7 +85,9 @@ def test_datasets_may_be_indexed_or_endless():
     assert endless.truncated and len(endless.items) == sources.RECORD_LIMIT
 
 
-@pytest.mark.parametrize(("read", "limit"), [(sources.checked, sources.FILE_LIMIT), (config_from_options, serving.FILE_LIMIT)])
+@pytest.mark.parametrize(
+    ("read", "limit"), [(sources.checked, sources.FILE_LIMIT), (config_from_options, serving.FILE_LIMIT)]
+)
 def test_size_limits(read, limit, tmp_path):
     with (tmp_path / "big.txt").open("wb") as file:
         file.truncate(limit + 1)
@@ -83,7 +96,9 @@ def test_size_limits(read, limit, tmp_path):
 
 
 @pytest.mark.parametrize("way", SAVED_AS)
-@pytest.mark.parametrize("text", [PROPERTIES, PROPERTIES.replace("=", " = ").replace("false", "FALSE").replace("= awq", "= AWQ")])
+@pytest.mark.parametrize(
+    "text", [PROPERTIES, PROPERTIES.replace("=", " = ").replace("false", "FALSE").replace("= awq", "= AWQ")]
+)
 def test_properties_files(text, way, tmp_path):
     (tmp_path / "serving.properties").write_bytes(SAVED_AS[way](text))
     expected = AwqExtConfig(4, 32, False, modules_to_not_convert=["o_proj", "down_proj"])
@@ -99,8 +114,16 @@ def test_djls_names_and_defaults():
     assert options(quantize="fp8") == Fp8ExtConfig("static", "tensor", calib_size=512)
     assert options(quantize="fp8", fp8_scheme="FP8_DYNAMIC") == options(quantize="FP8", fp8_activation_scheme="Dynamic")
     assert not options(quantize="fp8", fp8_scheme="FP8_DYNAMIC").needs_data
-    found = options(quantize="fp8", fp8_kv_cache_quant_targets="k_proj, v_proj", fp8_ignore_patterns="re:.*gate$", fp8_ignore="a,b", calib_size="8")
-    assert found == Fp8ExtConfig("static", "tensor", ["k_proj", "v_proj"], ignore_patterns=["re:.*gate$", "a", "b"], calib_size=8)
+    found = options(
+        quantize="fp8",
+        fp8_kv_cache_quant_targets="k_proj, v_proj",
+        fp8_ignore_patterns="re:.*gate$",
+        fp8_ignore="a,b",
+        calib_size="8",
+    )
+    assert found == Fp8ExtConfig(
+        "static", "tensor", ["k_proj", "v_proj"], ignore_patterns=["re:.*gate$", "a", "b"], calib_size=8
+    )
     with pytest.warns(UserWarning, match="option.fp8_ignore: no effect"):
         options(fp8_ignore="a")
 

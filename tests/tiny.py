@@ -39,11 +39,20 @@ VISION = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "
 PICTURE = VISION | {"image_size": 16, "patch_size": 8}
 SEQ2SEQ = {"vocab_size": 256, "d_model": 64, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 SEQ2SEQ |= {"decoder_start_token_id": 1}
-BART = SEQ2SEQ | {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in (("layers", 1), ("attention_heads", 4), ("ffn_dim", 128))}
+BART = SEQ2SEQ | {
+    f"{side}_{name}": size
+    for side in ("encoder", "decoder")
+    for name, size in (("layers", 1), ("attention_heads", 4), ("ffn_dim", 128))
+}
 LATENT = {"kv_lora_rank": 32, "q_lora_rank": 64, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
 IMAGE_TOKEN = 255
 
-CAUSAL, SEEING, ENCODER, TWO_SIDED = "AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModel", "AutoModelForSeq2SeqLM"
+CAUSAL, SEEING, ENCODER, TWO_SIDED = (
+    "AutoModelForCausalLM",
+    "AutoModelForImageTextToText",
+    "AutoModel",
+    "AutoModelForSeq2SeqLM",
+)
 FAMILIES = {
     "llama": (CAUSAL, TEXT | {"attention_bias": True, "mlp_bias": True}),
     "mistral": (CAUSAL, TEXT),
@@ -57,30 +66,88 @@ FAMILIES = {
     "olmo2": (CAUSAL, TEXT),
     "cohere": (CAUSAL, TEXT),
     "starcoder2": (CAUSAL, TEXT),
-    "gpt2": (CAUSAL, {"vocab_size": 256, "n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 128, "bos_token_id": 1, "eos_token_id": 2}),
+    "gpt2": (
+        CAUSAL,
+        {
+            "vocab_size": 256,
+            "n_embd": 64,
+            "n_layer": 2,
+            "n_head": 4,
+            "n_positions": 128,
+            "bos_token_id": 1,
+            "eos_token_id": 2,
+        },
+    ),
     "gpt_neox": (CAUSAL, MHA),
     "opt": (CAUSAL, MHA | {"ffn_dim": 128, "word_embed_proj_dim": 64}),
-    "falcon": (CAUSAL, {"vocab_size": 256, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "bias": True}),
+    "falcon": (
+        CAUSAL,
+        {"vocab_size": 256, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "bias": True},
+    ),
     "bloom": (CAUSAL, {"vocab_size": 256, "hidden_size": 64, "n_layer": 2, "n_head": 4}),
-    "mamba": (CAUSAL, {"vocab_size": 256, "hidden_size": 64, "num_hidden_layers": 2, "state_size": 8, "time_step_rank": 32}),
+    "mamba": (
+        CAUSAL,
+        {"vocab_size": 256, "hidden_size": 64, "num_hidden_layers": 2, "state_size": 8, "time_step_rank": 32},
+    ),
     "mixtral": (CAUSAL, TEXT | {"num_local_experts": 4}),
     "qwen2_moe": (CAUSAL, MOE | {"num_experts": 4, "shared_expert_intermediate_size": 128}),
     "qwen3_moe": (CAUSAL, MOE | {"num_experts": 4, "head_dim": 16}),
     "granitemoe": (CAUSAL, TEXT | {"num_local_experts": 4}),
     "olmoe": (CAUSAL, TEXT | {"num_experts": 4, "num_experts_per_tok": 2}),
-    "deepseek_v3": (CAUSAL, MOE | LATENT | {"num_key_value_heads": 4, "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}),
+    "deepseek_v3": (
+        CAUSAL,
+        MOE
+        | LATENT
+        | {"num_key_value_heads": 4, "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1},
+    ),
     "gpt_oss": (CAUSAL, TEXT | {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16}),
-    "llava": (SEEING, {"text_config": TEXT | {"model_type": "llama"}, "vision_config": PICTURE | {"model_type": "clip_vision_model"}, "image_token_id": IMAGE_TOKEN, "vision_feature_layer": -1}),
-    "smolvlm": (SEEING, {"text_config": TEXT | {"model_type": "llama"}, "vision_config": PICTURE, "image_token_id": IMAGE_TOKEN, "scale_factor": 1, "pad_token_id": 0}),
-    "gemma3": (SEEING, {"text_config": TEXT | {"head_dim": 16}, "vision_config": PICTURE, "image_token_index": IMAGE_TOKEN, "mm_tokens_per_image": 4}),
+    "llava": (
+        SEEING,
+        {
+            "text_config": TEXT | {"model_type": "llama"},
+            "vision_config": PICTURE | {"model_type": "clip_vision_model"},
+            "image_token_id": IMAGE_TOKEN,
+            "vision_feature_layer": -1,
+        },
+    ),
+    "smolvlm": (
+        SEEING,
+        {
+            "text_config": TEXT | {"model_type": "llama"},
+            "vision_config": PICTURE,
+            "image_token_id": IMAGE_TOKEN,
+            "scale_factor": 1,
+            "pad_token_id": 0,
+        },
+    ),
+    "gemma3": (
+        SEEING,
+        {
+            "text_config": TEXT | {"head_dim": 16},
+            "vision_config": PICTURE,
+            "image_token_index": IMAGE_TOKEN,
+            "mm_tokens_per_image": 4,
+        },
+    ),
     "qwen2_5_vl": (
         SEEING,
         {
-            "text_config": TEXT | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}},
-            "vision_config": {"depth": 1, "hidden_size": 64, "intermediate_size": 128, "num_heads": 4, "out_hidden_size": 64},
+            "text_config": TEXT
+            | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}},
+            "vision_config": {
+                "depth": 1,
+                "hidden_size": 64,
+                "intermediate_size": 128,
+                "num_heads": 4,
+                "out_hidden_size": 64,
+            },
         },
     ),
-    "whisper": ("AutoModelForSpeechSeq2Seq", BART | {"num_mel_bins": 8, "max_source_positions": 16, "max_target_positions": 64, "begin_suppress_tokens": None}),
+    "whisper": (
+        "AutoModelForSpeechSeq2Seq",
+        BART
+        | {"num_mel_bins": 8, "max_source_positions": 16, "max_target_positions": 64, "begin_suppress_tokens": None},
+    ),
     "t5": (TWO_SIDED, SEQ2SEQ | {"d_ff": 128, "d_kv": 16, "num_layers": 2, "num_heads": 4}),
     "bart": (TWO_SIDED, BART),
     "bert": (ENCODER, MHA),
@@ -160,7 +227,11 @@ def schemes(model):
 
 
 def stored(folder):
-    return {key: tensor for path in sorted(Path(folder).glob("model*.safetensors")) for key, tensor in load_file(path).items()}
+    return {
+        key: tensor
+        for path in sorted(Path(folder).glob("model*.safetensors"))
+        for key, tensor in load_file(path).items()
+    }
 
 
 def same_tensors(one, other):
@@ -179,7 +250,9 @@ def no_warnings():
 
 def python(code, *arguments, **options):
     """Runs `code` in a new process, which has imported nothing of ours."""
-    result = subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, **options)
+    result = subprocess.run(
+        [sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, **options
+    )
     assert result.returncode == 0, result.stderr[-3000:]
     return result.stdout
 

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from hf_quant_kernels import Scheme
@@ -40,4 +39,6 @@ def static_scale(sample: Sample, weight: Tensor, scheme: Scheme) -> Tensor:
         # FP8's relative precision is the same over most of its range, so room for unseen peaks costs nothing.
         return full * 2
     # Clipping stops at half: the tokens with the largest values steer attention, and errors understate their worth.
-    return min((full * share for share in (1, 0.85, 0.7, 0.6, 0.5)), key=lambda s: rounding_error(sample, weight, scheme, s))
+    return min(
+        (full * share for share in (1, 0.85, 0.7, 0.6, 0.5)), key=lambda s: rounding_error(sample, weight, scheme, s)
+    )

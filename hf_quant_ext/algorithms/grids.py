@@ -12,10 +12,13 @@ _RANGES = {1: (1.0, 0.2, 9), 2: (1.0, 0.45, 12), 3: (1.12, 0.7, 14), 4: (1.14, 0
 _FLOAT_STEPS = 3
 
 
-def fit(groups: Tensor, weights: Tensor, scheme: Scheme, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Scales and zeros that `dtype` holds exactly, for the columns of `groups`. `weights` weigh squared errors."""
+def fit(groups: Tensor, weights: Tensor, scheme: Scheme, dtype: torch.dtype, coarse: bool) -> tuple[Tensor, Tensor]:
+    """Scales and zeros that `dtype` holds exactly, for the columns of `groups`. `weights` weigh squared errors.
+
+    A `coarse` search serves where error feedback will move the weights before they are rounded.
+    """
     top, free = (1 << scheme.bits) - 1, scheme.zero_point == "float"
-    scale, zero = _search(groups, weights, scheme)
+    scale, zero = _search(groups, weights, scheme, coarse)
     for _ in range(_FLOAT_STEPS if free else 1):
         scale, zero = half_quadratic.step(groups, weights, scale, zero, top, free)
     scale, zero = storable(scale, zero, top, dtype)
@@ -44,7 +47,7 @@ def _error(groups: Tensor, weights: Tensor, scale: Tensor, zero: Tensor, top: in
     return residual.square_().mul_(weights).sum(0)
 
 
-def _search(groups: Tensor, weights: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+def _search(groups: Tensor, weights: Tensor, scheme: Scheme, coarse: bool) -> tuple[Tensor, Tensor]:
     top, middle = (1 << scheme.bits) - 1, 1 << (scheme.bits - 1)
     low, high = groups.amin(0), groups.amax(0)
     if scheme.zero_point == "int":
@@ -62,6 +65,8 @@ def _search(groups: Tensor, weights: Tensor, scheme: Scheme) -> tuple[Tensor, Te
     least = torch.full_like(unit, torch.inf)
     best, best_zero, work = torch.ones_like(unit), torch.full_like(unit, middle), torch.empty_like(plain)
     widest, narrowest, count = _RANGES.get(scheme.bits, (1.04, 0.94, 8))
+    if coarse:
+        widest, count = min(widest, 1.05), count // 2
     for share in torch.linspace(widest, narrowest, count).tolist():
         zero = best_zero if scheme.zero_point == "none" else top / 2 - centre / share
         if scheme.zero_point == "int":
@@ -75,7 +80,9 @@ def _search(groups: Tensor, weights: Tensor, scheme: Scheme) -> tuple[Tensor, Te
     return best * unit, best_zero
 
 
-def _keep_constants(groups: Tensor, scale: Tensor, zero: Tensor, scheme: Scheme, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _keep_constants(
+    groups: Tensor, scale: Tensor, zero: Tensor, scheme: Scheme, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
     """A group of one repeated value gets that value as its step, which holds it exactly."""
     value = groups[0]
     constant = (groups.amin(0) == groups.amax(0)) & (value.abs() >= smallest_scale(dtype))

@@ -36,7 +36,9 @@ def classic(groups: Tensor, top: int, steps: int = 20) -> tuple[Tensor, Tensor]:
     return scale, zero
 
 
-def step(groups: Tensor, weights: Tensor, scale: Tensor, zero: Tensor, top: int, move_zero: bool) -> tuple[Tensor, Tensor]:
+def step(
+    groups: Tensor, weights: Tensor, scale: Tensor, zero: Tensor, top: int, move_zero: bool
+) -> tuple[Tensor, Tensor]:
     """One alternation that also fits the scale, by weighted least squares."""
     codes = (groups / scale).add_(zero).round_().clamp_(0, top).sub_(zero)
     target = inliers(groups, torch.addcmul(groups, codes, scale, value=-1))

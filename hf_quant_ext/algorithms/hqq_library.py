@@ -31,5 +31,7 @@ def solve(weight: Tensor, scheme: Scheme, dtype: torch.dtype) -> QuantizedWeight
         device=str(weight.device),
     )
     grid = scheme.grid(*weight.shape)
-    scales, zeros = (meta[name].reshape(grid).to(dtype, copy=True) for name in ("scale", "zero"))  # out of inference mode
+    scales, zeros = (
+        meta[name].reshape(grid).to(dtype, copy=True) for name in ("scale", "zero")
+    )  # out of inference mode
     return QuantizedWeight.from_codes(codes.view(weight.shape), scales, zeros, scheme)

@@ -38,7 +38,7 @@ def solve(
         scales = torch.cat([_fp8_scales(rows.float(), importance, dtype) for rows in _chunks(weight)])
         zeros = torch.zeros_like(scales)
     else:
-        scales, zeros = _grids(weight, importance, scheme, dtype)
+        scales, zeros = _grids(weight, importance, scheme, dtype, coarse=feedback is not None)
     if feedback is not None and scheme.axis == 1:
         group = scheme.group_size or weight.shape[1]
         codes = _as_bytes(round_columns(weight, scales, zeros, group, feedback, _rounder(scheme)), scheme)
@@ -63,7 +63,9 @@ def _chunks(matrix: Tensor) -> tuple[Tensor, ...]:
     return matrix.split(max(1, _CHUNK.get(matrix.device.type, _LARGE_CHUNK) // matrix.shape[1]))
 
 
-def _grids(weight: Tensor, importance: Tensor, scheme: Scheme, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _grids(
+    weight: Tensor, importance: Tensor, scheme: Scheme, dtype: torch.dtype, coarse: bool
+) -> tuple[Tensor, Tensor]:
     height, width = scheme.grid(*weight.shape)
     fitted = []
     if scheme.axis == 1:
@@ -73,11 +75,11 @@ def _grids(weight: Tensor, importance: Tensor, scheme: Scheme, dtype: torch.dtyp
         for rows in _chunks(weight):
             groups = rows.reshape(-1, size).T.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
             weights = importance.expand(size, len(rows), width).flatten(1)
-            fitted.append(grids.fit(groups, weights, scheme, dtype))
+            fitted.append(grids.fit(groups, weights, scheme, dtype, coarse))
     else:  # a group lies within one column, so its inputs are all alike
         for part in _chunks(weight.reshape(-1, height * width).T):
             groups = part.T.float().contiguous()
-            fitted.append(grids.fit(groups, torch.ones_like(groups), scheme, dtype))
+            fitted.append(grids.fit(groups, torch.ones_like(groups), scheme, dtype, coarse))
     scales, zeros = (torch.cat(parts).view(height, width) for parts in zip(*fitted, strict=True))
     return scales, zeros
 

@@ -56,7 +56,9 @@ def token_errors(outputs: list[Tensor], expected: list[Tensor]) -> list[Tensor]:
 
 
 @contextlib.contextmanager
-def watching(modules: Any, before: Callable[..., Any] | None = None, after: Callable[..., Any] | None = None) -> Iterator[None]:
+def watching(
+    modules: Any, before: Callable[..., Any] | None = None, after: Callable[..., Any] | None = None
+) -> Iterator[None]:
     """`before(module, inputs)` gets positional and keyword inputs as one list. `after(module, output)` may replace it."""
     with contextlib.ExitStack() as stack:
         for module in modules:

@@ -140,7 +140,9 @@ class _Block:
                     solution.weights[layer] = whole.part(0, start, start := start + layer.shape[0]).map(Tensor.clone)
             else:
                 for layer, matrix in zip(group.layers, matrices, strict=True):
-                    solution.weights[layer] = solve(matrix, self.schemes[layer], self._dtype(layer), known, peaks.get(layer))
+                    solution.weights[layer] = solve(
+                        matrix, self.schemes[layer], self._dtype(layer), known, peaks.get(layer)
+                    )
         for pair in self.pairs if calibrated else ():
             if (inputs := self.routed.get(pair[0].slot.module)) is not None:
                 with naming_errors(pair[0].name):
@@ -151,7 +153,10 @@ class _Block:
         reached = {layer for group in self.hessians for layer in group.layers}
         for layer in (layer for layer in self.layers if layer not in solution.weights):
             dense, scheme = float_weight(layer.slot), self.schemes[layer]
-            parts = [solve(m, scheme, self._dtype(layer), peak=peaks.get(layer)) for m in (dense if layer.is_experts else [dense])]
+            parts = [
+                solve(m, scheme, self._dtype(layer), peak=peaks.get(layer))
+                for m in (dense if layer.is_experts else [dense])
+            ]
             solution.weights[layer] = QuantizedWeight.stack(parts) if layer.is_experts else parts[0]
             if layer not in reached and layer.slot.module not in self.routed:
                 solution.unreached.append(layer.name)
@@ -174,6 +179,8 @@ class _Block:
                 weight = solution.weights[layer]
                 if all(other in found for other in same):
                     scale = torch.stack([found[other] for other in same]).amax(0)
-                    solution.weights[layer] = weight._replace(input_scale=scale.clamp(min=2.0**-24).to(weight.scales.dtype))
+                    solution.weights[layer] = weight._replace(
+                        input_scale=scale.clamp(min=2.0**-24).to(weight.scales.dtype)
+                    )
                 else:
                     solution.weights[layer] = weight._replace(scheme=weight.scheme._replace(activations="dynamic"))

@@ -17,7 +17,9 @@ def attention_modules(model: Any) -> list[Any]:
     decoder = model.get_decoder() if model.can_generate() and not model.config.is_encoder_decoder else nn.Module()
     found = [m for m in decoder.modules() if hasattr(m, "k_proj") and isinstance(getattr(m, "layer_idx", None), int)]
     if not found:
-        raise ValueError(f"kv_cache_quant_targets needs a decoder-only model with k_proj and v_proj, not {type(model).__name__}")
+        raise ValueError(
+            f"kv_cache_quant_targets needs a decoder-only model with k_proj and v_proj, not {type(model).__name__}"
+        )
     return found
 
 

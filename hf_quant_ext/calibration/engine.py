@@ -31,7 +31,9 @@ class Calibration:
         self.batches: list[samples.Batch] = []
         self.left_over = False
         if isinstance(config.calibration_data, Records):
-            self.batches, self.left_over = samples.from_records(model, config.calibration_data, config.calib_size, config.seed)
+            self.batches, self.left_over = samples.from_records(
+                model, config.calibration_data, config.calib_size, config.seed
+            )
         else:
             samples.check_can_write(model)
         self.scales_cache = bool(getattr(config, "kv_cache_quant_targets", None))
@@ -52,7 +54,10 @@ class Calibration:
         blocks: dict[nn.Module, list[Layer]] = {}
         for layer in devices:
             blocks.setdefault(_block_of(model, layer), []).append(layer)
-        tokens, names = sum(map(samples.count_tokens, batches)), {module: name for name, module in model.named_modules()}
+        tokens, names = (
+            sum(map(samples.count_tokens, batches)),
+            {module: name for name, module in model.named_modules()},
+        )
         what = f"Calibrating on {tokens} tokens" + " (part of the data)" * self.left_over
         with contextlib.closing(visits(model, batches, list(blocks))) as stops:
             for block, calls in logging.tqdm(stops, total=len(blocks), desc=what, unit="block"):
@@ -67,7 +72,11 @@ class Calibration:
         space, parameters = workspace.current(), dict(block.named_parameters())
         if (tensors := space.find(name)) is None:
             solution = self.solver.solve(block, layers, calls, devices[layers[0]])
-            tensors = {f"{x.name}/{field}": t for x, weight in solution.weights.items() for field, t in weight.tensors().items()}
+            tensors = {
+                f"{x.name}/{field}": t
+                for x, weight in solution.weights.items()
+                for field, t in weight.tensors().items()
+            }
             tensors |= {key: solution.vectors[value] for key, value in parameters.items() if value in solution.vectors}
             tensors = space.spill(name, tensors)
             self.unreached += solution.unreached
@@ -75,7 +84,9 @@ class Calibration:
         for key in parameters.keys() & tensors.keys():
             parameters[key].data = tensors[key].to(parameters[key].device)
         for layer in layers:
-            codes, scales, zeros, static = (tensors.get(f"{layer.name}/{f}") for f in ("codes", "scales", "zeros", "input_scale"))
+            codes, scales, zeros, static = (
+                tensors.get(f"{layer.name}/{f}") for f in ("codes", "scales", "zeros", "input_scale")
+            )
             assert codes is not None and scales is not None
             scheme = self.plan.schemes[layer.name]
             if scheme.activations == "static" and static is None:
@@ -90,9 +101,13 @@ class Calibration:
         if moved:
             notes.append(f"These layers stay dynamic, as one static scale does not serve them: {listed(moved)}.")
         if self.unreached:
-            notes.append(f"No calibration sample reached these layers, so they are uncalibrated: {listed(self.unreached)}.")
+            notes.append(
+                f"No calibration sample reached these layers, so they are uncalibrated: {listed(self.unreached)}."
+            )
         if self.idle_experts:
-            notes.append(f"{self.idle_experts} experts were chosen by no token, and are calibrated on other experts' tokens.")
+            notes.append(
+                f"{self.idle_experts} experts were chosen by no token, and are calibrated on other experts' tokens."
+            )
         for note in notes:
             warn(note)
         return notes + ["Only part of the data was needed; calib_size sets how much is used."] * self.left_over

@@ -27,7 +27,9 @@ class _Seen(Exception):
     pass
 
 
-def _input_under(bench: Bench, probe: Call, consumer: nn.Module, producer: nn.Module, factors: Tensor | None) -> Tensor | None:
+def _input_under(
+    bench: Bench, probe: Call, consumer: nn.Module, producer: nn.Module, factors: Tensor | None
+) -> Tensor | None:
     """The consumer's input when the producer's output channels are multiplied by `factors`."""
     found = []
 
@@ -62,7 +64,9 @@ def _sources(before: Tensor, after: Tensor | None, factors: Tensor) -> Tensor | 
     return source if ((after - before * factors[source]).square().sum(0) <= 1e-8 * energy).all() else None
 
 
-def _trace(bench: Bench, probe: Call, consumer: nn.Module, producer: nn.Module, width: int, before: Tensor) -> Tensor | None:
+def _trace(
+    bench: Bench, probe: Call, consumer: nn.Module, producer: nn.Module, width: int, before: Tensor
+) -> Tensor | None:
     channels = torch.arange(width, device=bench.device)
     factors = 1.5 + channels / width  # distinct, so a ratio names its channel
 

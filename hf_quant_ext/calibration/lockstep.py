@@ -84,7 +84,9 @@ class _Run(threading.Thread):
         self.join()
 
 
-def visits(model: nn.Module, batches: list[Batch], blocks: list[nn.Module]) -> Generator[tuple[nn.Module, list[Call]], None, None]:
+def visits(
+    model: nn.Module, batches: list[Batch], blocks: list[nn.Module]
+) -> Generator[tuple[nn.Module, list[Call]], None, None]:
     """Each block once, with its calls. The batches then go on through the block as the caller has left it."""
     pending = list(blocks)
 

@@ -101,6 +101,8 @@ def batched(samples: list[Tensor]) -> list[Batch]:
     for sample in sorted(samples, key=len, reverse=True):
         by_length.setdefault(len(sample), []).append(sample)
     stacks = [part for n, same in by_length.items() for part in torch.stack(same).split(max(1, _BATCH_TOKENS // n))]
+    # The first batch is run many times for each block, to trace and prove folds, so it is one sample.
+    stacks[:1] = [part for stack in stacks[:1] for part in (stack[:1], stack[1:]) if len(part)]
     return [{"input_ids": ids} for ids in stacks]
 
 
@@ -128,7 +130,12 @@ class _Ticker:
 def self_written(model: Any, count: int | None, seed: int, length: int = SELF_TOKENS) -> Tensor:
     """[count, length] token ids. Each sample starts from a random token and goes on at temperature 1."""
     config, count, length = model.config.get_text_config(), count or SELF_SAMPLES, longest(model, length)
-    marks = {v for c in (model.config, config) for k, v in vars(c).items() if k.endswith(("token_id", "token_index")) and isinstance(v, int)}
+    marks = {
+        v
+        for c in (model.config, config)
+        for k, v in vars(c).items()
+        if k.endswith(("token_id", "token_index")) and isinstance(v, int)
+    }
     start = model.generation_config.bos_token_id
     # Low ids are the frequent tokens of most vocabularies.
     common = torch.tensor([token for token in range(min(config.vocab_size, 8192)) if token not in marks])
@@ -152,7 +159,9 @@ def self_written(model: Any, count: int | None, seed: int, length: int = SELF_TO
             if isinstance(start, int) and 0 <= start < config.vocab_size:
                 prompts = torch.cat([torch.full_like(prompts, start), prompts], 1)
             for part in prompts.to(model.device).split(SELF_SAMPLES):
-                written.append(model.generate(input_ids=part, attention_mask=torch.ones_like(part), streamer=_Ticker(bar)))
+                written.append(
+                    model.generate(input_ids=part, attention_mask=torch.ones_like(part), streamer=_Ticker(bar))
+                )
     finally:
         model.generation_config = own
         bar.close()

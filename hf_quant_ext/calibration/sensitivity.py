@@ -42,7 +42,12 @@ def measure(model: Any, layers: list[Layer], batches: list[Batch], seed: int) ->
             parameter.grad = None
 
         handles.append(model.get_parameter(layer.key).requires_grad_().register_post_accumulate_grad_hook(reduce))
-    texts = [{**b, "input_ids": row[None, :_TOKENS]} for b in batches if b.keys() <= {"input_ids", "use_cache"} for row in b["input_ids"]]
+    texts = [
+        {**b, "input_ids": row[None, :_TOKENS]}
+        for b in batches
+        if b.keys() <= {"input_ids", "use_cache"}
+        for row in b["input_ids"]
+    ]
     generator = torch.Generator().manual_seed(seed)
     try:
         with torch.enable_grad(), torch.autograd.graph.save_on_cpu():
@@ -54,7 +59,10 @@ def measure(model: Any, layers: list[Layer], batches: list[Batch], seed: int) ->
         for parameter, wanted in trainable.items():
             parameter.requires_grad_(wanted)
     # Scaling evens out a few very costly columns, which leaves the square of the mean root.
-    roots = {layer: torch.as_tensor(found).float().reshape(-1, layer.shape[-1] if torch.is_tensor(found) else 1).sqrt() for layer, found in columns.items()}
+    roots = {
+        layer: torch.as_tensor(found).float().reshape(-1, layer.shape[-1] if torch.is_tensor(found) else 1).sqrt()
+        for layer, found in columns.items()
+    }
     return {layer: float(root.mean(1).square().sum()) * layer.shape[-1] for layer, root in roots.items()}
 
 

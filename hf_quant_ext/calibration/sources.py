@@ -37,7 +37,9 @@ def checked(data: Any) -> Records | str | None:
         try:
             items = _file(Path(data))
         except OSError as error:
-            raise FileNotFoundError(f'calibration_data: {error}. It takes "self", a file, or a list of samples.') from None
+            raise FileNotFoundError(
+                f'calibration_data: {error}. It takes "self", a file, or a list of samples.'
+            ) from None
     elif isinstance(data, Mapping):
         items = [data] if not isinstance(data.get("text"), list) else data["text"]
     elif isinstance(data, Iterable) or hasattr(data, "__getitem__"):
@@ -125,13 +127,17 @@ def _records(item: Any, number: int) -> list[Any]:
             return _unpadded(fields, number)
         for name in (*_CHAT_FIELDS, *_TEXT_FIELDS):
             if name in fields:
-                values = fields[name] if isinstance(fields[name], list) and not _is_chat(fields[name]) else [fields[name]]
+                values = (
+                    fields[name] if isinstance(fields[name], list) and not _is_chat(fields[name]) else [fields[name]]
+                )
                 return [record for value in values if value is not None for record in _records(value, number)]
         raise ValueError(
             f"calibration sample {number} has the fields {', '.join(fields)}; it needs input_ids, messages, "
             f'{", ".join(_TEXT_FIELDS)}, or the tensors of a processor called with return_tensors="pt"'
         )
-    raise ValueError(f"calibration sample {number} is a {type(item).__name__}, not a text, a chat, token ids or a batch")
+    raise ValueError(
+        f"calibration sample {number} is a {type(item).__name__}, not a text, a chat, token ids or a batch"
+    )
 
 
 def _unpadded(fields: dict[str, Any], number: int) -> list[Any]:

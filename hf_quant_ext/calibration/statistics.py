@@ -13,7 +13,9 @@ from .lockstep import Call
 
 _SAMPLE_ROWS = 1024
 _EXTREME_ROWS = 4
-_PANEL = 512
+# Every token attends to the first, so an error there spreads. It counts as this share of its whole sequence.
+_FIRST_TOKENS = 0.125
+_PANEL = 256
 
 
 @dataclass(eq=False)
@@ -28,11 +30,16 @@ class Group:
     _rows: list[Tensor] = field(default_factory=list)
     _counts: list[Tensor] = field(default_factory=list)
 
-    def add(self, x: Tensor, sample_rows: int) -> None:
+    def add(self, inputs: Tensor, mask: Tensor | None, sample_rows: int) -> None:
+        x = real_rows(inputs, mask)
         if not len(x):
             return
         self.tokens += len(x)
         self.hessian = add_moments(self.hessian, x)
+        if inputs.dim() == 3:
+            starts = mask.int().argmax(1).to(x.device) if mask is not None and mask.shape == inputs.shape[:2] else 0
+            firsts = inputs[torch.arange(len(inputs), device=x.device), starts]
+            add_moments(self.hessian, firsts * (_FIRST_TOKENS * len(x) / len(firsts)) ** 0.5)
         if sample_rows:
             extreme = x.abs().amax(1).topk(min(_EXTREME_ROWS, len(x))).indices
             spaced = torch.linspace(0, len(x) - 1, min(sample_rows, len(x)) + 2)[1:-1].long().to(x.device)
@@ -89,18 +96,19 @@ def real_rows(x: Tensor, mask: Tensor | None) -> Tensor:
     return rows[mask.flatten().to(x.device)] if padded and mask is not None else rows
 
 
-def gather(bench: Bench, groups: list[Group], experts: list[nn.Module], calls: list[Call], sampled: bool) -> dict[nn.Module, list[Tensor]]:
+def gather(
+    bench: Bench, groups: list[Group], experts: list[nn.Module], calls: list[Call], sampled: bool
+) -> dict[nn.Module, list[Tensor]]:
     """Fills in the groups, and returns each module of experts' inputs [T, K] and choices [T, S], on the CPU."""
     firsts = {group.layers[0].slot.module: group for group in groups}
     routed: dict[nn.Module, list[tuple[Tensor, Tensor]]] = {module: [] for module in experts}
     for call in calls:
 
         def note(module: nn.Module, inputs: list[Any], mask: Tensor | None = call.mask) -> None:
-            x = real_rows(inputs[0], mask)
             if module in firsts:
-                firsts[module].add(x, max(16, _SAMPLE_ROWS // len(calls)) if sampled else 0)
+                firsts[module].add(inputs[0], mask, max(16, _SAMPLE_ROWS // len(calls)) if sampled else 0)
             else:
-                routed[module].append((x.cpu(), real_rows(inputs[1], mask).cpu()))
+                routed[module].append((real_rows(inputs[0], mask).cpu(), real_rows(inputs[1], mask).cpu()))
 
         with watching([*firsts, *experts], note):
             bench.run(call)

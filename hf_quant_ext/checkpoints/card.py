@@ -35,7 +35,9 @@ def _text(value: object) -> str:
 
 def _snippets(model: Any, config: dict[str, Any], folder: Path, repo_id: str | None, serves: bool) -> list[str]:
     base, kind = config[OUR_KEY].get("base_model"), type(model).__name__
-    where = f"checkpoint = {json.dumps(repo_id or '.')}" + ("" if repo_id else "  # this folder, or its name on the Hub")
+    where = f"checkpoint = {json.dumps(repo_id or '.')}" + (
+        "" if repo_id else "  # this folder, or its name on the Hub"
+    )
     remote = type(model).__module__.startswith("transformers_modules")
     chats = model.can_generate() and kind.endswith(("ForCausalLM", "LMHeadModel"))
     kind = "AutoModelForCausalLM" if chats else "AutoModel" if remote else kind
@@ -60,7 +62,16 @@ def _snippets(model: Any, config: dict[str, Any], folder: Path, repo_id: str | N
 
 def quality_lines(quality: dict[str, Any]) -> list[str]:
     rows = [f"| {label} | {quality[name]:.5g} |" for name, label in _QUALITY.items() if name in quality]
-    return ["### Measured quality", "", f"On {_text(quality.get('text', 'text'))}.", "", "| | |", "| --- | --- |", *rows, ""]
+    return [
+        "### Measured quality",
+        "",
+        f"On {_text(quality.get('text', 'text'))}.",
+        "",
+        "| | |",
+        "| --- | --- |",
+        *rows,
+        "",
+    ]
 
 
 def _our_part(model: Any, config: dict[str, Any], folder: Path, repo_id: str | None) -> str:
@@ -130,5 +141,7 @@ def write_card(model: Any, folder: Path, repo_id: str | None = None) -> None:
         data["base_model_relation"] = "quantized"
     before, _, rest = text.partition(_START)
     after = rest.partition(_END)[2]
-    body = "\n\n".join(part.strip("\n") for part in (before, _our_part(model, config, folder, repo_id), after) if part.strip())
+    body = "\n\n".join(
+        part.strip("\n") for part in (before, _our_part(model, config, folder, repo_id), after) if part.strip()
+    )
     ModelCard(f"---\n{yaml.safe_dump(data, sort_keys=False, allow_unicode=True)}---\n\n{body}\n").save(path)

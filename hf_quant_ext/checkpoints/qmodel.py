@@ -25,7 +25,9 @@ def unpickle_to(source: Path, target: Path) -> Path:
     try:
         modules = torch.load(path, "cpu", weights_only=True)
     except pickle.UnpicklingError:
-        raise CheckpointError(f"{path} is damaged, or holds objects whose code would have to run. It is not loaded.") from None
+        raise CheckpointError(
+            f"{path} is damaged, or holds objects whose code would have to run. It is not loaded."
+        ) from None
     except (RuntimeError, EOFError, OSError) as error:
         raise CheckpointError(f"{path} is truncated or damaged: {str(error).split('.')[0]}") from None
     if not isinstance(modules, dict) or not all(isinstance(state, dict) for state in modules.values()):

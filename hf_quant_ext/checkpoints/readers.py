@@ -26,7 +26,11 @@ def stock_transformers(config: dict[str, Any]) -> Verdict:
     if method == "fp8":
         blocks = bool(config.get("weight_block_size"))
         return Verdict(blocks, "expanded where there is no FP8 GPU" if blocks else "it does not read per-tensor fp8")
-    return Verdict(False, f"{why}; import hf_quant_ext first") if why else Verdict(True, "with compressed-tensors installed")
+    return (
+        Verdict(False, f"{why}; import hf_quant_ext first")
+        if why
+        else Verdict(True, "with compressed-tensors installed")
+    )
 
 
 def needs_plugin(config: dict[str, Any]) -> bool:

@@ -175,7 +175,8 @@ def _check_coverage(model: Any, files: Files, locator: Locator, entries: dict[st
     lost = [
         key.removesuffix(".weight")
         for key in absent
-        if (family(key) != key and key.startswith(_body(model))) or getattr(head, "weight", None) is model.get_parameter(key)
+        if (family(key) != key and key.startswith(_body(model)))
+        or getattr(head, "weight", None) is model.get_parameter(key)
     ]
     if lost:
         raise CheckpointError(f"The checkpoint has no weights for {listed(lost)}")

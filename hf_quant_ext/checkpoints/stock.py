@@ -40,7 +40,9 @@ def fails(model: Any, layers: list[Layer]) -> str | None:
     for scheme in (scheme for layer, scheme in packed.items() if layer.is_experts):
         if scheme.group_size if scheme.number == "fp8" else scheme.zero_point == "int" or scheme.activations:
             return "it unpacks only symmetric weight-only experts, and FP8 ones with a scale a row"
-    nameless = [x.name for x, scheme in packed.items() if not (x.is_experts or scheme.activations or scheme.number == "fp8")]
+    nameless = [
+        x.name for x, scheme in packed.items() if not (x.is_experts or scheme.activations or scheme.number == "fp8")
+    ]
     if nameless and _initializer_reads(model, nameless):
         return "this model's initializer reads `weight`, which a packed layer lacks there"
     return None

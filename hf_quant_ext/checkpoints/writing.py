@@ -41,7 +41,9 @@ def choose_layout(model: Any, preferred: str) -> Layout:
     shared = any(isinstance(module, nn.Embedding) for _, module in packed_modules(model))
     untie = shared and _can_untie(model)
     layers, passed_over = find_layers(model), None
-    interleaved = any(x.slot.holder and x.is_experts and not getattr(x.slot.module, "is_concatenated", True) for x in layers)
+    interleaved = any(
+        x.slot.holder and x.is_experts and not getattr(x.slot.module, "is_concatenated", True) for x in layers
+    )
     for name in list(WRITERS)[list(WRITERS).index(preferred) :]:
         writer = WRITERS[name]
         contents = _contents(model, layers, writer.STACKS_EXPERTS)
@@ -115,7 +117,9 @@ def encode(model: Any, layout: Layout) -> dict[str, Tensor]:
     return tensors
 
 
-def _parts(layer: Layer, weight: QuantizedWeight, names: StoredNames, stacked: bool) -> Iterator[tuple[str, QuantizedWeight]]:
+def _parts(
+    layer: Layer, weight: QuantizedWeight, names: StoredNames, stacked: bool
+) -> Iterator[tuple[str, QuantizedWeight]]:
     if stacked or not layer.is_experts:
         yield names.key(layer.key), weight
         return
@@ -140,7 +144,9 @@ def _floats(model: Any) -> dict[str, Tensor]:
                 quantized.append(f"{name}.weight")
     for key in model._keys_to_ignore_on_save or ():
         state.pop(key, None)
-    state = {key: _loaded(model, key, tensor) for key, tensor in remove_tied_weights_from_state_dict(state, model).items()}
+    state = {
+        key: _loaded(model, key, tensor) for key, tensor in remove_tied_weights_from_state_dict(state, model).items()
+    }
     # A tensor that transformers would merge with a packed one, as k with q and v, cannot be merged, and keeps its name.
     transforms = used_transforms(model)
     mergers = [converter.reverse_transform() for converter in split(transforms)[1]]

@@ -26,7 +26,10 @@ def main() -> None:
         if hasattr(error, "format_message"):  # a mistake in the arguments
             print(f"error: {_one_line(error.format_message())}", file=sys.stderr)
             sys.exit(2)
-        expected = isinstance(error, ValueError | OSError | ImportError) or type(error).__name__ in ("BackendError", "SafetensorError")
+        expected = isinstance(error, ValueError | OSError | ImportError) or type(error).__name__ in (
+            "BackendError",
+            "SafetensorError",
+        )
         hint = "" if expected else f" ({type(error).__name__}; HF_QUANT_EXT_TRACEBACK=1 shows where)"
         print(f"error: {_one_line(error)}{hint}", file=sys.stderr)
         sys.exit(1)

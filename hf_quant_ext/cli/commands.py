@@ -31,7 +31,9 @@ def _print_version(asked: bool) -> None:
 
 
 @app.callback()
-def _(version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False) -> None:
+def _(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
     pass
 
 
@@ -86,7 +88,9 @@ def convert(
     """Rewrite a quantized model, or a qmodel.pt folder, in another format."""
     from ..conversion import convert
 
-    print(convert(model, out, to.lower(), requantize=requantize, overwrite=overwrite, trust_remote_code=trust_remote_code))
+    print(
+        convert(model, out, to.lower(), requantize=requantize, overwrite=overwrite, trust_remote_code=trust_remote_code)
+    )
 
 
 @app.command("eval")

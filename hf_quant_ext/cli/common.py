@@ -35,6 +35,10 @@ def checked_device(name: str | None) -> str:
 def tokenizer_of(folders: list[Path | str], trust_remote_code: bool) -> Any:
     """From the first that has one."""
     for folder in folders:
-        if isinstance(folder, str) or any((folder / name).exists() for name in ("tokenizer_config.json", "tokenizer.json")):
+        if isinstance(folder, str) or any(
+            (folder / name).exists() for name in ("tokenizer_config.json", "tokenizer.json")
+        ):
             return AutoTokenizer.from_pretrained(str(folder), trust_remote_code=trust_remote_code)
-    raise FileNotFoundError(f"{folders[0]} has no tokenizer. Save the base model's there with tokenizer.save_pretrained.")
+    raise FileNotFoundError(
+        f"{folders[0]} has no tokenizer. Save the base model's there with tokenizer.save_pretrained."
+    )

@@ -87,7 +87,12 @@ def run(
     if card:
         _record(model, places[0], quality)
     if as_json:
-        more = {"bytes": sizes[0], "base_bytes": sizes[1], "tokens_per_second": speeds[0], "base_tokens_per_second": speeds[1]}
+        more = {
+            "bytes": sizes[0],
+            "base_bytes": sizes[1],
+            "tokens_per_second": speeds[0],
+            "base_tokens_per_second": speeds[1],
+        }
         print(json.dumps(quality | more | {"layer_errors": errors}, indent=2))
         return
     rows = [

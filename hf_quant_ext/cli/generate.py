@@ -11,7 +11,9 @@ from ..formats import OUR_KEY
 from .common import checked_device, tokenizer_of
 
 
-def run(name: str, prompt: str, max_new_tokens: int, temperature: float, raw: bool, device: str | None, trust: bool) -> None:
+def run(
+    name: str, prompt: str, max_new_tokens: int, temperature: float, raw: bool, device: str | None, trust: bool
+) -> None:
     if not prompt.strip():
         raise ValueError("PROMPT is empty")
     logging.disable_progress_bar()
@@ -25,9 +27,13 @@ def run(name: str, prompt: str, max_new_tokens: int, temperature: float, raw: bo
     if chat:
         # Templates for images take a list of parts, and pass over a plain string.
         content: Any = [{"type": "text", "text": prompt}] if hasattr(model.config, "vision_config") else prompt
-        prompt = tokenizer.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True, tokenize=False)
+        prompt = tokenizer.apply_chat_template(
+            [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=False
+        )
     inputs = tokenizer(prompt, return_tensors="pt", add_special_tokens=not chat, verbose=False).to(model.device)
-    room = (getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 30) - inputs.input_ids.shape[1]
+    room = (
+        getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
+    ) - inputs.input_ids.shape[1]
     if room < 1:
         raise ValueError(f"PROMPT has {inputs.input_ids.shape[1]} tokens, which fills this model's context")
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}

@@ -31,7 +31,9 @@ def _float_damage(model: Any, files: Files, locator: Locator, entries: list[Entr
         filled.update(locator.filled_by(key))
         target = None if locator.converted(key) else locator.plain(key)
         if target and tuple(locator.state[target].shape) != files.headers[key].shape:
-            damage.append(f"{key} has the shape {list(files.headers[key].shape)}, not {list(locator.state[target].shape)}")
+            damage.append(
+                f"{key} has the shape {list(files.headers[key].shape)}, not {list(locator.state[target].shape)}"
+            )
     filled |= {key for pair in ties.items() if filled.intersection(pair) for key in pair}
     missing = [key for key, _ in model.named_parameters() if key not in filled]
     return damage + [f"The checkpoint lacks {listed(missing)}"] * bool(missing)

@@ -43,13 +43,17 @@ def _arguments(method: str, flags: dict[str, Any]) -> dict[str, Any]:
         if "nbits" in arguments:
             arguments["bits"] = arguments.pop("nbits")
         if "zero_point" in arguments:
-            arguments["zero_point"] = {"true": True, "false": False}.get(arguments["zero_point"], arguments["zero_point"])
+            arguments["zero_point"] = {"true": True, "false": False}.get(
+                arguments["zero_point"], arguments["zero_point"]
+            )
     return arguments
 
 
 def _config(method: str | None, options: Path | None, flags: dict[str, Any]) -> tuple[ExtConfig, dict[str, str] | None]:
     """The config, and the serving properties if it came from those."""
-    by_options = options is not None or (method is None and any(n.startswith(("OPTION_QUANTIZE", "OPTION_AWQ", "OPTION_FP8")) for n in os.environ))
+    by_options = options is not None or (
+        method is None and any(n.startswith(("OPTION_QUANTIZE", "OPTION_AWQ", "OPTION_FP8")) for n in os.environ)
+    )
     if by_options and method is not None:
         raise ValueError("--options and --method both choose the method; give one")
     method = (method or "hqq").strip().lower()
@@ -67,7 +71,9 @@ def _config(method: str | None, options: Path | None, flags: dict[str, Any]) -> 
 
 def _fingerprint(config: ExtConfig, source: Path, *more: Any) -> str:
     """Everything that decides the tensors."""
-    files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(source.iterdir()) if path.is_file()]
+    files = [
+        (path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(source.iterdir()) if path.is_file()
+    ]
     data = json.dumps(config.calibration_data, default=torch.Tensor.tolist)
     facts = [__version__, torch.__version__, config.section(), str(source.resolve()), files, data, *more]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
@@ -108,13 +114,17 @@ def run(
 
     def load(rank: int, ranks: int) -> Any:
         with workspace.using(workspace.FolderWorkspace(stage.pieces, rank, ranks, holds_floats=dtype is not None)):
-            return folders.load(source, trust_remote_code, quantization_config=config, dtype=dtype or "auto", device_map=device)
+            return folders.load(
+                source, trust_remote_code, quantization_config=config, dtype=dtype or "auto", device_map=device
+            )
 
     def share_the_work() -> None:
         dist.init_process_group("gloo", timeout=datetime.timedelta(days=1))
         dist.barrier()  # rank 0 has prepared the folder
         if not stage.pieces.is_dir():
-            raise FileNotFoundError(f"rank {rank} cannot see {stage.folder}; OUT must be on a disk that all ranks share")
+            raise FileNotFoundError(
+                f"rank {rank} cannot see {stage.folder}; OUT must be on a disk that all ranks share"
+            )
         load(rank, ranks)
         dist.barrier()
         dist.destroy_process_group()
@@ -122,7 +132,9 @@ def run(
     if rank:
         share_the_work()
         return
-    with stage.building(_fingerprint(config, source, dtype, device.split(":")[0]), [*inputs, source], overwrite) as resumes:
+    with stage.building(
+        _fingerprint(config, source, dtype, device.split(":")[0]), [*inputs, source], overwrite
+    ) as resumes:
         if resumes:
             print(f"Resuming from the finished layers in {stage.folder}.", file=sys.stderr)
         if ranks > 1:

@@ -27,7 +27,9 @@ def _skips(contents: Contents) -> list[str]:
 
 def refusal(contents: Contents) -> str | None:
     schemes = {matrix.scheme for matrix in contents.matrices}
-    if any((s.bits, s.axis, s.number, s.activations) != (4, 1, "int", None) or s.zero_point == "float" for s in schemes):
+    if any(
+        (s.bits, s.axis, s.number, s.activations) != (4, 1, "int", None) or s.zero_point == "float" for s in schemes
+    ):
         return "it holds only 4-bit weights with integer zeros"
     if len({scheme.group_size for scheme in schemes}) > 1:
         return "it has one group size for all layers"
@@ -102,4 +104,6 @@ class AwqReader(Reader):
         if not self._gemv:
             return QuantizedWeight.from_codes(_unpack(codes), scales.T, _unpack(zeros), scheme)
         groups = scheme.grid(*shape)[1]
-        return QuantizedWeight.from_codes(unpack(codes, 4, shape[1]), scales[:, :groups], unpack(zeros, 4, groups), scheme)
+        return QuantizedWeight.from_codes(
+            unpack(codes, 4, shape[1]), scales[:, :groups], unpack(zeros, 4, groups), scheme
+        )

@@ -112,7 +112,9 @@ def check_layout(layout: dict[str, Spec], stored: Mapping[str, Any], scheme: Sch
             if required:
                 raise CheckpointError(f"The checkpoint lacks {key}, which its layer ({scheme}) needs")
         elif shapes is not None and tuple(found.shape) not in shapes:
-            raise CheckpointError(f"{key} has the shape {list(found.shape)}; its layer ({scheme}) needs {list(shapes[0])}")
+            raise CheckpointError(
+                f"{key} has the shape {list(found.shape)}; its layer ({scheme}) needs {list(shapes[0])}"
+            )
         elif dtypes is not None and found.dtype not in dtypes:
             raise CheckpointError(f"{key} has the dtype {found.dtype}; it must be {' or '.join(map(str, dtypes))}")
 

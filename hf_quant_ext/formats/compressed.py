@@ -135,7 +135,10 @@ def _parse_group(group: dict[str, Any], stored_as: str) -> Scheme:
     if not (fp8 or kind == "int") or strategy not in allowed or not (symmetric or stored_as == _PACKED):
         symmetry = "symmetric" if symmetric else "asymmetric"
         raise Unsupported(f"{symmetry} {bits}-bit {kind} weights with strategy {strategy!r} in {stored_as}")
-    shared, size = None if strategy == "tensor" else 1, whole_number(size, "group_size", 1) if strategy == "group" else None
+    shared, size = (
+        None if strategy == "tensor" else 1,
+        whole_number(size, "group_size", 1) if strategy == "group" else None,
+    )
     if strategy == "block":
         shared, size = (whole_number(side, "block_structure", 1) for side in weights["block_structure"])
     activations = _activations(group.get("input_activations"), weights, size if fp8 else None)
@@ -170,7 +173,12 @@ class CompressedReader(Reader):
         if config.get("transform_config"):
             raise Unsupported("rotated weights (transform_config)")
         cache = config.get("kv_cache_scheme")
-        if cache and (cache["num_bits"], cache["type"], cache["strategy"], cache.get("dynamic") or 0) != (8, "float", "tensor", 0):
+        if cache and (cache["num_bits"], cache["type"], cache["strategy"], cache.get("dynamic") or 0) != (
+            8,
+            "float",
+            "tensor",
+            0,
+        ):
             raise Unsupported(f"the kv_cache_scheme {cache}")
         if not config.get("config_groups"):
             raise Unsupported("no config_groups")
@@ -221,5 +229,7 @@ class CompressedReader(Reader):
         if not self._packed[scheme]:
             return unpacked.decode(stem, f"{stem}_scale", tensors, scheme, shape)
         if tuple(tensors[f"{stem}_shape"].tolist()) != shape:
-            raise CheckpointError(f"{stem}_shape says {tensors[f'{stem}_shape'].tolist()}, and the layer is {list(shape)}")
+            raise CheckpointError(
+                f"{stem}_shape says {tensors[f'{stem}_shape'].tolist()}, and the layer is {list(shape)}"
+            )
         return QuantizedWeight(tensors[f"{stem}_packed"], tensors[f"{stem}_scale"], zeros, scheme, shape[-1])

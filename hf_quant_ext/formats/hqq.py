@@ -33,7 +33,11 @@ def _setting(fetch: Fetch, stem: str, name: str, default: float | None = None) -
 
 def _arrangement(fetch: Fetch, stem: str, shape: Shape) -> tuple[int, int, tuple[int, int]]:
     """The bits of a slot, the axis, and the shape in which the library saw the weight: each group along that axis."""
-    bits, axis, size = _setting(fetch, stem, "nbits"), _setting(fetch, stem, "axis"), _setting(fetch, stem, "group_size", 0)
+    bits, axis, size = (
+        _setting(fetch, stem, "nbits"),
+        _setting(fetch, stem, "axis"),
+        _setting(fetch, stem, "group_size", 0),
+    )
     if bits not in _SLOT_BITS or axis not in (0, 1) or len(shape) != 2:
         raise Unsupported(f"{stem} has nbits={bits} and axis={axis}")
     if not _setting(fetch, stem, "channel_wise", 1):
@@ -74,7 +78,9 @@ class HqqReader(Reader):
         codes = Spec([(-(-height // slots), width)], [dtype])
         if _setting(fetch, stem, "view_as_float", 0):
             stored = fetch(beside(stem, "W_q"))
-            codes = Spec([(-(-height // slots), width * dtype.itemsize // (2 if stored is None else stored.itemsize))], FLOATS)
+            codes = Spec(
+                [(-(-height // slots), width * dtype.itemsize // (2 if stored is None else stored.itemsize))], FLOATS
+            )
         grid = Spec([(height, 1) if axis == 1 else (1, width)], FLOATS)
         settings = {beside(stem, name): Spec(None, None, required=name == "shape") for name in SETTINGS}
         return settings | {beside(stem, "W_q"): codes, beside(stem, "scale"): grid, beside(stem, "zero"): grid}

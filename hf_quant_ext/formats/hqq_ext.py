@@ -15,7 +15,12 @@ from .base import FLOATS, Contents, Fetch, Reader, Shape, Spec, Unsupported, who
 
 STACKS_EXPERTS = True
 _TAILS = {"codes": "", "scales": "_scale", "zeros": "_zero_point", "input_scale": "_input_scale"}
-_WORDS = {"axis": (0, 1), "zero_point": ("int", "float", "none"), "number": ("int", "fp8"), "activations": (None, "dynamic", "static")}
+_WORDS = {
+    "axis": (0, 1),
+    "zero_point": ("int", "float", "none"),
+    "number": ("int", "fp8"),
+    "activations": (None, "dynamic", "static"),
+}
 
 
 def refusal(contents: Contents) -> str | None:

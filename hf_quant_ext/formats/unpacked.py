@@ -37,7 +37,9 @@ def decode(stem: str, scales_key: str, tensors: dict[str, Tensor], scheme: Schem
     if scheme.shared_rows is None:
         scales = scales.reshape(()).expand(grid)
     else:
-        scales = scales.reshape(*shape[:-2], -1, grid[-1]).repeat_interleave(scheme.shared_rows, -2)[..., : shape[-2], :]
+        scales = scales.reshape(*shape[:-2], -1, grid[-1]).repeat_interleave(scheme.shared_rows, -2)[
+            ..., : shape[-2], :
+        ]
     weight = QuantizedWeight.from_codes(codes, scales, None, scheme)
     if scheme.activations == "static":
         return weight._replace(input_scale=tensors[beside(stem, "input_scale")].reshape(()).repeat(*shape[:-2], 1))

@@ -76,7 +76,9 @@ class _Decoder(WeightConverter):
 class LoadJob:
     def __init__(self, model: Any, config: ExtConfig, paths: list[str] | None) -> None:
         if config.stored is None or not paths:
-            raise CheckpointError("A quantized model loads from the files of a saved checkpoint, not from a state dict.")
+            raise CheckpointError(
+                "A quantized model loads from the files of a saved checkpoint, not from a state dict."
+            )
         self.model, self.config, self.files = model, config, Files(paths)
         self.reader: Reader = reader_for(config.stored)
         self.section = config.stored.get(OUR_KEY, {})
@@ -105,7 +107,9 @@ class LoadJob:
         if layer.slot.module is output_head(model) and self.section.get("shared_embedding"):
             entry.scale_dtype = dtype  # `model.dtype` is read from the first float parameter, which these will be
         shape = self.shards.shape(layer)
-        holder = make_packed(layer.slot, placeholder(shape, entry.scheme, entry.scale_dtype), dtype, self.config.backend)
+        holder = make_packed(
+            layer.slot, placeholder(shape, entry.scheme, entry.scale_dtype), dtype, self.config.backend
+        )
         vars(holder)["loading"] = True
         model.all_tied_weights_keys.pop(layer.key, None)
         return f"{layer.name}.{PARAMETERS['codes']}"
@@ -120,10 +124,17 @@ class LoadJob:
         modules = dict(self.model.named_modules())
         for owner in sorted(owners):
             name, prefix = locator.renamed(f"{owner}.k_scale").removesuffix(".k_scale"), locator.prefix
-            module = next((modules[n] for n in (name, f"{prefix}.{name}", name.removeprefix(f"{prefix}.")) if n in modules), None)
+            module = next(
+                (modules[n] for n in (name, f"{prefix}.{name}", name.removeprefix(f"{prefix}.")) if n in modules), None
+            )
             for part in ("k_scale", "v_scale") if module is not None else ():
                 scale = self.files.peek(f"{owner}.{part}")
-                if scale is None or scale.numel() != 1 or not scale.is_floating_point() or not 0 < float(scale) < torch.inf:
+                if (
+                    scale is None
+                    or scale.numel() != 1
+                    or not scale.is_floating_point()
+                    or not 0 < float(scale) < torch.inf
+                ):
                     raise CheckpointError(f"{owner}.{part} is missing, or is not one positive number")
                 assert module is not None
                 module.register_parameter(part, nn.Parameter(torch.empty_like(scale, device="meta"), False))

@@ -73,13 +73,17 @@ def plan_shards(model: Any, entries: list[Entry]) -> Shards:
             continue
         dim, group = _DIMENSIONS[style], entry.scheme.group_size
         if entry.scheme.axis == 0 or layer.shape[dim] % (shards.ranks * ((group or 1) if dim else 1)):
-            raise Unsupported(f"{name} ({entry.scheme}) cannot be split among {shards.ranks} ranks without cutting a group.")
+            raise Unsupported(
+                f"{name} ({entry.scheme}) cannot be split among {shards.ranks} ranks without cutting a group."
+            )
         shards.dimensions[layer] = dim
     heads = getattr(model.config.get_text_config(), "num_key_value_heads", None) or shards.ranks
     if heads % shards.ranks:
         raise Unsupported(f"{shards.ranks} ranks cannot share this model's {heads} key-value heads.")
     # Experts stay whole on every rank, so their module and its router leave the plan too.
-    whole = tuple(_pattern(name.rpartition(".")[0]) for name, entry in packed.items() if entry.layer and entry.layer.is_experts)
+    whole = tuple(
+        _pattern(name.rpartition(".")[0]) for name, entry in packed.items() if entry.layer and entry.layer.is_experts
+    )
     for key in [key for key in plan if key in map(_pattern, packed) or key.startswith(whole)]:
         del plan[key]
     return shards

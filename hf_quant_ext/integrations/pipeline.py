@@ -99,7 +99,9 @@ class ImageToTextPipeline(Pipeline):
 def register(pipelines: Any) -> None:
     from transformers import AutoModelForImageTextToText
 
-    pipelines.PIPELINE_REGISTRY.register_pipeline(TASK, ImageToTextPipeline, AutoModelForImageTextToText, type="multimodal")
+    pipelines.PIPELINE_REGISTRY.register_pipeline(
+        TASK, ImageToTextPipeline, AutoModelForImageTextToText, type="multimodal"
+    )
     # Later releases send the old name on to "image-text-to-text", which takes no `prompt`.
     if redirect := getattr(pipelines, "_resolve_deprecated_task", None):
         pipelines._resolve_deprecated_task = lambda task: task if task == TASK else redirect(task)

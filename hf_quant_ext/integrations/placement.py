@@ -37,5 +37,7 @@ def share_with_embeddings(model: Any, tied: Tensor) -> bool:
         make_packed(Slot(module), head.packed, head.dtype, head.backend)
     head_name = next(name for name, module in model.named_modules() if module is head)
     first = next(iter(modules))
-    model.all_tied_weights_keys[f"{head_name}.weight"] = model.all_tied_weights_keys.get(f"{first}.weight", f"{first}.weight")
+    model.all_tied_weights_keys[f"{head_name}.weight"] = model.all_tied_weights_keys.get(
+        f"{first}.weight", f"{first}.weight"
+    )
     return True

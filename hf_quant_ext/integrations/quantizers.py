@@ -98,7 +98,9 @@ class ExtQuantizer(HfQuantizer):
         dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
         modules, made = list(packed_modules(model)), {}
         if any(module.packed.codes.is_meta for _, module in modules):
-            raise ValueError("A model with offloaded layers cannot be dequantized in place. Load it without offloading.")
+            raise ValueError(
+                "A model with offloaded layers cannot be dequantized in place. Load it without offloading."
+            )
         own = model.dtype
         for name, module in modules:
             # `config.dtype`, which is the default, does not follow `model.to()`.
@@ -153,7 +155,9 @@ class ImportedQuantizer(ExtQuantizer):
     def __init__(self, quantization_config: ExtConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
         if not self.pre_quantized:
-            raise ValueError("This quantization_config describes another checkpoint. To quantize, pass an HqqExtConfig.")
+            raise ValueError(
+                "This quantization_config describes another checkpoint. To quantize, pass an HqqExtConfig."
+            )
         if (quantization_config.stored or {}).get("quant_method") == "awq":
             self.format = "awq"
 

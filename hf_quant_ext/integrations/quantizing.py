@@ -80,7 +80,9 @@ class QuantizeJob(ConversionOps):
         weight = placeholder(layer.shape, self.plan.schemes[layer.name], self.model.config.dtype)
         return sum(tensor.nbytes for tensor in weight.tensors().values()) / layer.numel
 
-    def convert(self, input_dict: dict[str, Any], missing_keys: set[str] | None = None, **kwargs: Any) -> dict[str, Any]:
+    def convert(
+        self, input_dict: dict[str, Any], missing_keys: set[str] | None = None, **kwargs: Any
+    ) -> dict[str, Any]:
         converted = {}
         for key, value in input_dict.items():
             tensor, layer = value[0] if isinstance(value, list) else value, self.pending.get(key)
@@ -125,7 +127,9 @@ class QuantizeJob(ConversionOps):
             if not space.owns(layer.name):
                 return empty
             with naming_errors(layer.name):
-                parts = [self._solve_matrix(matrix, scheme, peak) for matrix in (dense if layer.is_experts else [dense])]
+                parts = [
+                    self._solve_matrix(matrix, scheme, peak) for matrix in (dense if layer.is_experts else [dense])
+                ]
             found = space.spill(layer.name, (QuantizedWeight.stack(parts) if layer.is_experts else parts[0]).tensors())
         return empty.replace(found).to(dense.device)
 
@@ -190,4 +194,6 @@ class QuantizeJob(ConversionOps):
 
 
 def _offloaded(what: str) -> ValueError:
-    return ValueError(f"{what} cannot work on offloaded layers. Quantize and save first, then load with this device_map.")
+    return ValueError(
+        f"{what} cannot work on offloaded layers. Quantize and save first, then load with this device_map."
+    )

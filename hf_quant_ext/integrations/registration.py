@@ -68,7 +68,9 @@ def _register_configs(auto: Any) -> None:
             return _config_from(stock, config, *args, **kwargs)
 
         bases = () if stock is None else (stock,)
-        auto.AUTO_QUANTIZATION_CONFIG_MAPPING[method] = type("Dispatcher", bases, {"from_dict": staticmethod(from_dict)})
+        auto.AUTO_QUANTIZATION_CONFIG_MAPPING[method] = type(
+            "Dispatcher", bases, {"from_dict": staticmethod(from_dict)}
+        )
     auto.AUTO_QUANTIZER_MAPPING["hqq"] = lambda config, **kwargs: _module("stock_hqq").quantizer(config, **kwargs)
 
 

@@ -36,7 +36,9 @@ def _save(stock: Any, model: Any, folder: Any, *args: Any, **kwargs: Any) -> Any
     quantizer, packed = _quantizer(model), any(packed_modules(model))
     if quantizer is None:
         if packed and not getattr(model, "_hf_peft_config_loaded", False):
-            raise ValueError("This is part of a quantized model, or holds one. Save the model that from_pretrained returned.")
+            raise ValueError(
+                "This is part of a quantized model, or holds one. Save the model that from_pretrained returned."
+            )
         return stock(model, folder, *args, **kwargs)
     if Path(folder).is_file():
         raise NotADirectoryError(f"{folder} is a file; a model is saved into a folder")

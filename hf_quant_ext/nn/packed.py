@@ -9,7 +9,12 @@ from torch import Tensor, nn
 from hf_quant_kernels import QuantizedWeight, Scheme, dequantize
 
 # A weight's fields, and the parameters that hold them.
-PARAMETERS = {"codes": "weight_packed", "scales": "weight_scale", "zeros": "weight_zero_point", "input_scale": "input_scale"}
+PARAMETERS = {
+    "codes": "weight_packed",
+    "scales": "weight_scale",
+    "zeros": "weight_zero_point",
+    "input_scale": "input_scale",
+}
 
 
 class Packed(nn.Module):
@@ -23,7 +28,9 @@ class Packed(nn.Module):
     def packed(self) -> QuantizedWeight:
         held: Any = self._parameters
         zeros, input_scale = held.get("weight_zero_point"), held.get("input_scale")
-        return QuantizedWeight(held["weight_packed"], held["weight_scale"], zeros, self.scheme, self.packed_width, input_scale)
+        return QuantizedWeight(
+            held["weight_packed"], held["weight_scale"], zeros, self.scheme, self.packed_width, input_scale
+        )
 
     @property
     def float_shape(self) -> torch.Size:

@@ -1,8 +1,8 @@
 import pytest
-import tiny
 import torch
 from hqq.core.quantize import Quantizer
 
+import tiny
 from hf_quant_ext import HqqExtConfig
 from hf_quant_ext.algorithms import feedback, half_quadratic, scaling
 from hf_quant_ext.algorithms.allocation import allocate
@@ -13,7 +13,9 @@ WIDTHS = [1, 2, 3, 4, 8]
 
 
 def library(weight, bits, axis, round_zero=False):
-    codes, meta = Quantizer.quantize(weight, bits, group_size=32, axis=axis, round_zero=round_zero, bitpack=False, device="cpu")
+    codes, meta = Quantizer.quantize(
+        weight, bits, group_size=32, axis=axis, round_zero=round_zero, bitpack=False, device="cpu"
+    )
     return ((codes - meta["zero"]) * meta["scale"]).view_as(weight), meta
 
 
@@ -42,7 +44,10 @@ def test_float_zeros_beat_the_library_and_integer_zeros_come_close(bits, axis):
 
 @pytest.mark.parametrize("axis", [0, 1])
 def test_the_reference_solver_is_the_library(axis):
-    layers = [tiny.load(config).model.layers[0].mlp.up_proj for config in (None, HqqExtConfig(4, 32, axis, solver="reference"))]
+    layers = [
+        tiny.load(config).model.layers[0].mlp.up_proj
+        for config in (None, HqqExtConfig(4, 32, axis, solver="reference"))
+    ]
     assert torch.equal(layers[1].dense(), library(layers[0].weight.data, 4, axis, round_zero=True)[0])
 
 
@@ -60,7 +65,16 @@ def test_zero_tiny_and_constant_groups(scheme, dtype):
     assert found[[1, 4]].abs().max() < 1e-29
 
 
-@pytest.mark.parametrize("scheme", [*SCHEMES[6:], Scheme(8, None, 1, "none", "fp8"), Scheme(8, None, 1, "none", "fp8", None, None), Scheme(8, None, 1, "none", "int", None, None)], ids=str)
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        *SCHEMES[6:],
+        Scheme(8, None, 1, "none", "fp8"),
+        Scheme(8, None, 1, "none", "fp8", None, None),
+        Scheme(8, None, 1, "none", "int", None, None),
+    ],
+    ids=str,
+)
 def test_float16_weights_near_the_limit_stay_finite(scheme):
     weight = ((torch.rand(16, 64) * 2 - 1) * 65504).half()
     weight[:, 0], weight[:8, 1] = 65504, -65504
@@ -69,7 +83,11 @@ def test_float16_weights_near_the_limit_stay_finite(scheme):
     assert found.isfinite().all() and tiny.distance(found, weight) < 0.2
 
 
-@pytest.mark.parametrize("scheme", [Scheme(3, 32), Scheme(4, 32, 1, "float"), Scheme(4, None, 1, "none"), Scheme(8, None, 1, "none", "fp8")], ids=str)
+@pytest.mark.parametrize(
+    "scheme",
+    [Scheme(3, 32), Scheme(4, 32, 1, "float"), Scheme(4, None, 1, "none"), Scheme(8, None, 1, "none", "fp8")],
+    ids=str,
+)
 def test_error_feedback_cuts_the_output_error_on_new_inputs(scheme):
     weight, mixing = torch.randn(48, 160), torch.randn(160, 160) * torch.linspace(0, 1, 160)[:, None] ** 4
     seen, unseen = torch.randn(2, 2000, 160) @ mixing

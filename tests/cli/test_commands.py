@@ -5,12 +5,12 @@ import sys
 import warnings
 
 import pytest
-import tiny
 import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+import tiny
 from hf_quant_ext import AwqExtConfig, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig
 from hf_quant_ext.cli import main
 
@@ -52,8 +52,16 @@ def source(tmp_path):
     ("family", "flags", "config"),
     [
         ("llama", "", HqqExtConfig()),
-        ("gemma", "--nbits 3 --group-size 32 --zero-point Float --lm-head-bits 8", HqqExtConfig(3, 32, 1, "float", lm_head_bits=8)),
-        ("llava", '--skip o_proj,down_proj --overrides {"mlp":{"nbits":8}}', HqqExtConfig(modules_to_not_convert=["o_proj", "down_proj"], overrides={"mlp": {"nbits": 8}})),
+        (
+            "gemma",
+            "--nbits 3 --group-size 32 --zero-point Float --lm-head-bits 8",
+            HqqExtConfig(3, 32, 1, "float", lm_head_bits=8),
+        ),
+        (
+            "llava",
+            '--skip o_proj,down_proj --overrides {"mlp":{"nbits":8}}',
+            HqqExtConfig(modules_to_not_convert=["o_proj", "down_proj"], overrides={"mlp": {"nbits": 8}}),
+        ),
         ("llama", "--target-bits 3.5 --calib-size 2 --seed 3", HqqExtConfig(target_bits=3.5, calib_size=2, seed=3)),
         ("mixtral", "--method awq --zero-point false --calib-size 2", AwqExtConfig(zero_point=False, calib_size=2)),
         ("llama", "--method w8a8 --weight-granularity tensor", W8A8ExtConfig(weight_granularity="tensor")),
@@ -66,20 +74,29 @@ def source(tmp_path):
 )
 def test_quantize_writes_what_from_pretrained_does(run, family, flags, config, tmp_path):
     source = with_tokenizer(family, tmp_path / "source")
-    printed = run("quantize", source, tmp_path / "out", "--max-shard-size", "30KB", "--dtype", "bfloat16", *flags.split())
+    printed = run(
+        "quantize", source, tmp_path / "out", "--max-shard-size", "30KB", "--dtype", "bfloat16", *flags.split()
+    )
     tiny.load(config, family, source, dtype=torch.bfloat16).save_pretrained(tmp_path / "python")
     assert tiny.same_tensors(tiny.stored(tmp_path / "out"), tiny.stored(tmp_path / "python"))
     assert (tmp_path / "out/config.json").read_text() == (tmp_path / "python/config.json").read_text()
     names = {path.name for path in (tmp_path / "out").iterdir()}
     assert {"README.md", "LICENSE", "tokenizer.json", "chat_template.jinja", "generation_config.json"} <= names
-    assert "bits a quantized weight" in printed.out and sorted(path.name for path in tmp_path.iterdir()) == ["out", "python", "source"]
+    assert "bits a quantized weight" in printed.out and sorted(path.name for path in tmp_path.iterdir()) == [
+        "out",
+        "python",
+        "source",
+    ]
     assert "none in the headers" in run("inspect", tmp_path / "out").out
 
 
 def test_text_and_chats_calibrate_through_the_models_tokenizer(run, source, tmp_path):
     lines = [{"text": "w5 w6 w7"}, {"messages": [{"role": "user", "content": "w4 w4"}]}]
     (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    assert "Calibrated on 7 tokens." in run("quantize", source, tmp_path / "out", "--calibration-data", tmp_path / "data.jsonl").out
+    assert (
+        "Calibrated on 7 tokens."
+        in run("quantize", source, tmp_path / "out", "--calibration-data", tmp_path / "data.jsonl").out
+    )
     expected = tiny.load(HqqExtConfig(calibration_data=[[5, 6, 7], [9, 4, 4, 8]]))
     assert torch.equal(tiny.output(tiny.load(folder=tmp_path / "out")), tiny.output(expected))
 
@@ -130,11 +147,15 @@ def test_after_a_full_disk_it_resumes_unless_the_settings_changed(run, source, f
 
 
 def test_serving_options(run, source, tmp_path, monkeypatch):
-    (tmp_path / "serving.properties").write_text("engine=Python\noption.quantize=awq\noption.max_num_tokens=9\noption.fp8_ignore=lm_head, down_proj\n")
+    (tmp_path / "serving.properties").write_text(
+        "engine=Python\noption.quantize=awq\noption.max_num_tokens=9\noption.fp8_ignore=lm_head, down_proj\n"
+    )
     for name, value in {"QUANTIZE": "fp8", "CALIB_SIZE": "2", "HF_TOKEN": "abc"}.items():
         monkeypatch.setenv(f"OPTION_{name}", value)
     run("quantize", source, tmp_path / "out", "--options", tmp_path / "serving.properties")
-    assert (tmp_path / "out/serving.properties").read_text() == "engine=Python\noption.max_num_tokens=9\noption.quantize=compressed-tensors\n"
+    assert (
+        tmp_path / "out/serving.properties"
+    ).read_text() == "engine=Python\noption.max_num_tokens=9\noption.quantize=compressed-tensors\n"
     schemes = tiny.schemes(tiny.load(folder=tmp_path / "out"))
     assert len(schemes) == 12 and set(map(str, schemes.values())) == {"fp8, per tensor, static activations"}
 
@@ -169,15 +190,29 @@ def test_a_mistake_gives_one_line(run, source, arguments, said, status, tmp_path
 def test_eval_agrees_with_the_models_own_loss_and_torchs_kl(run, source, tmp_path):
     out, text = tmp_path / "out", tmp_path / "text.txt"
     text.write_text(TEXT)
-    run("quantize", source, out, "--overrides", '{"layers.1.self_attn.o_proj": {"nbits": 3}}', "--calibration-data", text)
+    run(
+        "quantize",
+        source,
+        out,
+        "--overrides",
+        '{"layers.1.self_attn.o_proj": {"nbits": 3}}',
+        "--calibration-data",
+        text,
+    )
     flags = ["--text", text, "--tokens", 256, "--json", "--card", "--plot", tmp_path / "errors.png"]
     figures = json.loads(run("eval", out, "--against", source, *flags).out)
     ids = torch.tensor([int(word[1:]) for word in TEXT.split()[:256]]).view(2, 128)
     ours, base = (tiny.load(folder=folder)(ids, labels=ids) for folder in (out, source))
-    divergence = torch.nn.functional.kl_div(*(x.logits.flatten(0, 1).log_softmax(-1) for x in (ours, base)), reduction="batchmean", log_target=True)
-    assert (figures["perplexity"], figures["base_perplexity"]) == pytest.approx((ours.loss.exp().item(), base.loss.exp().item()), rel=1e-4)
+    divergence = torch.nn.functional.kl_div(
+        *(x.logits.flatten(0, 1).log_softmax(-1) for x in (ours, base)), reduction="batchmean", log_target=True
+    )
+    assert (figures["perplexity"], figures["base_perplexity"]) == pytest.approx(
+        (ours.loss.exp().item(), base.loss.exp().item()), rel=1e-4
+    )
     assert figures["kl"] == pytest.approx(divergence.item(), rel=0.01)
-    assert figures["top_token_agreement"] == pytest.approx((ours.logits.argmax(-1) == base.logits.argmax(-1)).float().mean().item(), abs=0.01)
+    assert figures["top_token_agreement"] == pytest.approx(
+        (ours.logits.argmax(-1) == base.logits.argmax(-1)).float().mean().item(), abs=0.01
+    )
     errors = figures["layer_errors"]
     assert len(errors) == 14 and max(errors, key=errors.get) == "model.layers.1.self_attn.o_proj"
     assert figures["bytes"] < figures["base_bytes"] and (tmp_path / "errors.png").read_bytes().startswith(b"\x89PNG")
@@ -207,4 +242,6 @@ def test_inspect(run, tmp_path):
 def test_generate_streams_the_greedy_answer_to_the_chat(run, source, tmp_path):
     run("quantize", source, tmp_path / "out")
     expected = tiny.load(folder=tmp_path / "out").generate(torch.tensor([[9, 20, 21, 8]]), max_new_tokens=6)[0, 4:]
-    assert run("generate", tmp_path / "out", "w20 w21", "--max-new-tokens", 6).out.split() == [f"w{n}" for n in expected.tolist()]
+    assert run("generate", tmp_path / "out", "w20 w21", "--max-new-tokens", 6).out.split() == [
+        f"w{n}" for n in expected.tolist()
+    ]

@@ -5,10 +5,10 @@ import subprocess
 import sys
 
 import pytest
-import tiny
 import torch
 from safetensors.torch import load_file
 
+import tiny
 from hf_quant_ext import HqqExtConfig
 
 # Forks once for each moment, and each child dies just before that many file operations have been made.
@@ -72,7 +72,14 @@ torch.distributed.destroy_process_group()
 def two_ranks(*arguments):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
     result = subprocess.run([*launcher, *map(str, arguments)], capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr[-4000:]
 
@@ -84,7 +91,9 @@ def _cpu_on_loopback(monkeypatch):
 
 
 def test_help_imports_no_torch():
-    result = subprocess.run([sys.executable, "-X", "importtime", "-m", "hf_quant_ext", "quantize", "--help"], capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "hf_quant_ext", "quantize", "--help"], capture_output=True, text=True
+    )
     assert "--group-size" in result.stdout and "torch" not in result.stderr and "transformers" not in result.stderr
 
 
@@ -100,7 +109,12 @@ def test_two_ranks_write_the_same_tensors(tmp_path):
 
 
 def test_tensor_parallel_ranks_hold_half_each_and_give_the_same_logits(tmp_path):
-    cases = {"llama": HqqExtConfig(3, 32), "gemma": HqqExtConfig(4, 32, 1, "float"), "mixtral": HqqExtConfig(4, 32), "qwen3": HqqExtConfig(8, 32, lm_head_bits=8)}
+    cases = {
+        "llama": HqqExtConfig(3, 32),
+        "gemma": HqqExtConfig(4, 32, 1, "float"),
+        "mixtral": HqqExtConfig(4, 32),
+        "qwen3": HqqExtConfig(8, 32, lm_head_bits=8),
+    }
     for family, config in cases.items():
         tiny.load(config, family).save_pretrained(tmp_path / family)
     (tmp_path / "script.py").write_text(TENSOR_PARALLEL)

@@ -2,9 +2,9 @@ import re
 from types import SimpleNamespace
 
 import pytest
-import tiny
 from huggingface_hub import ModelCard
 
+import tiny
 from hf_quant_ext import HqqExtConfig
 from hf_quant_ext.checkpoints.origin import Origin
 
@@ -19,7 +19,9 @@ def from_the_hub(tmp_path):
     """A model as the Hub's cache holds it."""
     folder = tiny.edited(tiny.source(), tmp_path / "models--some-org--tiny_model/snapshots/abc")
     (folder / "README.md").write_text("---\nlicense: other\nlicense_name: 'no: really'\n---\nThe base model's card.")
-    return tiny.load(HqqExtConfig(modules_to_not_convert=["down_proj"], calibration_data=tiny.token_ids()), folder=folder)
+    return tiny.load(
+        HqqExtConfig(modules_to_not_convert=["down_proj"], calibration_data=tiny.token_ids()), folder=folder
+    )
 
 
 def test_what_a_card_says(from_the_hub, tmp_path):
@@ -47,14 +49,22 @@ def test_the_snippet_runs_and_a_local_source_stays_private(family, tmp_path, mon
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_an_existing_card_is_kept_and_our_part_is_replaced(encoding, tmp_path):
-    (tmp_path / "README.md").write_bytes("---\r\nlanguage: [fr]\r\ntags: [mine]\r\n---\r\n# Mon modèle {{ x }}\r\n".encode(encoding))
+    (tmp_path / "README.md").write_bytes(
+        "---\r\nlanguage: [fr]\r\ntags: [mine]\r\n---\r\n# Mon modèle {{ x }}\r\n".encode(encoding)
+    )
     card(tiny.load(HqqExtConfig()), tmp_path)
     with (tmp_path / "README.md").open("a") as file:
         file.write("\nA closing word.\n")
     written = card(tiny.load(HqqExtConfig(nbits=8, zero_point="float")), tmp_path)
     assert written.text.strip().startswith("# Mon modèle {{ x }}") and written.text.strip().endswith("A closing word.")
     assert written.text.count("## Quantization") == 1 and "| 4-bit" not in written.text
-    assert written.data.language == ["fr"] and written.data.tags == ["mine", "hf-quant-ext", "quantized", "hqq", "hqq_ext"]
+    assert written.data.language == ["fr"] and written.data.tags == [
+        "mine",
+        "hf-quant-ext",
+        "quantized",
+        "hqq",
+        "hqq_ext",
+    ]
 
 
 def test_a_card_that_cannot_be_read_is_left_alone(tmp_path):
@@ -85,7 +95,13 @@ def test_a_push_carries_the_card_and_keeps_the_repositorys_text(from_the_hub, th
     monkeypatch.setattr(HfApi, "create_repo", lambda *_, **__: SimpleNamespace(repo_id="me/small"))
     monkeypatch.setattr(HfApi, "create_commit", commit)
     monkeypatch.setattr(ModelCard, "load", lambda *_, **__: ModelCard("---\nlicense: mit\n---\nWritten on the Hub."))
-    from_the_hub.save_pretrained(tmp_path / "small", push_to_hub=True) if through_save else from_the_hub.push_to_hub("me/small")
+    from_the_hub.save_pretrained(tmp_path / "small", push_to_hub=True) if through_save else from_the_hub.push_to_hub(
+        "me/small"
+    )
     written = ModelCard(pushed["README.md"].decode())
-    assert "model.safetensors" in pushed and written.data.license == "mit" and written.data.base_model == "some-org/tiny_model"
+    assert (
+        "model.safetensors" in pushed
+        and written.data.license == "mit"
+        and written.data.base_model == "some-org/tiny_model"
+    )
     assert "Written on the Hub." in written.text and 'checkpoint = "me/small"' in written.text

@@ -4,9 +4,9 @@ import json
 import random
 
 import pytest
-import tiny
 import torch
 
+import tiny
 from hf_quant_ext.formats import WRITERS, Contents, reader_for
 from hf_quant_ext.formats.base import Matrix, check_layout
 from hf_quant_kernels import Scheme, dequantize
@@ -20,7 +20,9 @@ def test_packing_is_a_little_endian_bit_stream(bits):
         codes = torch.randint(1 << bits, (3, count), dtype=torch.uint8)
         words = pack(codes, bits)
         for row, packed in zip(codes.tolist(), words, strict=True):
-            assert int.from_bytes(packed.numpy().tobytes(), "little") == sum(code << bits * at for at, code in enumerate(row))
+            assert int.from_bytes(packed.numpy().tobytes(), "little") == sum(
+                code << bits * at for at, code in enumerate(row)
+            )
         assert torch.equal(unpack(words, bits, count), codes)
 
 
@@ -46,7 +48,10 @@ def test_round_trip(name, bits):
         weight = random_weight(shape, scheme, draw.choice([torch.float16, torch.bfloat16, torch.float32]), seed)
         span = scheme.shared_rows or shape[0]
         weight = weight._replace(scales=weight.scales[torch.arange(len(weight.scales)) // span * span])
-        tensors, reader = writer.encode("layer.weight", weight), reader_for(json.loads(json.dumps(writer.describe(contents))))
+        tensors, reader = (
+            writer.encode("layer.weight", weight),
+            reader_for(json.loads(json.dumps(writer.describe(contents)))),
+        )
         found = reader.scheme("layer.weight", ["layer"], ["Linear"], shape, tensors.get)
         check_layout(reader.layout("layer.weight", found, shape, tensors.get), tensors, found)
         decoded = reader.decode("layer.weight", tensors, found, shape)

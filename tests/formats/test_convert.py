@@ -2,9 +2,9 @@ import json
 import os
 
 import pytest
-import tiny
 import torch
 
+import tiny
 from hf_quant_ext import HqqExtConfig, convert, set_backend
 from hf_quant_ext.formats import CheckpointError
 from hf_quant_ext.integrations.registration import enabled
@@ -24,7 +24,14 @@ def method(folder):
 
 @pytest.mark.parametrize(
     ("name", "to"),
-    [("autoawq", "compressed-tensors"), ("ct-w4a16", "awq"), ("ct-w4a16-asym", "awq"), ("hqq-v4-axis0", "hqq_ext"), ("ct-fp8", "hqq_ext"), ("ct-w8a8-static", "compressed-tensors")],
+    [
+        ("autoawq", "compressed-tensors"),
+        ("ct-w4a16", "awq"),
+        ("ct-w4a16-asym", "awq"),
+        ("hqq-v4-axis0", "hqq_ext"),
+        ("ct-fp8", "hqq_ext"),
+        ("ct-w8a8-static", "compressed-tensors"),
+    ],
 )
 def test_exact_where_the_target_holds_the_values(name, to, tmp_path):
     result = convert(OTHERS / name, tmp_path / "out", to)
@@ -34,7 +41,9 @@ def test_exact_where_the_target_holds_the_values(name, to, tmp_path):
 
 @pytest.mark.parametrize("family", ["gemma", "mixtral"])
 def test_narrower_codes_and_mixed_groups_fit_awq_exactly(family, tmp_path):
-    config = HqqExtConfig(nbits=3, overrides={"o_proj": {"group_size": 32}, "layers.0": {"group_size": None}}, lm_head_bits=4)
+    config = HqqExtConfig(
+        nbits=3, overrides={"o_proj": {"group_size": 32}, "layers.0": {"group_size": None}}, lm_head_bits=4
+    )
     tiny.load(config, family).save_pretrained(tmp_path / "in")
     assert convert(tmp_path / "in", tmp_path / "out", "awq").added_error == 0
     assert tiny.same_tensors(values(tmp_path / "out", family), values(tmp_path / "in", family))
@@ -46,7 +55,9 @@ def test_otherwise_it_refuses_or_reports_the_error_that_it_added(name, to, tmp_p
         convert(OTHERS / name, tmp_path / "out", to)
     assert not list(tmp_path.iterdir())
     result = convert(OTHERS / name, tmp_path / "out", to, requantize=True)
-    after, before = (torch.cat([t.flatten() for k, t in values(f).items() if "proj" in k]) for f in (tmp_path / "out", OTHERS / name))
+    after, before = (
+        torch.cat([t.flatten() for k, t in values(f).items() if "proj" in k]) for f in (tmp_path / "out", OTHERS / name)
+    )
     assert result.added_error == pytest.approx(tiny.distance(after, before), rel=1e-3)
     assert 0 < result.added_error < 0.12 and len(result.changed_layers) == 14 and method(tmp_path / "out") == to
 
@@ -54,7 +65,9 @@ def test_otherwise_it_refuses_or_reports_the_error_that_it_added(name, to, tmp_p
 def test_to_plain_bf16(tmp_path):
     result = convert(OTHERS / "hqq-v4", tmp_path / "out", "bf16")
     assert method(tmp_path / "out") is None and 0 < result.added_error < 0.003
-    assert tiny.same_tensors(tiny.stored(tmp_path / "out"), {key: t.bfloat16() for key, t in values(OTHERS / "hqq-v4").items()})
+    assert tiny.same_tensors(
+        tiny.stored(tmp_path / "out"), {key: t.bfloat16() for key, t in values(OTHERS / "hqq-v4").items()}
+    )
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma"])

@@ -3,13 +3,13 @@
 import re
 
 import pytest
-import tiny
 import torch
-from tiny import edited
 
+import tiny
 from hf_quant_ext import Fp8ExtConfig, HqqExtConfig
 from hf_quant_ext.formats import CheckpointError
 from hf_quant_ext.integrations.registration import enabled
+from tiny import edited
 
 OTHERS = tiny.DATA / "other_tools"
 LAYER = "model.layers.1.mlp.up_proj"
@@ -33,7 +33,9 @@ def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("sound")
     tiny.load(HqqExtConfig(zero_point="float")).save_pretrained(root / "hqq_ext")
     tiny.load(HqqExtConfig(), "mixtral").save_pretrained(root / "experts")
-    tiny.load(Fp8ExtConfig(kv_cache_quant_targets=["k_proj", "v_proj"], calibration_data=tiny.token_ids())).save_pretrained(root / "cache")
+    tiny.load(
+        Fp8ExtConfig(kv_cache_quant_targets=["k_proj", "v_proj"], calibration_data=tiny.token_ids())
+    ).save_pretrained(root / "cache")
     return {path.name: path for path in (*OTHERS.iterdir(), *root.iterdir())}
 
 
@@ -43,15 +45,29 @@ def refused(folder, named):
 
 
 @pytest.mark.parametrize("kind", DAMAGE)
-@pytest.mark.parametrize(("name", "tensor"), [(name, tensor) for name, tensors in TENSORS.items() for tensor in tensors])
+@pytest.mark.parametrize(
+    ("name", "tensor"), [(name, tensor) for name, tensors in TENSORS.items() for tensor in tensors]
+)
 def test_one_tensor(folders, name, tensor, kind, tmp_path):
     key = f"{LAYER}.{tensor}"
     refused(edited(folders[name], tmp_path, tensors=lambda found: DAMAGE[kind](found, key)), key)
 
 
-@pytest.mark.parametrize(("name", "part", "named"), [*((name, LAYER, LAYER) for name in TENSORS), ("experts", "experts.2.", "expert 2"), ("experts", "1.block_sparse_moe.experts", "layers.1.mlp.experts"), ("autoawq", "lm_head", "lm_head"), ("cache", "1.self_attn.v_scale", "v_scale")])
+@pytest.mark.parametrize(
+    ("name", "part", "named"),
+    [
+        *((name, LAYER, LAYER) for name in TENSORS),
+        ("experts", "experts.2.", "expert 2"),
+        ("experts", "1.block_sparse_moe.experts", "layers.1.mlp.experts"),
+        ("autoawq", "lm_head", "lm_head"),
+        ("cache", "1.self_attn.v_scale", "v_scale"),
+    ],
+)
 def test_all_of_a_layers_tensors_missing(folders, name, part, named, tmp_path):
-    refused(edited(folders[name], tmp_path, tensors=lambda found: [found.pop(key) for key in list(found) if part in key]), named)
+    refused(
+        edited(folders[name], tmp_path, tensors=lambda found: [found.pop(key) for key in list(found) if part in key]),
+        named,
+    )
 
 
 def test_eight_bit_codes_without_any_scale_are_not_read_as_numbers(folders, tmp_path):
@@ -62,12 +78,16 @@ def test_eight_bit_codes_without_any_scale_are_not_read_as_numbers(folders, tmp_
 
 
 def test_scales_that_are_not_finite(folders, tmp_path):
-    refused(edited(folders["autoawq"], tmp_path, tensors=lambda found: found[f"{LAYER}.scales"].fill_(torch.nan)), LAYER)
+    refused(
+        edited(folders["autoawq"], tmp_path, tensors=lambda found: found[f"{LAYER}.scales"].fill_(torch.nan)), LAYER
+    )
 
 
 @pytest.mark.parametrize("change", [{"num_bits": 8}, {"group_size": 32}, {"group_size": 48}, {"symmetric": True}])
 def test_a_config_that_disagrees_with_the_tensors(folders, change, tmp_path):
-    folder = edited(folders["ct-w4a16-asym"], tmp_path, lambda config: config["config_groups"]["group_0"]["weights"].update(change))
+    folder = edited(
+        folders["ct-w4a16-asym"], tmp_path, lambda config: config["config_groups"]["group_0"]["weights"].update(change)
+    )
     refused(folder, "model.layers.0.")
 
 
@@ -80,4 +100,7 @@ def test_a_truncated_file(folders, kept, tmp_path):
 
 @pytest.mark.parametrize("name", ["hqq_ext", "experts"])
 def test_a_newer_format_version(folders, name, tmp_path):
-    refused(edited(folders[name], tmp_path, lambda config: config["hf_quant_ext"].update(format_version=2)), "format_version 2")
+    refused(
+        edited(folders[name], tmp_path, lambda config: config["hf_quant_ext"].update(format_version=2)),
+        "format_version 2",
+    )

@@ -1,23 +1,30 @@
 """Checkpoints that other tools wrote, against the logits that those tools computed."""
 
 import json
-import shutil
 
 import pytest
-import tiny
 import torch
-from tiny import edited
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from transformers import HqqConfig
 
 import hf_quant_ext
+import tiny
 from hf_quant_ext import HqqExtConfig, set_backend, summary
 from hf_quant_ext.formats import CheckpointError
 from hf_quant_ext.integrations.registration import enabled
+from tiny import edited
 
 OTHERS = tiny.DATA / "other_tools"
 # With activations, a last-bit difference in one layer can round a value the other way in the next.
-TOLERANCES = {"autoawq": 2e-3, "ct-w4a16": 2e-3, "ct-w4a16-asym": 2e-3, "hqq-v4": 2e-3, "hqq-v4-axis0": 2e-3, "ct-fp8": 0.02, "ct-w8a8-static": 0.02}
+TOLERANCES = {
+    "autoawq": 2e-3,
+    "ct-w4a16": 2e-3,
+    "ct-w4a16-asym": 2e-3,
+    "hqq-v4": 2e-3,
+    "hqq-v4-axis0": 2e-3,
+    "ct-fp8": 0.02,
+    "ct-w8a8-static": 0.02,
+}
 
 
 def ours(folder, family="llama", **options):
@@ -46,7 +53,9 @@ def test_it_gives_its_writers_logits_before_and_after_saving_again(name, tmp_pat
         assert error(again, OTHERS / name) < 0.05
 
 
-@pytest.mark.parametrize("folder", sorted((tiny.DATA / "released").glob("*/*")), ids=lambda path: "/".join(path.parts[-2:]))
+@pytest.mark.parametrize(
+    "folder", sorted((tiny.DATA / "released").glob("*/*")), ids=lambda path: "/".join(path.parts[-2:])
+)
 def test_what_a_release_wrote_still_opens(folder):
     family = json.loads((folder / "config.json").read_text())["model_type"]
     model = ours(folder, family)
@@ -57,7 +66,11 @@ def test_the_import_takes_only_what_stock_transformers_cannot_open(monkeypatch):
     def opener(name):
         return type(tiny.load(folder=OTHERS / name).hf_quantizer).__module__.split(".")[0]
 
-    assert [opener(name) for name in ("ct-w4a16", "autoawq", "hqq-v4")] == ["transformers", "hf_quant_ext", "hf_quant_ext"]
+    assert [opener(name) for name in ("ct-w4a16", "autoawq", "hqq-v4")] == [
+        "transformers",
+        "hf_quant_ext",
+        "hf_quant_ext",
+    ]
     hf_quant_ext.enable()
     try:
         assert opener("ct-w4a16") == "hf_quant_ext"
@@ -84,7 +97,10 @@ def test_several_groups_with_patterns_and_class_names(tmp_path):
 
     folder = edited(OTHERS / "ct-w4a16", tmp_path, config, tensors)
     model = ours(folder)
-    assert {(name.split(".")[3], s.zero_point) for name, s in tiny.schemes(model).items()} == {("mlp", "int"), ("self_attn", "none")}
+    assert {(name.split(".")[3], s.zero_point) for name, s in tiny.schemes(model).items()} == {
+        ("mlp", "int"),
+        ("self_attn", "none"),
+    }
     assert tiny.distance(tiny.output(model), tiny.output(tiny.load(folder=folder, dtype=torch.float32))) < 2e-3
 
 
@@ -98,7 +114,9 @@ def test_several_groups_with_patterns_and_class_names(tmp_path):
     ],
 )
 def test_what_we_do_not_run_is_refused_by_name_where_stock_transformers_cannot_try(change, named, tmp_path):
-    folder = edited(OTHERS / "ct-w4a16", tmp_path, lambda config: (change(config), config.update(quant_method="sparseml")))
+    folder = edited(
+        OTHERS / "ct-w4a16", tmp_path, lambda config: (change(config), config.update(quant_method="sparseml"))
+    )
     with pytest.raises(CheckpointError, match=named):
         ours(folder)
 
@@ -123,12 +141,15 @@ def rewritten(family, folder, config, encode, skip=("lm_head",), **changes):
             found.update({key.removesuffix("weight") + name: part for name, part in parts.items()})
 
     edited(source, folder / "quantized", lambda settings: settings.update(config), tensors)
-    return folder / "quantized", tiny.load(None, family, edited(source, folder / "float", tensors=lambda found: found.update(values)))
+    return folder / "quantized", tiny.load(
+        None, family, edited(source, folder / "float", tensors=lambda found: found.update(values))
+    )
 
 
 @pytest.mark.parametrize(
     ("nbits", "axis", "group_size", "as_float"),
-    [(bits, axis, 32, False) for bits in (1, 1.58, 2, 3, 4, 5, 6, 8) for axis in (0, 1)] + [(4, 1, 128, False), (4, 1, 64, True), (3, 1, 64, True), (8, 1, None, False)],
+    [(bits, axis, 32, False) for bits in (1, 1.58, 2, 3, 4, 5, 6, 8) for axis in (0, 1)]
+    + [(4, 1, 128, False), (4, 1, 64, True), (3, 1, 64, True), (8, 1, None, False)],
 )
 def test_hqq_layers_from_the_library_itself(nbits, axis, group_size, as_float, tmp_path):
     from hqq.core.quantize import BaseQuantizeConfig, HQQLinear
@@ -160,7 +181,9 @@ def test_awq_layers_packed_by_autoawq_itself(family, version, skip, tmp_path):
         linear = torch.nn.Linear(*weight.shape[::-1], bias=False)
         scales = (torch.rand(len(weight), weight.shape[1] // 32) * 0.004 + 0.002).half().float()
         zeros = torch.randint(16, scales.shape).float()
-        linear.weight.data = (torch.randint(16, weight.shape) - zeros.repeat_interleave(32, 1)) * scales.repeat_interleave(32, 1)
+        linear.weight.data = (
+            torch.randint(16, weight.shape) - zeros.repeat_interleave(32, 1)
+        ) * scales.repeat_interleave(32, 1)
         grids = (scales.T.contiguous(), zeros.T.contiguous()) if version == "gemm" else (scales, zeros)
         return linear.weight.data, tiny.autoawq_layer(version).from_linear(linear, 4, 32, False, *grids).state_dict()
 
@@ -185,7 +208,9 @@ def test_the_fp8_method(kind, family, tmp_path):
 
     config = {"quant_method": "fp8", "activation_scheme": "static" if kind == "static" else "dynamic"}
     config |= {"weight_block_size": [128, 128]} if kind == "blocks" else {}
-    folder, expected = rewritten(family, tmp_path, config, encode, ["lm_head", "gate."], hidden_size=256, intermediate_size=192)
+    folder, expected = rewritten(
+        family, tmp_path, config, encode, ["lm_head", "gate."], hidden_size=256, intermediate_size=192
+    )
     model = ours(folder, family)
     assert tiny.distance(tiny.output(model), tiny.output(expected)) < 0.1
     model.save_pretrained(tmp_path / "again")
@@ -203,7 +228,9 @@ def test_asymmetric_zero_points_mean_the_same_to_compressed_tensors(family, tmp_
     again = tiny.reload(model, tmp_path / "packed", family)
     again.dequantize().save_pretrained(tmp_path / "float")
     tensors, floats = tiny.stored(tmp_path / "packed"), tiny.stored(tmp_path / "float")
-    (group,) = json.loads((tmp_path / "packed/config.json").read_text())["quantization_config"]["config_groups"].values()
+    (group,) = json.loads((tmp_path / "packed/config.json").read_text())["quantization_config"][
+        "config_groups"
+    ].values()
     stems = [key.removesuffix("_packed") for key in tensors if key.endswith("_packed")]
     assert len(stems) == {"llama": 14, "qwen3_moe": 32}[family]
     for stem in stems:

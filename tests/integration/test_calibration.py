@@ -2,9 +2,9 @@ import json
 import threading
 
 import pytest
-import tiny
 import torch
 
+import tiny
 from hf_quant_ext import AwqExtConfig, HqqExtConfig, summary
 from hf_quant_ext.calibration import blocks, folding
 from hf_quant_ext.calibration.bench import Bench
@@ -32,12 +32,34 @@ def batches(family):
     return [{k: v for k, v in tiny.inputs(plain, seed).items() if k != "decoder_input_ids"} for seed in range(1, 17)]
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3", "phi3", "gpt2", "opt", "falcon", "qwen2_moe", "gpt_oss", "t5", "bert", "vit", "llava", "whisper"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "llama",
+        "gemma3_text",
+        "qwen3",
+        "phi3",
+        "gpt2",
+        "opt",
+        "falcon",
+        "qwen2_moe",
+        "gpt_oss",
+        "t5",
+        "bert",
+        "vit",
+        "llava",
+        "whisper",
+    ],
+)
 def test_calibration_beats_no_calibration_on_new_inputs(family, tmp_path):
     folder = with_outliers(family, tmp_path / "float")
     data = batches(family) if family in ("vit", "llava", "whisper") else DATA
-    plain, *models = (tiny.load(c, family, folder) for c in (None, HqqExtConfig(3, 32), HqqExtConfig(3, 32, calibration_data=data)))
-    errors = [sum(tiny.distance(tiny.output(m, seed), tiny.output(plain, seed)) for seed in range(20, 26)) for m in models]
+    plain, *models = (
+        tiny.load(c, family, folder) for c in (None, HqqExtConfig(3, 32), HqqExtConfig(3, 32, calibration_data=data))
+    )
+    errors = [
+        sum(tiny.distance(tiny.output(m, seed), tiny.output(plain, seed)) for seed in range(20, 26)) for m in models
+    ]
     assert errors[1] < 0.9 * errors[0]
     assert tiny.schemes(models[1]) == tiny.schemes(models[0])
     assert torch.equal(tiny.output(tiny.reload(models[1], tmp_path / "out", family)), tiny.output(models[1]))
@@ -47,14 +69,48 @@ def test_calibration_beats_no_calibration_on_new_inputs(family, tmp_path):
 @pytest.mark.parametrize(
     ("family", "expected"),
     [
-        ("llama", {"q_proj": "input_layernorm", "o_proj": "v_proj", "gate_proj": "post_attention_layernorm", "down_proj": "up_proj"}),
-        ("gemma", {"q_proj": "input_layernorm", "o_proj": "v_proj", "gate_proj": "post_attention_layernorm", "down_proj": "up_proj"}),
-        ("phi3", {"qkv_proj": "input_layernorm", "o_proj": "qkv_proj", "gate_up_proj": "post_attention_layernorm", "down_proj": "gate_up_proj"}),
-        ("gpt_neox", {"query_key_value": "input_layernorm", "dense": "query_key_value", "dense_h_to_4h": "post_attention_layernorm"}),
+        (
+            "llama",
+            {
+                "q_proj": "input_layernorm",
+                "o_proj": "v_proj",
+                "gate_proj": "post_attention_layernorm",
+                "down_proj": "up_proj",
+            },
+        ),
+        (
+            "gemma",
+            {
+                "q_proj": "input_layernorm",
+                "o_proj": "v_proj",
+                "gate_proj": "post_attention_layernorm",
+                "down_proj": "up_proj",
+            },
+        ),
+        (
+            "phi3",
+            {
+                "qkv_proj": "input_layernorm",
+                "o_proj": "qkv_proj",
+                "gate_up_proj": "post_attention_layernorm",
+                "down_proj": "gate_up_proj",
+            },
+        ),
+        (
+            "gpt_neox",
+            {
+                "query_key_value": "input_layernorm",
+                "dense": "query_key_value",
+                "dense_h_to_4h": "post_attention_layernorm",
+            },
+        ),
         ("opt", {"q_proj": "self_attn_layer_norm", "out_proj": "v_proj", "fc1": "final_layer_norm", "fc2": "fc1"}),
         ("olmo2", {"o_proj": "v_proj", "down_proj": "up_proj"}),  # its norms come after
         ("bert", {"dense": "value"}),  # its norms also feed the residual
-        ("qwen2_moe", {"q_proj": "input_layernorm", "o_proj": "v_proj", "down_proj": "up_proj"}),  # the router reads the norm
+        (
+            "qwen2_moe",
+            {"q_proj": "input_layernorm", "o_proj": "v_proj", "down_proj": "up_proj"},
+        ),  # the router reads the norm
     ],
 )
 @torch.no_grad()
@@ -79,26 +135,41 @@ def test_folds_are_found_and_leave_the_logits_unchanged(family, expected):
 def test_a_fold_that_fails_its_proof_is_dropped(monkeypatch, tmp_path):
     real, folder = folding.discover, with_outliers("gemma", tmp_path)
     monkeypatch.setattr(folding, "discover", lambda *given: real(*given)._replace(offset=0.0))
-    plain, model = (tiny.load(c, "gemma", folder) for c in (None, HqqExtConfig(8, calibration_data=DATA, backend="reference")))
+    plain, model = (
+        tiny.load(c, "gemma", folder) for c in (None, HqqExtConfig(8, calibration_data=DATA, backend="reference"))
+    )
     assert torch.equal(model.model.layers[0].input_layernorm.weight, plain.model.layers[0].input_layernorm.weight)
     assert tiny.distance(tiny.output(model), tiny.output(plain)) < 0.01
 
 
 def test_scales_that_lose_to_plain_rounding_on_the_block_give_way_to_none(monkeypatch):
-    monkeypatch.setattr(blocks.scaling, "for_weights", lambda weights, cost, group, source: 1 + 31.0 * (source % 9 == 0))
+    monkeypatch.setattr(
+        blocks.scaling, "for_weights", lambda weights, cost, group, source: 1 + 31.0 * (source % 9 == 0)
+    )
     plain, model = (tiny.load(config, "qwen3") for config in (None, AwqExtConfig(calibration_data=DATA)))
     assert torch.equal(model.model.layers[0].input_layernorm.weight, plain.model.layers[0].input_layernorm.weight)
-    assert tiny.distance(tiny.output(model), tiny.output(plain)) < tiny.distance(tiny.output(tiny.load(HqqExtConfig(), "qwen3")), tiny.output(plain))
+    assert tiny.distance(tiny.output(model), tiny.output(plain)) < tiny.distance(
+        tiny.output(tiny.load(HqqExtConfig(), "qwen3")), tiny.output(plain)
+    )
 
 
 @pytest.mark.parametrize("zero_point", [True, False])
 def test_autoawqs_own_layer_computes_what_we_do_from_our_files(zero_point, tmp_path):
     with pytest.warns(UserWarning) as caught:
-        model = tiny.load(AwqExtConfig(zero_point=zero_point, version="marlin", calib_size=4, backend="reference"), dtype=torch.float16)
+        model = tiny.load(
+            AwqExtConfig(zero_point=zero_point, version="marlin", calib_size=4, backend="reference"),
+            dtype=torch.float16,
+        )
     assert ["GEMM layout" in str(caught[0].message), "steps down to 64" in str(caught[1].message)] == [True, True]
     model.save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
-    assert [config[key] for key in ("quant_method", "bits", "group_size", "zero_point", "version")] == ["awq", 4, 64, True, "gemm"]
+    assert [config[key] for key in ("quant_method", "bits", "group_size", "zero_point", "version")] == [
+        "awq",
+        4,
+        64,
+        True,
+        "gemm",
+    ]
     tensors = tiny.stored(tmp_path)
     for name in tiny.schemes(model):
         ours = model.get_submodule(name)
@@ -109,11 +180,17 @@ def test_autoawqs_own_layer_computes_what_we_do_from_our_files(zero_point, tmp_p
         assert zero_point or (tensors[f"{name}.qzeros"] == 0x88888888 - (1 << 32)).all()
 
 
-@pytest.mark.parametrize(("family", "kept"), [("llava", ("vision_tower", "projector")), ("mixtral", (".gate.",)), ("whisper", ("model.encoder",))])
+@pytest.mark.parametrize(
+    ("family", "kept"),
+    [("llava", ("vision_tower", "projector")), ("mixtral", (".gate.",)), ("whisper", ("model.encoder",))],
+)
 def test_awq_leaves_towers_gates_and_encoders_alone(family, kept, tmp_path):
     model = tiny.load(AwqExtConfig(calibration_data=DATA if family == "mixtral" else batches(family)), family)
     again = tiny.reload(model, tmp_path, family)
-    before, after = ({k: t for k, t in tiny.stored(f).items() if any(part in k for part in kept)} for f in (tiny.source(family), tmp_path))
+    before, after = (
+        {k: t for k, t in tiny.stored(f).items() if any(part in k for part in kept)}
+        for f in (tiny.source(family), tmp_path)
+    )
     assert before and tiny.same_tensors(before, after)
     assert any(key.endswith("qweight") for key in tiny.stored(tmp_path))
     assert torch.equal(tiny.output(again), tiny.output(model))
@@ -134,7 +211,10 @@ def test_long_samples_are_cut_up_and_short_ones_are_kept():
 def test_ragged_samples_count_in_full_in_any_order_and_padding_does_not():
     long, short = DATA[0, :40], DATA[1, :7]
     padded = {"input_ids": DATA[:2, :40], "attention_mask": torch.arange(40) < torch.tensor([[40], [7]])}
-    models = [tiny.load(HqqExtConfig(calibration_data=data)) for data in ([long, short], [short.tolist(), long.numpy()], padded)]
+    models = [
+        tiny.load(HqqExtConfig(calibration_data=data))
+        for data in ([long, short], [short.tolist(), long.numpy()], padded)
+    ]
     assert [tokens_used(model) for model in models] == [47] * 3
     assert all(tiny.same_tensors(model.state_dict(), models[0].state_dict()) for model in models)
     assert not tiny.same_tensors(tiny.load(HqqExtConfig(calibration_data=[long])).state_dict(), models[0].state_dict())
@@ -194,10 +274,14 @@ def test_target_bits_favours_the_sensitive_block_and_keeps_fused_layers_alike(fa
     rows = [(row.name, row.scheme.bits, torch.Size(row.shape).numel()) for row in summary(model).layers if row.scheme]
 
     def average(part):
-        return sum(bits * size for name, bits, size in rows if part in name) / sum(size for name, _, size in rows if part in name)
+        return sum(bits * size for name, bits, size in rows if part in name) / sum(
+            size for name, _, size in rows if part in name
+        )
 
     assert 3.0 < average("layers") <= 3.5 and average("layers.0") > average("layers.1") + 1
     widths = {name: bits for name, bits, _ in rows}
     for first, second in (("q_proj", "v_proj"), ("gate_proj", "up_proj"), ("gate_up_proj", "down_proj")):
-        assert all(widths[name.replace(first, second)] == bits for name, bits in widths.items() if name.endswith(f".{first}"))
+        assert all(
+            widths[name.replace(first, second)] == bits for name, bits in widths.items() if name.endswith(f".{first}")
+        )
     assert torch.equal(tiny.output(tiny.reload(model, tmp_path / "out", family)), tiny.output(model))

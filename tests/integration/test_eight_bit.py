@@ -1,10 +1,10 @@
 import json
 
 import pytest
-import tiny
 import torch
 from transformers import DynamicCache
 
+import tiny
 from hf_quant_ext import Fp8Cache, Fp8ExtConfig, W8A8ExtConfig, summary
 
 DATA = tiny.token_ids(16, 64, seed=1)
@@ -16,7 +16,9 @@ def error(model, folder=None, family="llama"):
 
 @pytest.mark.parametrize("activations", ["dynamic", "static"])
 @pytest.mark.parametrize("granularity", ["channel", "tensor"])
-@pytest.mark.parametrize(("kind", "dtype", "limit"), [(W8A8ExtConfig, torch.int8, 0.02), (Fp8ExtConfig, torch.float8_e4m3fn, 0.06)])
+@pytest.mark.parametrize(
+    ("kind", "dtype", "limit"), [(W8A8ExtConfig, torch.int8, 0.02), (Fp8ExtConfig, torch.float8_e4m3fn, 0.06)]
+)
 def test_what_is_saved_and_that_fused_layers_share_their_scales(kind, dtype, limit, granularity, activations, tmp_path):
     model = tiny.load(kind(activations, granularity, calib_size=4))
     assert error(model) < limit and summary(model).bits_per_weight < 8.5
@@ -36,7 +38,9 @@ def test_a_partial_block_rounds_the_grid_up(tmp_path):
     folder = tiny.source(hidden_size=256, intermediate_size=192)
     model = tiny.reload(tiny.load(Fp8ExtConfig(weight_granularity="block"), folder=folder), tmp_path)
     tensors = tiny.stored(tmp_path)
-    assert [tensors[f"model.layers.0.mlp.{name}.weight_scale"].shape for name in ("up_proj", "down_proj")] == [(2, 2)] * 2
+    assert [tensors[f"model.layers.0.mlp.{name}.weight_scale"].shape for name in ("up_proj", "down_proj")] == [
+        (2, 2)
+    ] * 2
     stem = "model.layers.0.mlp.up_proj.weight"
     corner = tensors[stem][128:, 128:].float() * tensors[f"{stem}_scale"][1, 1]
     assert torch.equal(model.model.layers[0].mlp.up_proj.dense()[128:, 128:], corner)
@@ -57,7 +61,9 @@ def test_static_mode_smooths_outlier_channels_into_the_weights(tmp_path):
 
 def test_a_layer_that_one_scale_cannot_serve_stays_dynamic_unless_forced(tmp_path):
     # OLMo 2 has no norm before its attention, so one huge token reaches q, k and v as it is.
-    folder = tiny.edited(tiny.source("olmo2"), tmp_path / "float", tensors=lambda t: t["model.embed_tokens.weight"][252].mul_(500))
+    folder = tiny.edited(
+        tiny.source("olmo2"), tmp_path / "float", tensors=lambda t: t["model.embed_tokens.weight"][252].mul_(500)
+    )
     data = DATA.clone()
     data[:, 0] = 252
     with pytest.warns(UserWarning, match="stay dynamic.*layers.0.self_attn.q_proj"):

@@ -3,10 +3,10 @@
 import json
 
 import pytest
-import tiny
 import torch
 from transformers import AutoModelForSequenceClassification
 
+import tiny
 from hf_quant_ext import HqqExtConfig, summary
 
 MOES = ["mixtral", "qwen2_moe", "qwen3_moe", "granitemoe", "olmoe", "deepseek_v3", "gpt_oss"]
@@ -109,7 +109,9 @@ def test_conv1d_is_transposed_even_where_it_is_square():
 def test_a_new_task_head_stays_float_and_trains(saved, tmp_path):
     tiny.load(HqqExtConfig()).save_pretrained(tmp_path)
     given = {} if saved else {"quantization_config": HqqExtConfig()}
-    model = AutoModelForSequenceClassification.from_pretrained(tmp_path if saved else tiny.source(), num_labels=64, **given)
+    model = AutoModelForSequenceClassification.from_pretrained(
+        tmp_path if saved else tiny.source(), num_labels=64, **given
+    )
     model(tiny.token_ids(), labels=torch.tensor([0, 1])).loss.backward()
     assert type(model.score) is torch.nn.Linear and model.score.weight.grad.abs().sum() > 0
     assert len(tiny.schemes(model)) == 14

@@ -4,21 +4,28 @@ import copy
 import pickle
 
 import pytest
-import tiny
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model, prepare_model_for_kbit_training
 
+import tiny
 from hf_quant_ext import Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig, summary
 
 GPU = torch.cuda.is_available()
-KINDS = [("llama", HqqExtConfig()), ("gemma", HqqExtConfig(lm_head_bits=8)), ("mixtral", HqqExtConfig()), ("gpt2", W8A8ExtConfig())]
+KINDS = [
+    ("llama", HqqExtConfig()),
+    ("gemma", HqqExtConfig(lm_head_bits=8)),
+    ("mixtral", HqqExtConfig()),
+    ("gpt2", W8A8ExtConfig()),
+]
 each_kind = pytest.mark.parametrize(("family", "config"), KINDS, ids=[family for family, _ in KINDS])
 
 
 @each_kind
 def test_generating_leaves_the_weights_packed(family, config):
     def tensor_bytes(model):
-        loose = [value for module in model.modules() for value in vars(module).values() if isinstance(value, torch.Tensor)]
+        loose = [
+            value for module in model.modules() for value in vars(module).values() if isinstance(value, torch.Tensor)
+        ]
         return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers(), *loose))
 
     model = tiny.load(config, family)
@@ -103,7 +110,9 @@ def test_a_write_to_weight_is_never_lost(write):
 def test_a_layer_on_disk(family, saved, tmp_path):
     model = tiny.load(HqqExtConfig(), family)
     model.save_pretrained(tmp_path / "whole")
-    places = {name: "cpu" for name in ("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head")}
+    places = {
+        name: "cpu" for name in ("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head")
+    }
     options = {"device_map": places | {"model.layers.1": "disk"}, "offload_folder": tmp_path / "offload"}
     offloaded = tiny.load(None if saved else HqqExtConfig(), family, tmp_path / "whole" if saved else None, **options)
     for _ in range(2):
@@ -177,7 +186,9 @@ def test_lora_trains_with_checkpointing_and_its_adapter_reloads(tmp_path):
     assert losses[-1] < losses[0] - 0.3
     model.eval().save_pretrained(tmp_path / "adapter")
     base = tiny.reload(tiny.load(HqqExtConfig()), tmp_path / "base")
-    assert torch.equal(tiny.output(PeftModel.from_pretrained(copy.deepcopy(base), tmp_path / "adapter")), tiny.output(model))
+    assert torch.equal(
+        tiny.output(PeftModel.from_pretrained(copy.deepcopy(base), tmp_path / "adapter")), tiny.output(model)
+    )
     base.load_adapter(tmp_path / "adapter")
     assert torch.equal(tiny.output(base), tiny.output(model))
     base.save_pretrained(tmp_path / "only adapter")

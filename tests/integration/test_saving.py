@@ -4,10 +4,10 @@ import copy
 import json
 
 import pytest
-import tiny
 import torch
 from safetensors.torch import load_file, save_file
 
+import tiny
 from hf_quant_ext import Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig, set_backend, summary
 from hf_quant_ext.checkpoints import readers
 
@@ -62,7 +62,11 @@ def opened_without_us(tmp_path_factory):
     root = tmp_path_factory.mktemp("stock")
     for name, (family, config) in (OPENS | RAISES).items():
         wide = {"hidden_size": 128, "intermediate_size": 256} if name == "fp8 blocks" else {}
-        model = tiny.load(config.from_dict(config.to_dict(), calibration_data=config.calibration_data, backend="reference"), family, tiny.source(family, **wide))
+        model = tiny.load(
+            config.from_dict(config.to_dict(), calibration_data=config.calibration_data, backend="reference"),
+            family,
+            tiny.source(family, **wide),
+        )
         model.save_pretrained(root / name)
         save_file({"ids": tiny.token_ids(), "logits": tiny.output(model)}, root / name / "ours.safetensors")
     tiny.python(OPEN_WITHOUT_US, root)
@@ -99,7 +103,10 @@ def test_we_reload_it_exactly(name, tmp_path):
     again = tiny.reload(model, tmp_path, family)
     assert torch.equal(tiny.output(again), tiny.output(model))
     assert tiny.same_tensors(again.state_dict(), model.state_dict())
-    assert (again.config.quantization_config, type(again.hf_quantizer)) == (model.config.quantization_config, type(model.hf_quantizer))
+    assert (again.config.quantization_config, type(again.hf_quantizer)) == (
+        model.config.quantization_config,
+        type(model.hf_quantizer),
+    )
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -110,7 +117,9 @@ def test_every_width_survives_a_layer_split_across_shards(nbits, zero_point, axi
     model = tiny.load(HqqExtConfig(nbits, 32, axis, zero_point), dtype=torch.bfloat16)
     model.save_pretrained(tmp_path, max_shard_size="2KB")
     places = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
-    layers = [{file for key, file in places.items() if key.startswith(f"{name}.weight")} for name in tiny.schemes(model)]
+    layers = [
+        {file for key, file in places.items() if key.startswith(f"{name}.weight")} for name in tiny.schemes(model)
+    ]
     assert max(map(len, layers)) > 1
     assert torch.equal(tiny.output(tiny.load(folder=tmp_path)), tiny.output(model))
 
@@ -121,7 +130,9 @@ def test_a_new_process_gets_the_same_logits_whichever_import_comes_first(tmp_pat
     imports = ["import hf_quant_ext", "from transformers import AutoModelForCausalLM, LlamaForCausalLM"]
     run = "import sys, torch; print(AutoModelForCausalLM.from_pretrained(sys.argv[1])(torch.tensor([[5, 6]])).logits.tolist())"
     for order in (imports, imports[::-1]):
-        assert json.loads(tiny.python("\n".join([*order, run]), tmp_path)) == model(torch.tensor([[5, 6]])).logits.tolist()
+        assert (
+            json.loads(tiny.python("\n".join([*order, run]), tmp_path)) == model(torch.tensor([[5, 6]])).logits.tolist()
+        )
 
 
 @pytest.mark.parametrize("data", [None, DATA])

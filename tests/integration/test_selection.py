@@ -1,10 +1,10 @@
 import json
 
 import pytest
-import tiny
 import torch
 from safetensors.torch import save_file
 
+import tiny
 from hf_quant_ext import HqqExtConfig, set_backend, summary
 from hf_quant_kernels import BackendError
 
@@ -22,7 +22,9 @@ def test_names_match_whole_segments():
     assert {int(name.split(".")[2]) for name in names} == set(range(12)) - {1}
 
 
-@pytest.mark.parametrize("pattern", ["mlp", "layers.*.mlp", "*.mlp.*_proj", r"re:(gate|up|down)_proj$", "LlamaMLP", " mlp "])
+@pytest.mark.parametrize(
+    "pattern", ["mlp", "layers.*.mlp", "*.mlp.*_proj", r"re:(gate|up|down)_proj$", "LlamaMLP", " mlp "]
+)
 def test_each_kind_of_pattern(pattern):
     assert {name.split(".")[3] for name in quantized(modules_to_not_convert=[pattern])} == {"self_attn"}
 
@@ -43,13 +45,21 @@ def test_skips_are_saved_as_the_full_names_of_the_float_tensors(tmp_path):
 
 
 def test_later_overrides_win(tmp_path):
-    model = tiny.load(HqqExtConfig(overrides={"mlp": {"nbits": 3, "group_size": 32}, "layers.1.mlp.down_proj": {"nbits": 8}}))
+    model = tiny.load(
+        HqqExtConfig(overrides={"mlp": {"nbits": 3, "group_size": 32}, "layers.1.mlp.down_proj": {"nbits": 8}})
+    )
     found = {name.removeprefix("model.layers."): scheme[:2] for name, scheme in tiny.schemes(model).items()}
-    assert (found["0.self_attn.q_proj"], found["0.mlp.down_proj"], found["1.mlp.down_proj"]) == ((4, 64), (3, 32), (8, 32))
+    assert (found["0.self_attn.q_proj"], found["0.mlp.down_proj"], found["1.mlp.down_proj"]) == (
+        (4, 64),
+        (3, 32),
+        (8, 32),
+    )
     assert tiny.schemes(tiny.reload(model, tmp_path)) == tiny.schemes(model)
 
 
-@pytest.mark.parametrize("arguments", [{"modules_to_not_convert": ["dwon_proj"]}, {"overrides": {"dwon_proj": {"nbits": 8}}}])
+@pytest.mark.parametrize(
+    "arguments", [{"modules_to_not_convert": ["dwon_proj"]}, {"overrides": {"dwon_proj": {"nbits": 8}}}]
+)
 def test_a_pattern_that_matches_nothing_offers_the_nearest_names(arguments):
     with pytest.warns(UserWarning, match="'dwon_proj' in .* matches no layer.*Did you mean 'down_proj'"):
         quantized(**arguments)
@@ -57,7 +67,10 @@ def test_a_pattern_that_matches_nothing_offers_the_nearest_names(arguments):
 
 @pytest.mark.parametrize(
     ("arguments", "siblings"),
-    [({"modules_to_not_convert": ["k_proj"]}, "q_proj.*k_proj.*v_proj"), ({"overrides": {"up_proj": {"nbits": 8}}}, "gate_proj.*up_proj")],
+    [
+        ({"modules_to_not_convert": ["k_proj"]}, "q_proj.*k_proj.*v_proj"),
+        ({"overrides": {"up_proj": {"nbits": 8}}}, "gate_proj.*up_proj"),
+    ],
 )
 def test_splitting_a_fused_set_is_said_before_any_work(arguments, siblings, monkeypatch):
     monkeypatch.setattr("hf_quant_ext.integrations.quantizing.solve", None)
@@ -98,7 +111,9 @@ def test_weights_that_are_not_finite_are_named(value, data, tmp_path):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="Triton runs here")
 def test_a_backend_that_cannot_run_is_refused_with_the_layer_and_the_cause(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET")
-    with pytest.raises(BackendError, match=r"layers.0.self_attn.q_proj: the triton backend .* needs a CUDA or ROCm GPU"):
+    with pytest.raises(
+        BackendError, match=r"layers.0.self_attn.q_proj: the triton backend .* needs a CUDA or ROCm GPU"
+    ):
         quantized(backend="triton")
     model = tiny.load(HqqExtConfig(overrides={"layers.1": {"group_size": 16}}, backend="reference"))
     with pytest.raises(BackendError, match=r"layers.1.self_attn.q_proj: the cpu backend .* multiple of 32"):

@@ -43,11 +43,18 @@ def test_a_kernel_that_is_missing_or_wrong_is_replaced_with_one_warning(target, 
 
 def test_each_device_has_its_default():
     assert kernels.choose("auto", WEIGHT.scheme, 64, torch.float32, torch.device("cpu")).kernel.name == "cpu"
-    assert [kernel.name for kernel in dispatch.KERNELS if kernel.serves(torch.device("cuda"))] == ["triton", "reference"]
+    assert [kernel.name for kernel in dispatch.KERNELS if kernel.serves(torch.device("cuda"))] == [
+        "triton",
+        "reference",
+    ]
 
 
 def test_results_do_not_depend_on_the_thread_count():
-    weight, x, before = random_weight((520, 512), Scheme(4, 64), torch.float32), torch.randn(9, 512), torch.get_num_threads()
+    weight, x, before = (
+        random_weight((520, 512), Scheme(4, 64), torch.float32),
+        torch.randn(9, 512),
+        torch.get_num_threads(),
+    )
     try:
         outputs = [(torch.set_num_threads(count), kernels.linear(x, weight))[1] for count in (1, 2, 5)]
     finally:

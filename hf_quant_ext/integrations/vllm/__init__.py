@@ -10,5 +10,8 @@ def register() -> None:
             importlib.import_module(f"{__name__}.{part}").register()
         except Exception as error:  # a vLLM with other interfaces must start as if we were not installed
             logging.getLogger("vllm.hf_quant_ext").warning(
-                "hf-quant-ext's %s support does not fit this vLLM and is off (%s: %s)", part, type(error).__name__, error
+                "hf-quant-ext's %s support does not fit this vLLM and is off (%s: %s)",
+                part,
+                type(error).__name__,
+                error,
             )

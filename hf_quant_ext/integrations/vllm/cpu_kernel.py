@@ -37,7 +37,9 @@ class HfQuantExtCpuKernel(MPLinearKernel):
             # vLLM's own kernel claims every 4-bit layer, even in builds that lack it, and computes in 16 bits only.
             if scheme.bits == 4 and hasattr(torch.ops._C, "cpu_gemm_wna16") and config.act_type != torch.float32:
                 return False, "this build has a kernel of its own"
-            refusal = CpuKernel().refusal(scheme, config.partition_weight_shape[0], config.act_type, torch.device("cpu"))
+            refusal = CpuKernel().refusal(
+                scheme, config.partition_weight_shape[0], config.act_type, torch.device("cpu")
+            )
         except AttributeError as error:
             return False, f"this vLLM describes layers in another way ({error})"
         return refusal is None, refusal
@@ -46,7 +48,9 @@ class HfQuantExtCpuKernel(MPLinearKernel):
         codes, scales, zeros = self._get_weight_params(layer)[:3]
         zeros = _rows_first(zeros) if self.config.zero_points else None
         width = self.config.partition_weight_shape[0]
-        layer.packed_weight = weight = QuantizedWeight(_rows_first(codes), _rows_first(scales), zeros, _scheme(self.config), width)
+        layer.packed_weight = weight = QuantizedWeight(
+            _rows_first(codes), _rows_first(scales), zeros, _scheme(self.config), width
+        )
         weight.check()
         codes.data, scales.data = weight.codes, weight.scales  # one copy stays
 
@@ -59,5 +63,7 @@ def register() -> None:
         raise TypeError(f"it requires {', '.join(sorted(HfQuantExtCpuKernel.__abstractmethods__))}")
     candidates = linear._POSSIBLE_KERNELS[PlatformEnum.CPU]
     if HfQuantExtCpuKernel not in candidates:
-        last_resort = next((at for at, kernel in enumerate(candidates) if "CPUWNA16" in kernel.__name__), len(candidates))
+        last_resort = next(
+            (at for at, kernel in enumerate(candidates) if "CPUWNA16" in kernel.__name__), len(candidates)
+        )
         candidates.insert(last_resort, HfQuantExtCpuKernel)

@@ -51,7 +51,9 @@ class HqqConfig(QuantizationConfig):
         return cls(config)
 
     @classmethod
-    def override_quantization_method(cls, config: dict[str, Any], asked: str | None, *args: Any, **kwargs: Any) -> str | None:
+    def override_quantization_method(
+        cls, config: dict[str, Any], asked: str | None, *args: Any, **kwargs: Any
+    ) -> str | None:
         method = config.get("quant_method")
         return "hqq" if method == "hqq_ext" or (method == "compressed-tensors" and asked == "hqq") else None
 
@@ -89,7 +91,9 @@ class HqqLinearMethod(LinearMethodBase):
 
     def _collect(self, name: str, parameter: Tensor, tensor: Tensor, shard: Any = None, **unused: Any) -> None:
         covers = range(len(self.local_heights)) if shard is None else shard if isinstance(shard, tuple) else [shard]
-        self.stored.setdefault(tuple(_PLACES.get(part, part) for part in covers), {})[name] = tensor.to("cpu", copy=True)
+        self.stored.setdefault(tuple(_PLACES.get(part, part) for part in covers), {})[name] = tensor.to(
+            "cpu", copy=True
+        )
 
     def _cuts(self, layer: Any) -> list[shards.Cut]:
         if isinstance(layer, ParallelLMHead):
@@ -98,8 +102,14 @@ class HqqLinearMethod(LinearMethodBase):
         heights = list(getattr(layer, "output_sizes", None) or [self.height])
         if hasattr(layer, "total_num_kv_heads"):  # where ranks outnumber these heads, `output_sizes` counts each copy
             heights[1:3] = [height // layer.num_kv_head_replicas for height in heights[1:3]]
-        places = [layer.tp_rank * (height // local) // layer.tp_size for height, local in zip(heights, self.local_heights, strict=True)]
-        return [shards.Cut(h, p * local, (p + 1) * local) for h, p, local in zip(heights, places, self.local_heights, strict=True)]
+        places = [
+            layer.tp_rank * (height // local) // layer.tp_size
+            for height, local in zip(heights, self.local_heights, strict=True)
+        ]
+        return [
+            shards.Cut(h, p * local, (p + 1) * local)
+            for h, p, local in zip(heights, places, self.local_heights, strict=True)
+        ]
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if hasattr(layer, "packed_parts"):
@@ -109,7 +119,9 @@ class HqqLinearMethod(LinearMethodBase):
             raise CheckpointError(f"The checkpoint lacks weights for {self.name}")
         for covers, tensors in sorted(self.stored.items(), key=lambda item: item[0]):
             shape = (sum(cuts[place].height for place in covers), self.width)
-            stored.append((shards.decode(self.name, tensors, shape, self.config.asymmetric), [cuts[place] for place in covers]))
+            stored.append(
+                (shards.decode(self.name, tensors, shape, self.config.asymmetric), [cuts[place] for place in covers])
+            )
         first = 0 if self.local_width == self.width else layer.tp_rank * self.local_width
         device, dtype = layer.weight.device, layer.weight.dtype
         parts = shards.local_weights(stored, (first, first + self.local_width))
@@ -120,7 +132,9 @@ class HqqLinearMethod(LinearMethodBase):
                 kernels.choose("auto", part.scheme, part.in_features, dtype, device)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        outputs = [kernels.linear(x, p) if isinstance(p, QuantizedWeight) else F.linear(x, p) for p in layer.packed_parts]
+        outputs = [
+            kernels.linear(x, p) if isinstance(p, QuantizedWeight) else F.linear(x, p) for p in layer.packed_parts
+        ]
         out = outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
         if out.shape[-1] != sum(self.local_heights):  # vLLM pads the vocabulary
             out = F.pad(out, (0, sum(self.local_heights) - out.shape[-1]))

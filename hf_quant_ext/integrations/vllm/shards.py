@@ -42,7 +42,11 @@ def decode(name: str, tensors: dict[str, Tensor], shape: tuple[int, int], asymme
         assert scheme is not None
         check_layout(reader.layout(stem, scheme, shape, named.get), named, scheme)
         return reader.decode(stem, named, scheme, shape)
-    codes, scales, zeros = tensors.get("weight_packed", tensors.get("weight")), tensors.get("weight_scale"), tensors.get("weight_zero_point")
+    codes, scales, zeros = (
+        tensors.get("weight_packed", tensors.get("weight")),
+        tensors.get("weight_scale"),
+        tensors.get("weight_zero_point"),
+    )
     if codes is None or scales is None or scales.dim() != 2 or not scales.numel() or (asymmetric and zeros is None):
         raise CheckpointError(f"{name} lacks some of its quantized tensors; it has {', '.join(tensors) or 'none'}")
     bits = next((bits for bits in range(1, 9) if codes.shape == (shape[0], packed_length(shape[1], bits))), None)
@@ -62,7 +66,9 @@ def decode(name: str, tensors: dict[str, Tensor], shape: tuple[int, int], asymme
 def _part(weight: Weight, dim: int, start: int, end: int) -> Weight:
     if (start, end) == (0, weight.shape[dim]):
         return weight
-    return weight.part(dim, start, end) if isinstance(weight, QuantizedWeight) else weight.narrow(dim, start, end - start)
+    return (
+        weight.part(dim, start, end) if isinstance(weight, QuantizedWeight) else weight.narrow(dim, start, end - start)
+    )
 
 
 def local_weights(stored: list[tuple[Weight, list[Cut]]], columns: tuple[int, int]) -> list[Weight]:

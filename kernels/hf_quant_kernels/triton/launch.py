@@ -66,7 +66,9 @@ def route(ids: Tensor, count: int, tile: int) -> tuple[Tensor, Tensor]:
     return order, torch.stack([expert, first, bounds[expert + 1]], 1)
 
 
-def _launch(kernel: Any, grid: tuple[int, ...], operands: tuple[Any, ...], weight: QuantizedWeight, **tiles: int) -> None:
+def _launch(
+    kernel: Any, grid: tuple[int, ...], operands: tuple[Any, ...], weight: QuantizedWeight, **tiles: int
+) -> None:
     scheme, k = weight.scheme, weight.in_features
     group = (scheme.group_size or k) if scheme.axis == 1 else 1
     kernel[grid](
@@ -106,7 +108,9 @@ def _split_gemm(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, out: Te
     tiles = _gemm_tiles(m, x.dtype, weight)
     grid = (cdiv(m, tiles["BM"]), cdiv(n, tiles["BN"]))
     split = 1
-    while split < 8 and split * math.prod(grid) < _PROGRAMS and cdiv(weight.in_features, tiles["BK"]) % (2 * split) == 0:
+    while (
+        split < 8 and split * math.prod(grid) < _PROGRAMS and cdiv(weight.in_features, tiles["BK"]) % (2 * split) == 0
+    ):
         split *= 2
     if split == 1:
         _launch(kernels.gemm, (*grid, 1), (x, bias, None, None, out, m, 1), weight, SPLIT=1, **tiles)

@@ -12,6 +12,20 @@ static int omp_get_thread_num(void) { return 0; }
 /* Below this many multiplications a thread, waking another costs more than it saves. */
 enum { WORK_A_THREAD = 1 << 16 };
 
+int hfq_supported_paths(const Path **paths) {
+    const Path *const built[MOST_PATHS] = {
+#if defined(HFQ_X86)
+        &hfq_avx512_vnni, &hfq_avx2,
+#elif defined(HFQ_ARM)
+        &hfq_neon_dot,
+#endif
+        &hfq_portable};
+    int count = 0;
+    for (int i = 0; i < MOST_PATHS && built[i]; i++)
+        if (built[i]->supported()) paths[count++] = built[i];
+    return count;
+}
+
 static int64_t values_bytes(const Problem *p) { return round_up(p->fp8 ? 4 * p->k : p->k, 2 * SLACK); }
 static int64_t scales_bytes(const Problem *p) { return round_up(4 * (p->k / BLOCK) + SLACK, 64); }
 static int64_t input_bytes(const Problem *p) { return values_bytes(p) + 2 * scales_bytes(p); }

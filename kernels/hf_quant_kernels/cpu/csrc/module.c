@@ -4,14 +4,7 @@
 
 #include "problem.h"
 
-static const Path *const all_paths[] = {
-#ifdef HFQ_X86
-    &hfq_avx512_vnni,
-    &hfq_avx2,
-#endif
-    &hfq_portable,
-};
-static const Path *paths[sizeof all_paths / sizeof *all_paths];
+static const Path *paths[MOST_PATHS];
 static int path_count;
 
 static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
@@ -66,8 +59,6 @@ static PyMethodDef methods[] = {
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, methods, NULL, NULL, NULL, NULL};
 
 PyMODINIT_FUNC PyInit__native(void) {
-    path_count = 0;
-    for (size_t i = 0; i < sizeof all_paths / sizeof *all_paths; i++)
-        if (all_paths[i]->supported()) paths[path_count++] = all_paths[i];
+    path_count = hfq_supported_paths(paths);
     return PyModule_Create(&definition);
 }

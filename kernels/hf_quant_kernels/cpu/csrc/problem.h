@@ -7,6 +7,8 @@
 
 #if defined(__x86_64__) && defined(__GNUC__)
 #define HFQ_X86 1
+#elif defined(__aarch64__) && defined(__GNUC__) && (defined(__linux__) || defined(__ARM_FEATURE_DOTPROD))
+#define HFQ_ARM 1
 #endif
 
 enum { BLOCK = 32 }; /* activations that share one int8 scale */
@@ -59,10 +61,11 @@ typedef struct {
     void (*multiply)(const Problem *, Tile, const Pair *, int64_t count, void *scratch);
 } Path;
 
-extern const Path hfq_portable;
-#ifdef HFQ_X86
-extern const Path hfq_avx2, hfq_avx512_vnni;
-#endif
+extern const Path hfq_portable, hfq_avx2, hfq_avx512_vnni, hfq_neon_dot;
+
+/* Fills `paths` with those that this processor runs, fastest first, and returns how many. */
+enum { MOST_PATHS = 3 };
+int hfq_supported_paths(const Path **paths);
 
 /* Returns 0, or -1 when memory ran out. */
 int hfq_matmul(const Problem *, const Path *, int threads);

@@ -1,4 +1,4 @@
-/* The kernels, written once over the vector primitives that avx2.c and avx512.c define.
+/* The kernels, written once over the vector primitives that avx2.c, avx512.c and neon.c define.
  *
  * Codes of up to 4 bits are multiplied as nibbles, and wider ones as bytes. Both kernels start from the checkpoint's
  * layout: the GEMV reads it in place, and the GEMM transposes one tile at a time into the cache.
@@ -59,9 +59,9 @@ static void prepare(const Problem *p, void *scratch) {
     int64_t left = lanes_a_group;
     for (int64_t v = 0; v * BYTES < wide_row_bytes(p); v++) {
         s.first_group[v] = group;
-        for (int64_t lane = 0; lane < LANES; lane += lanes_a_block) {
-            for (int64_t i = 0; i < lanes_a_block; i++) s.lane_groups[v * LANES + lane + i] = group - s.first_group[v];
-            if (!(left -= lanes_a_block)) group++, left = lanes_a_group;
+        for (int64_t lane = 0; lane < LANES; lane += 4) { /* no block has fewer lanes */
+            for (int64_t i = 0; i < 4; i++) s.lane_groups[v * LANES + lane + i] = group - s.first_group[v];
+            if (!(left -= 4)) group++, left = lanes_a_group;
         }
     }
 }

@@ -1,0 +1,92 @@
+"""What the benchmarks share: the quality measure, the peers' quantizers, and tables."""
+
+import platform
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
+WINDOW = 512
+
+torch.set_grad_enabled(False)
+transformers.utils.logging.disable_progress_bar()
+
+
+def load(name: str, config: Any = None, **options: Any) -> Any:
+    return AutoModelForCausalLM.from_pretrained(name, **({"quantization_config": config} if config else {}), **options)
+
+
+def windows(name: str, path: Path, count: int) -> Tensor:
+    """The first `count` windows of a text file."""
+    text = path.read_text(encoding="utf-8")[: 20 * count * WINDOW]
+    ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt", verbose=False).input_ids[0]
+    return ids[: count * WINDOW].view(count, WINDOW)
+
+
+class Judge:
+    """Mean KL divergence from the float32 model, and perplexity."""
+
+    def __init__(self, name: str, ids: Tensor) -> None:
+        model = load(name, dtype=torch.float32)
+        self.ids, self.expected = ids, [model(row[None]).logits[0].log_softmax(-1) for row in ids]
+        self.perplexity = self.score(self.expected)[1]
+
+    def score(self, logits: Iterable[Tensor]) -> tuple[float, float]:
+        divergences, losses = [], []
+        for row, expected, found in zip(self.ids, self.expected, logits, strict=True):
+            found = found.float().log_softmax(-1)
+            divergences.append((expected.exp() * (expected - found)).sum(-1).mean())
+            losses.append(nn.functional.nll_loss(found[:-1], row[1:]))
+        return float(torch.stack(divergences).mean()), float(torch.stack(losses).mean().exp())
+
+    def __call__(self, model: Any) -> tuple[float, float]:
+        return self.score(model(row[None]).logits[0] for row in self.ids)
+
+
+def linears(model: Any) -> list[tuple[nn.Module, str, nn.Linear]]:
+    """Each linear layer of the blocks, with its parent and its name there."""
+    parents = list(model.model.layers.modules())
+    return [(p, name, child) for p in parents for name, child in p.named_children() if isinstance(child, nn.Linear)]
+
+
+def rounded_by(name: str, rounding: Callable[[Tensor], Tensor]) -> Any:
+    model = load(name, dtype=torch.float32)
+    for _, _, layer in linears(model):
+        layer.weight.copy_(rounding(layer.weight))
+    return model
+
+
+def hqq_library(weight: Tensor, bits: int) -> Tensor:
+    from hqq.core.quantize import Quantizer
+
+    codes, meta = Quantizer.quantize(
+        weight, bits, group_size=64, axis=1, round_zero=bits == 4, bitpack=False, device="cpu"
+    )
+    return ((codes - meta["zero"]) * meta["scale"]).view_as(weight)
+
+
+def machine() -> str:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    cpu = f"{found[1] if found else platform.processor()} ({torch.backends.cpu.get_cpu_capability()})"
+    return (
+        f"{cpu}, {torch.get_num_threads()} threads, torch {torch.__version__}, transformers {transformers.__version__}"
+    )
+
+
+def header(*cells: str) -> None:
+    print()
+    row(*cells)
+    row(*["---"] * len(cells))
+
+
+def row(*cells: object) -> None:
+    print(
+        "| " + " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True
+    )

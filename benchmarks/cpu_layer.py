@@ -1,0 +1,70 @@
+"""One 4096x4096 layer on the CPU. Copies of it are used in turn, so that none stays in the cache."""
+
+import itertools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import hf_quant_kernels as kernels
+from common import header, machine, row
+from hf_quant_kernels import Scheme
+from hf_quant_kernels.cpu import instruction_sets
+from hf_quant_kernels.selfcheck import random_weight
+
+SIDE = 4096
+OUT_OF_CACHE = 600_000_000
+
+
+def milliseconds(run: Callable[[Any], Any], copies: list[Any], seconds: float = 0.6) -> float:
+    """The median."""
+    times, end = [], time.perf_counter() + seconds
+    for copy in itertools.cycle(copies):
+        start = time.perf_counter()
+        run(copy)
+        times.append(time.perf_counter() - start)
+        if start > end and len(times) > 5:
+            break
+    return 1e3 * sorted(times)[len(times) // 2]
+
+
+def bandwidth() -> float:
+    """GB a second: the best of torch's reductions and its matrix-vector product over memory that is not cached."""
+    floats, vector = torch.ones(OUT_OF_CACHE // 4 // SIDE, SIDE), torch.ones(SIDE)
+    reads = [torch.sum, lambda m: m.view(torch.int32).max(), lambda m: m @ vector]
+    return max(floats.nbytes / milliseconds(read, [floats], 0.2) / 1e6 for read in reads)
+
+
+def main() -> None:
+    speed, rows = bandwidth(), (1, 16, 256)
+    print(f"{machine()}. Our path: {instruction_sets()[0]}. Memory reads at {speed:.1f} GB/s.")
+    header("weights", *(f"{count} rows, ms" for count in rows), "share of bandwidth at 1 row")
+
+    def measure(label: str, tensors: list[torch.Tensor], dtype: torch.dtype, run: Callable[..., Any]) -> None:
+        size = sum(tensor.nbytes for tensor in tensors)
+        copies = [[tensor.clone() for tensor in tensors] for _ in range(OUT_OF_CACHE // size)]
+        inputs = [torch.randn(count, SIDE).to(dtype) for count in rows]
+        times = [milliseconds(lambda copy, x=x: run(x, *copy), copies) for x in inputs]
+        row(label, *times, f"{size / times[0] / 1e6 / speed:.0%}")
+
+    for dtype in (torch.float32, torch.bfloat16):
+        measure(
+            str(dtype).removeprefix("torch."), [torch.randn(SIDE, SIDE).to(dtype)], dtype, torch.nn.functional.linear
+        )
+    packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(torch.randint(16, (SIDE, SIDE), dtype=torch.int32), 1)
+    grids = torch.rand(SIDE // 64, SIDE, 2).bfloat16()
+    int4 = torch.ops.aten._weight_int4pack_mm_for_cpu
+    measure("torch's int4 kernel", [packed, grids], torch.bfloat16, lambda x, codes, scales: int4(x, codes, 64, scales))
+    schemes = [Scheme(bits, 64) for bits in (2, 3, 4)] + [Scheme(8, 64, 1, "none")]
+    for scheme in schemes + [Scheme(8, None, 1, "none", number, "dynamic") for number in ("int", "fp8")]:
+        weight = random_weight((SIDE, SIDE), scheme, torch.bfloat16)
+
+        def run(x: torch.Tensor, codes: Any, scales: Any, zeros: Any = None, weight: Any = weight) -> torch.Tensor:
+            return kernels.linear(x, weight._replace(codes=codes, scales=scales, zeros=zeros), backend="cpu")
+
+        measure(f"ours: {scheme}", list(weight.tensors().values()), torch.bfloat16, run)
+
+
+if __name__ == "__main__":
+    main()

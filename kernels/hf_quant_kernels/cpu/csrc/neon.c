@@ -1,0 +1,81 @@
+/* Vector primitives for Arm NEON with the dot-product instructions. */
+#include "problem.h"
+#ifdef HFQ_ARM
+#include <arm_neon.h>
+#include <math.h>
+#include <string.h>
+#ifdef __linux__
+#include <sys/auxv.h>
+static int supported(void) { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
+#else
+static int supported(void) { return 1; } /* every Apple processor that runs macOS has them */
+#endif
+
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("dotprod"))), apply_to = function)
+#else
+#pragma GCC target("arch=armv8.2-a+dotprod")
+#endif
+
+#define KEEP_IN_REGISTER(v) __asm__("" : "+w"(v))
+enum { LANES = 4, GEMM_INPUTS = 6, WHOLE_INPUTS = 8, FP8_INPUTS = 4 };
+typedef int32x4_t vi;
+typedef float32x4_t vf;
+
+static inline vi splat_i(int32_t value) { return vdupq_n_s32(value); }
+static inline vf splat_f(float value) { return vdupq_n_f32(value); }
+static inline vi lane_numbers(void) { return (vi){0, 1, 2, 3}; }
+static inline vi load_i(const void *from) { return (vi)vld1q_u8(from); }
+static inline vi load_first(const void *from, int words) {
+    int32_t some[LANES] = {0};
+    memcpy(some, from, 4 * (size_t)words);
+    return vld1q_s32(some);
+}
+static inline vf load_f(const float *from) { return vld1q_f32(from); }
+static inline void store_i(void *to, vi v) { vst1q_u8(to, (uint8x16_t)v); }
+static inline void store_f(float *to, vf v) { vst1q_f32(to, v); }
+static inline vi shift_right(vi v, int by) { return (vi)((uint32x4_t)v >> by); }
+static inline vi shift_left(vi v, int by) { return (vi)((uint32x4_t)v << by); }
+static inline vf to_float(vi v) { return vcvtq_f32_s32(v); }
+static inline vf fmadd(vf a, vf b, vf c) { return vfmaq_f32(c, a, b); }
+static inline vf pick(vf v, vi lanes) { return (vf)vqtbl1q_u8((uint8x16_t)v, (uint8x16_t)(lanes * 0x04040404 + 0x03020100)); }
+static inline float sum_lanes(vf v) { return vaddvq_f32(v); }
+static inline void zip(vi a, vi b, vi *first, vi *second) { *first = vzip1q_s32(a, b), *second = vzip2q_s32(a, b); }
+
+/* Halves the run of codes again and again, moving each upper half to its place. `places` repeats every 4 or 8 bits. */
+static inline uint64_t deposit_bits(uint64_t bits, uint64_t places) {
+    int width = __builtin_ctzll(~places), slot = width <= 4 ? 4 : 8;
+    uint64_t starts = 1;
+    for (int span = 32; span >= slot; starts |= starts << span, span /= 2) {
+        int used = span / slot * width;
+        uint64_t low = starts * ((1ull << used) - 1);
+        bits = (bits & low) | (bits >> used & low) << span;
+    }
+    return bits;
+}
+
+/* fp8_as_half() on each code: widening copies the sign upward, and the mask drops its spare copy. */
+static inline vf load_fp8(const void *from) {
+    uint32_t four;
+    memcpy(&four, from, 4);
+    int16x4_t wide = vget_low_s16(vshll_n_s8((int8x8_t)vdup_n_u32(four), 7));
+    return vcvt_f32_f16((float16x4_t)(wide & vdup_n_s16(~0x4000)));
+}
+
+static inline vi add_nibbles(vi sum, vi codes, vi x) { return vdotq_s32(sum, (int8x16_t)codes, (int8x16_t)x); }
+static inline vi nibble_total(vi sum) { return sum; }
+
+/* The instruction takes signed bytes, so the codes are lowered by 128 and that much is added back. */
+static inline vi add_bytes(vi sum, vi codes, vi x) {
+    vi lowest = (vi)vdupq_n_s8(-128);
+    return add_nibbles(sum, codes ^ lowest, x) - add_nibbles(splat_i(0), lowest, x);
+}
+
+#include "vector.h"
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+
+const Path hfq_neon_dot = {"neon-dot", supported, TILE_ROWS, round_input, scratch_bytes, prepare, multiply};
+#endif

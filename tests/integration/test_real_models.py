@@ -1,0 +1,53 @@
+"""A few small trained models, where wrong weights show as wrong words."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+
+import tiny
+from hf_quant_ext import HqqExtConfig
+
+pytestmark = pytest.mark.hub
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXT = (Path(__file__).parents[2] / "LICENSE").read_text()
+
+
+def test_smollm2_is_small_and_loses_less_than_the_hqq_library(tmp_path):
+    from hqq.core.quantize import Quantizer
+
+    AutoModelForCausalLM.from_pretrained(SMALL, quantization_config=HqqExtConfig()).save_pretrained(tmp_path)
+    assert (tmp_path / "model.safetensors").stat().st_size < 120e6
+    ours, other = (AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32) for name in (tmp_path, SMALL))
+    ids = AutoTokenizer.from_pretrained(SMALL)(" ".join(TEXT.split()), return_tensors="pt").input_ids[:, :512]
+    with torch.no_grad():
+        expected = other(ids).logits.log_softmax(-1)
+        for name in tiny.schemes(ours):
+            weight = other.get_submodule(name).weight
+            codes, meta = Quantizer.quantize(
+                weight, 4, group_size=64, axis=1, round_zero=True, bitpack=False, device="cpu"
+            )
+            weight.copy_(((codes - meta["zero"]) * meta["scale"]).view_as(weight))
+        divergences = [(expected.exp() * (expected - m(ids).logits.log_softmax(-1))).sum() for m in (ours, other)]
+    assert divergences[0] < 0.9 * divergences[1]
+
+
+def test_smolvlm_describes_a_picture(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["describe_image.py"])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/describe_image.py"))
+    assert "red" in capsys.readouterr().out.lower()
+
+
+def test_flan_t5_translates():
+    name = "google/flan-t5-small"
+    model, tokenizer = (
+        AutoModelForSeq2SeqLM.from_pretrained(name, quantization_config=HqqExtConfig(lm_head_bits=8)),
+        AutoTokenizer.from_pretrained(name),
+    )
+    answer = model.generate(
+        **tokenizer("translate English to German: The house is big.", return_tensors="pt"), max_new_tokens=12
+    )
+    assert "Haus" in tokenizer.decode(answer[0])

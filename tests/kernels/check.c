@@ -1,0 +1,105 @@
+/* Runs every code path on random problems against double arithmetic, without Python, for sanitizers and emulators.
+ * Each buffer is exactly as large as its tensor, so that any overrun is caught. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "scalar.h"
+
+static uint64_t state = 1;
+static uint32_t draw(uint32_t below) { return (uint32_t)((state = state * 6364136223846793005u + 1) >> 33) % below; }
+
+static void *random_floats(int64_t count, Dtype dtype, float low, float high) {
+    void *values = malloc((size_t)(count * dtype_size(dtype)));
+    for (int64_t i = 0; i < count; i++) write_floats(&(float){low + (high - low) * (float)draw(1000) / 1000}, 1, values, dtype, i);
+    return values;
+}
+
+static uint8_t *random_bytes(int64_t count, int fp8) {
+    uint8_t *bytes = malloc((size_t)count);
+    for (int64_t i = 0; i < count; i++) bytes[i] = (uint8_t)(fp8 ? draw(127) | draw(2) << 7 : draw(256));
+    return bytes;
+}
+
+static double at(const void *values, Dtype dtype, int64_t index) {
+    float value;
+    read_floats(values, dtype, index, 1, &value);
+    return value;
+}
+
+/* Entry `index` of a bit stream whose words are `stride` apart. */
+static int field(const uint32_t *words, int64_t stride, int64_t index, int64_t bits) {
+    int value = 0;
+    for (int64_t bit = 0; bit < bits; bit++)
+        value |= (int)(words[(index * bits + bit) / 32 * stride] >> (index * bits + bit) % 32 & 1) << bit;
+    return value;
+}
+
+static double weight(const Problem *p, int64_t expert, int64_t row, int64_t column) {
+    int64_t groups = group_count(p), group = column / p->group, place = (expert * p->n + row) * groups + group;
+    int code = field((const uint32_t *)p->codes + (expert * p->n + row) * row_bytes(p) / 4, 1, column, p->bits);
+    double value = code - (1 << (p->bits - 1));
+    if (p->fp8)
+        value = (code >> 7 ? -1 : 1) * (code & 0x78 ? ldexp(8 + (code & 7), (code >> 3 & 15) - 10) : ldexp(code & 7, -9));
+    else if (p->zero_kind == ZEROS_FLOAT)
+        value = code - at(p->zeros, p->scale_dtype, place);
+    else if (p->zero_kind == ZEROS_INT)
+        value = code - field((const uint32_t *)p->zeros + expert * ((p->n * p->bits + 31) / 32) * groups + group, groups, row, p->bits);
+    return value * at(p->scales, p->scale_dtype, place);
+}
+
+static double error_of(const Problem *p) {
+    double error = 0, size = 1e-30;
+    for (int64_t pair = 0; pair < p->tokens * p->slots; pair++)
+        for (int64_t row = 0; row < p->n; row++) {
+            int64_t expert = p->ids ? p->ids[pair] : 0;
+            double sum = p->bias ? at(p->bias, p->dtype, row) : 0;
+            for (int64_t column = 0; expert < p->experts && column < p->k; column++) {
+                double term = weight(p, expert, row, column) * at(p->x, p->dtype, pair / p->slots * p->k + column);
+                sum += term, size += term * term;
+            }
+            error += pow(at(p->out, p->dtype, pair * p->n + row) - sum, 2);
+        }
+    return sqrt(error / size);
+}
+
+static int passes(const Path *path) {
+    int kind = (int)draw(4), routed = !draw(3); /* 0 and 1: weight-only; 2: int8 activations; 3: FP8 */
+    Problem p = {.tokens = 1 + draw(draw(2) ? 3 : 20), .n = 8 + draw(60), .k = 32 * (1 + draw(9)), .bits = 8, .fp8 = kind == 3};
+    p.dtype = (Dtype)draw(3), p.scale_dtype = (Dtype)draw(3), p.experts = routed ? 3 : 1;
+    p.rounds = kind == 2 || (p.fp8 && draw(2)), p.group = p.fp8 && draw(2) ? 128 : p.k;
+    if (kind < 2) p.bits = 1 + draw(8), p.zero_kind = (Zeros)draw(3), p.group = 32 * (1 + draw(3)), p.k = p.group * (1 + draw(6));
+    int is_static = p.rounds && draw(2);
+    p.slots = routed && !is_static ? 2 : 1;
+    int64_t grid = p.experts * p.n * group_count(&p), pairs = p.tokens * p.slots;
+    int64_t *ids = routed ? malloc((size_t)pairs * 8) : NULL;
+    for (int64_t i = 0; ids && i < pairs; i++) ids[i] = draw(4); /* 3 is outside the stack */
+    float peak = p.fp8 ? 448 : 127;
+    void *buffers[] = {
+        random_floats(p.tokens * p.k, p.dtype, -1, 1),
+        random_bytes(p.experts * p.n * row_bytes(&p), p.fp8),
+        random_floats(grid, p.scale_dtype, 0.1f, 0.2f),
+        p.zero_kind == ZEROS_FLOAT ? random_floats(grid, p.scale_dtype, 0, (float)(1 << p.bits))
+        : p.zero_kind == ZEROS_INT ? random_bytes(p.experts * ((p.n * p.bits + 31) / 32) * group_count(&p) * 4, 0)
+                                   : NULL,
+        is_static ? random_floats(p.experts, F32, 1 / peak, 1.2f / peak) : NULL,
+        routed ? NULL : random_floats(p.n, p.dtype, -1, 1),
+        ids,
+        random_floats(pairs * p.n, p.dtype, 9, 10),
+    };
+    p.x = buffers[0], p.codes = buffers[1], p.scales = buffers[2], p.zeros = buffers[3];
+    p.input_scales = buffers[4], p.bias = buffers[5], p.ids = ids, p.out = buffers[7];
+    int good = !hfq_matmul(&p, path, 1) && error_of(&p) < (p.fp8 && p.rounds ? 0.06 : 0.015);
+    if (!good) printf("%s is off by %g at kind %d, %d bits\n", path->name, error_of(&p), kind, (int)p.bits);
+    for (size_t i = 0; i < sizeof buffers / sizeof *buffers; i++) free(buffers[i]);
+    return good;
+}
+
+int main(void) {
+    const Path *paths[MOST_PATHS];
+    for (int i = 0, count = hfq_supported_paths(paths); i < count; i++) {
+        for (int trial = 0; trial < 200; trial++)
+            if (!passes(paths[i])) return 1;
+        puts(paths[i]->name);
+    }
+    return 0;
+}
