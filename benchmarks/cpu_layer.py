@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
-import hf_quant_kernels as kernels
 from common import header, machine, row
 from hf_quant_kernels import Scheme
-from hf_quant_kernels.cpu import instruction_sets
+from hf_quant_kernels.cpu import CpuKernel, instruction_sets
 from hf_quant_kernels.selfcheck import random_weight
 
 SIDE = 4096
@@ -37,8 +36,11 @@ def bandwidth() -> float:
 
 
 def main() -> None:
+    # With ATEN_CPU_CAPABILITY=avx2, torch and we both keep to AVX2 on a processor that has more.
+    path = "avx2" if torch.backends.cpu.get_cpu_capability() == "AVX2" else instruction_sets()[0]
+    kernel = CpuKernel(path)
     speed, rows = bandwidth(), (1, 16, 256)
-    print(f"{machine()}. Our path: {instruction_sets()[0]}. Memory reads at {speed:.1f} GB/s.")
+    print(f"{machine()}. Our path: {path}. Memory reads at {speed:.1f} GB/s.")
     header("weights", *(f"{count} rows, ms" for count in rows), "share of bandwidth at 1 row")
 
     def measure(label: str, tensors: list[torch.Tensor], dtype: torch.dtype, run: Callable[..., Any]) -> None:
@@ -61,7 +63,7 @@ def main() -> None:
         weight = random_weight((SIDE, SIDE), scheme, torch.bfloat16)
 
         def run(x: torch.Tensor, codes: Any, scales: Any, zeros: Any = None, weight: Any = weight) -> torch.Tensor:
-            return kernels.linear(x, weight._replace(codes=codes, scales=scales, zeros=zeros), backend="cpu")
+            return kernel.linear(x, weight._replace(codes=codes, scales=scales, zeros=zeros), None)
 
         measure(f"ours: {scheme}", list(weight.tensors().values()), torch.bfloat16, run)
 

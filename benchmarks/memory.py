@@ -25,7 +25,5 @@ with tempfile.TemporaryDirectory() as folder:
         found = re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{command.pid}/status").read_text())
         peak = max(peak, int(found[1]) if found else 0)
         time.sleep(0.02)
-    print(
-        f"{' '.join(sys.argv[1:])}: {peak / 2**20:.2f} GiB of anonymous memory at most, {time.perf_counter() - start:.0f} s"
-    )
+    print(f"Peak: {peak / 2**20:.2f} GiB of anonymous memory. {time.perf_counter() - start:.0f} s.")
     sys.exit(command.returncode)

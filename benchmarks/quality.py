@@ -140,7 +140,7 @@ def main() -> None:
                 plain(batch)
             floor = time.perf_counter() - start
             notes.append(
-                f"Sampling the text plus one forward pass takes {floor:.1f} s; calibration {seconds / floor:.2f} times that."
+                f"Sampling plus one forward pass: {floor:.1f} s. Calibration: {seconds / floor:.2f} times that."
             )
     print("", *notes, sep="\n")
     if given.json:

@@ -15,11 +15,14 @@ from common import load
 from hf_quant_ext import HqqExtConfig
 
 SIZES = {
-    64: "hidden_size d_model n_embd emb_dim hidden_dim moe_intermediate_size embedding_size word_embed_proj_dim q_lora_rank",
-    128: "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim n_inner d_ff shared_expert_intermediate_size ffn_hidden_size",
-    4: "num_attention_heads num_key_value_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads "
-    "num_experts num_local_experts n_routed_experts moe_num_experts",
-    2: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth num_experts_per_tok moe_k moe_topk",
+    64: "hidden_size d_model n_embd emb_dim hidden_dim moe_intermediate_size embedding_size "
+    "word_embed_proj_dim q_lora_rank",
+    128: "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim n_inner d_ff "
+    "shared_expert_intermediate_size ffn_hidden_size",
+    4: "num_attention_heads num_key_value_heads n_head n_heads num_heads decoder_attention_heads "
+    "encoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts",
+    2: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth "
+    "num_experts_per_tok moe_k moe_topk",
     1: "n_group topk_group first_k_dense_replace bos_token_id eos_token_id",
     0: "pad_token_id",
     8: "rotary_dim qk_rope_head_dim qk_nope_head_dim",

@@ -1,4 +1,7 @@
-"""Save a vision-language model at 4 bits and describe a picture: python describe_image.py [IMAGE]. Needs the vision extra."""
+"""Save a vision-language model at 4 bits and describe a picture: python describe_image.py [IMAGE]
+
+Needs pillow and torchvision, the `vision` extra.
+"""
 
 import sys
 

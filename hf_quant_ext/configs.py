@@ -23,9 +23,11 @@ FP8_BLOCK = 128
 
 def _one_of(name: str, value: Any, allowed: tuple[Any, ...]) -> Any:
     for choice in allowed:
-        if isinstance(value, bool) == isinstance(choice, bool) and isinstance(value, str | numbers.Real | None):
-            if value == choice:
-                return choice
+        comparable = isinstance(value, str | numbers.Real | None) and isinstance(value, bool) == isinstance(
+            choice, bool
+        )
+        if comparable and value == choice:
+            return choice
     raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
 
 

@@ -105,7 +105,8 @@ def _to_format(model: Any, to: str, requantize: bool) -> tuple[list[str], float]
             f"The {to} format cannot hold {listed(inexact, 3)} ({modules[inexact[0]].scheme}) exactly. "
             "Ask to requantize, which adds error, or convert to hqq_ext."
         )
-    changes, made = {}, {}
+    changes = {}
+    made: dict[torch.Tensor, Any] = {}
     for name, module in modules.items():
         weight, before = exact.pop(name), dequantize(module.packed, torch.float32)
         if weight is None:

@@ -75,7 +75,7 @@ def _folded_scales(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
 
 @torch.no_grad()
 def layer_errors(model: Any, base: Any, window: Tensor) -> dict[str, float]:
-    """Each quantized layer's own relative error: of its output on the base model's inputs, or for experts, of weights."""
+    """Each quantized layer's own relative error: of its output on the base's inputs, or of experts' weights."""
     theirs: dict[str, Layer] = {layer.name: layer for layer in find_layers(base) if layer.slot.holder is None}
     inputs: dict[Any, Tensor] = {}
 

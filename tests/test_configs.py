@@ -74,7 +74,8 @@ import sys, torch, torch._dynamo.config as dynamo, torch._inductor.config as ind
 
 def settings():
     flags = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark
-    modes = torch.get_num_threads(), torch.get_default_dtype(), torch.is_grad_enabled(), torch.get_float32_matmul_precision()
+    modes = torch.get_num_threads(), torch.get_default_dtype(), torch.is_grad_enabled()
+    flags += (torch.get_float32_matmul_precision(),)
     return flags, modes, torch.get_rng_state().tolist(), dynamo.get_config_copy(), inductor.get_config_copy()
 
 before = settings()

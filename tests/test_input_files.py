@@ -16,7 +16,8 @@ FILES = {
     "b.csv": 'sep=;\n Text ;id\nDéjà vu, twice.;1\n"She said ""no"".";2',
     "a.txt": "\n".join(TEXTS),
 }
-PROPERTIES = "# a comment\nengine=Python\noption.quantize=awq\noption.awq_zero_point=false\noption.awq_block_size=32\noption.awq_ignore_layers=o_proj, down_proj"
+PROPERTIES = "# a comment\nengine=Python\noption.quantize=awq\n"
+PROPERTIES += "option.awq_zero_point=false\noption.awq_block_size=32\noption.awq_ignore_layers=o_proj, down_proj"
 SAVED_AS = {
     "clean": lambda text: text.encode(),
     "bom": lambda text: text.encode("utf-8-sig"),

@@ -258,7 +258,7 @@ def python(code, *arguments, **options):
 
 
 def autoawq_layer(version):
-    """autoawq's linear layer. Its package imports model code that transformers 5 has removed, so that is passed over."""
+    """autoawq's linear layer. Its package's `__init__` is passed over, as it needs transformers 4."""
     spec = importlib.util.find_spec("awq")
     sys.modules.setdefault("awq", importlib.util.module_from_spec(spec))
     module = importlib.import_module(f"awq.modules.linear.{version.lower()}")

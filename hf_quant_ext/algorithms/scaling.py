@@ -35,8 +35,8 @@ def _balanced(weights: list[Tensor]) -> Tensor:
 def for_weights(weights: list[Tensor], energies: Tensor, group: int, source: Tensor) -> Tensor:
     """Scales [K] that minimize the expected output error: each group's squared range times its columns' cost.
 
-    `energies` are the inputs' mean squares. Raising a column's scale cuts its own cost and widens its group. Each step moves toward the balance of the two,
-    starting from no scaling, and the best point is kept.
+    `energies` are the inputs' mean squares. Raising a column's scale cuts its own cost and widens its group.
+    Each step moves toward the balance of the two, starting from no scaling, and the best point is kept.
     """
     cost = (energies / energies.median().clamp(min=1e-30)).clamp(0.05, 1e12).pow(_STRENGTH)
     rows = _balanced(weights).abs_().T.unflatten(0, (-1, group))  # [groups, group, N]

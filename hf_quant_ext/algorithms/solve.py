@@ -28,7 +28,7 @@ def check_finite(weight: Tensor) -> None:
 def solve(
     weight: Tensor, scheme: Scheme, dtype: torch.dtype, feedback: Feedback | None = None, peak: float | None = None
 ) -> QuantizedWeight:
-    """`weight` [N, K], with scales in `dtype`. `peak` sets the scale of a per-tensor scheme, so siblings can share it."""
+    """`weight` [N, K], with scales in `dtype`. `peak` lets siblings share a per-tensor scale."""
     check_finite(weight)
     importance = column_importance(weight) if feedback is None else feedback.cost
     if scheme.shared_rows != 1:

@@ -59,7 +59,7 @@ def token_errors(outputs: list[Tensor], expected: list[Tensor]) -> list[Tensor]:
 def watching(
     modules: Any, before: Callable[..., Any] | None = None, after: Callable[..., Any] | None = None
 ) -> Iterator[None]:
-    """`before(module, inputs)` gets positional and keyword inputs as one list. `after(module, output)` may replace it."""
+    """`before(module, inputs)` gets all inputs as one list. `after(module, output)` may replace the output."""
     with contextlib.ExitStack() as stack:
         for module in modules:
             if before is not None:

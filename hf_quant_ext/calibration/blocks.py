@@ -176,11 +176,11 @@ class _Block:
                     found[layer] = scale
         for same in fused_sets([layer for layer in self.dense if self.schemes[layer].activations == "static"]):
             for layer in same:
-                weight = solution.weights[layer]
+                packed = solution.weights[layer]
                 if all(other in found for other in same):
                     scale = torch.stack([found[other] for other in same]).amax(0)
-                    solution.weights[layer] = weight._replace(
-                        input_scale=scale.clamp(min=2.0**-24).to(weight.scales.dtype)
+                    solution.weights[layer] = packed._replace(
+                        input_scale=scale.clamp(min=2.0**-24).to(packed.scales.dtype)
                     )
                 else:
-                    solution.weights[layer] = weight._replace(scheme=weight.scheme._replace(activations="dynamic"))
+                    solution.weights[layer] = packed._replace(scheme=packed.scheme._replace(activations="dynamic"))

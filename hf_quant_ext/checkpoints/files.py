@@ -32,7 +32,7 @@ class Files:
     def __init__(self, paths: Iterable[str | os.PathLike[str]]) -> None:
         self.headers: dict[str, Header] = {}
         self._sources: dict[str, Any] = {}
-        for path in map(os.fspath, paths):
+        for path in map(str, paths):
             try:
                 self._add(path)
             except (SafetensorError, OSError, RuntimeError) as error:

@@ -35,7 +35,7 @@ class Entry:
     stems: dict[tuple[int, int] | None, str] = field(default_factory=dict)  # by (expert, part), or None for the whole
     tensors: list[str] = field(default_factory=list)
     shape: tuple[int, ...] = ()  # of one stored matrix
-    scheme: Scheme = Scheme(0, None)
+    scheme: Scheme = field(init=False)
     scale_dtype: torch.dtype = torch.float32
 
     def decode(self, reader: Reader, tensors: dict[str, Tensor]) -> QuantizedWeight:

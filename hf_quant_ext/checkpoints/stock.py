@@ -34,9 +34,11 @@ def misreads(model: Any, layers: list[Layer], tied_to_packed: bool) -> str | Non
     return None
 
 
-def fails(model: Any, layers: list[Layer]) -> str | None:
-    """Why it raises of its own accord, as of transformers 5.17 to 5.27."""
+def fails(model: Any, layers: list[Layer], format: str) -> str | None:
+    """Why it does not open the checkpoint, though nothing marks it, as of transformers 5.17 to 5.27."""
     packed = _packed(layers)
+    if format != "compressed-tensors":
+        return "it has no awq layer for experts" if any(layer.is_experts for layer in packed) else None
     for scheme in (scheme for layer, scheme in packed.items() if layer.is_experts):
         if scheme.group_size if scheme.number == "fp8" else scheme.zero_point == "int" or scheme.activations:
             return "it unpacks only symmetric weight-only experts, and FP8 ones with a scale a row"

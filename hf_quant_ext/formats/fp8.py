@@ -20,16 +20,21 @@ class Fp8Reader(Reader):
             raise Unsupported(f"activation_scheme {activations!r} with weight_block_size {block}")
         if config.get("fmt", "e4m3") != "e4m3":
             raise Unsupported(f"the fp8 encoding {config['fmt']!r}")
+        if activations == "static" and "weight_block_size" in config:
+            raise Unsupported("static activations as transformers stores them (activation_scale)")
         rows, columns = (whole_number(side, "weight_block_size", 1) for side in block) if block else (None, None)
         self._scheme = Scheme(8, columns, 1, "none", "fp8", activations, rows)
+        self._tail = "_scale_inv" if block else "_scale"  # both multiply
 
     def scheme(self, stem: str, names: list[str], classes: list[str], shape: Shape, fetch: Fetch) -> Scheme | None:
         weight = fetch(stem)
+        if fetch(f"{stem}_scale_inv") is not None:
+            self._tail = "_scale_inv"  # transformers uses this name for per-tensor scales too
         marked = fetch(self.scales_key(stem)) is not None or (weight is not None and weight.element_size() == 1)
         return self._scheme if marked else None
 
     def scales_key(self, stem: str) -> str:
-        return f"{stem}_scale_inv" if self._scheme.group_size else f"{stem}_scale"  # both multiply
+        return stem + self._tail
 
     def layout(self, stem: str, scheme: Scheme, shape: Shape, fetch: Fetch) -> dict[str, Spec]:
         return unpacked.layout(stem, self.scales_key(stem), scheme, shape)

@@ -1,6 +1,6 @@
 """`hqq`, as transformers 4 saved it. Read only.
 
-Each layer's settings are stored as small tensors beside its codes. Those decide, so the config's spelling does not matter.
+Each layer's settings are stored as small tensors beside its codes. Those decide, however the config is spelled.
 """
 
 import math

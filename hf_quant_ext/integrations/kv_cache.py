@@ -47,6 +47,7 @@ class Fp8Cache(DynamicCache):
             layer = self.layers[module.layer_idx]
             if not isinstance(layer, DynamicLayer):
                 raise ValueError(f"layer {module.layer_idx} keeps a {type(layer).__name__}, which cannot hold float8")
-            scaled: Any = object.__new__(_scaled_class(type(layer)))
+            kind: Any = type(layer)
+            scaled: Any = object.__new__(_scaled_class(kind))
             vars(scaled).update(vars(layer), scales=(float(module.k_scale), float(module.v_scale)))
             self.layers[module.layer_idx] = scaled

@@ -153,10 +153,10 @@ class LoadJob:
         for module in model.modules():
             for name in ("k_scale", "v_scale") if "k_scale" in module._parameters else ():
                 getattr(module, name).requires_grad_(False)
-        if self.section.get("shared_embedding") and hasattr(head, "packed"):
-            if share_with_embeddings(model, model.get_input_embeddings().weight):
-                for config in tie_flags(model.config):
-                    config.tie_word_embeddings = True
+        shared = self.section.get("shared_embedding") and hasattr(head, "packed")
+        if shared and share_with_embeddings(model, model.get_input_embeddings().weight):
+            for config in tie_flags(model.config):
+                config.tie_word_embeddings = True
         self.shards.connect(model)
         check_backends(model)
         return {name: self.section[name] for name in _FACTS if name in self.section}

@@ -1,4 +1,4 @@
-"""Tensor parallelism for packed layers. They leave transformers' plan, which shards floats, and are cut as they load."""
+"""Tensor parallelism for packed layers. They leave transformers' plan, and are cut as they load."""
 
 import re
 from dataclasses import dataclass, field

@@ -76,7 +76,7 @@ class ExtQuantizer(HfQuantizer):
     @property
     def expects_own_format(self) -> bool:
         config = self.quantization_config
-        schemes = [config.scheme(changes) for changes in ({}, *config.overrides.values())]
+        schemes = [config.scheme({}), *map(config.scheme, config.overrides.values())]
         return any(scheme.zero_point == "float" or scheme.axis == 0 for scheme in schemes)
 
     def refresh(self, model: Any, to_save: bool = False) -> Layout:
@@ -85,7 +85,7 @@ class ExtQuantizer(HfQuantizer):
         section = config.section() | self.origin.saved() | self.facts
         section["packed_head"] = any(matrix.role == "head" for matrix in layout.contents.matrices)
         section["shared_embedding"] = layout.shared_embedding
-        if why := layout.contents.stock_misreads or (to_save and stock.fails(model, find_layers(model))):
+        if why := layout.contents.stock_misreads or (to_save and stock.fails(model, find_layers(model), layout.format)):
             section["stock_transformers"] = why
         config.stored = layout.config() | {OUR_KEY: section}
         model.config.quantization_config = config

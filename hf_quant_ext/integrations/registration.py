@@ -38,8 +38,8 @@ def _stock_opens(config: dict[str, Any]) -> bool:
         return importlib.util.find_spec("compressed_tensors") is not None
     if method == "awq":
         return importlib.util.find_spec("gptqmodel") is not None
-    # Stock transformers expands FP8 blocks where it has no kernel, but it does not know per-tensor scales.
-    return method == "fp8" and "weight_block_size" in config and config["weight_block_size"] is not None
+    # It expands its own FP8 checkpoints where it has no kernel. Those from AutoFP8, which lack this key, it misreads.
+    return method == "fp8" and "weight_block_size" in config
 
 
 def _config_from(stock: Any, config: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
@@ -53,11 +53,14 @@ def _config_from(stock: Any, config: dict[str, Any], *args: Any, **kwargs: Any) 
         if config.keys() - {"quant_method", _OUR_KEY}:
             reader_for(config)
     except Unsupported as error:
-        # Ministral's per-tensor spelling and other variants are the stock quantizer's to try.
         if not ours and (_stock_opens(config) or config.get("quant_method") == "fp8"):
             return stock.from_dict(config, *args, **kwargs)
         raise Unsupported(f"hf-quant-ext cannot open this {config.get('quant_method')} checkpoint: {error}") from None
     return ExtConfig.from_dict(config, *args, **kwargs)
+
+
+def _first_quantizer(config: Any, **kwargs: Any) -> Any:
+    return _module("quantizers").auto.AutoHfQuantizer.from_config(config, **kwargs)
 
 
 def _register_configs(auto: Any) -> None:
@@ -71,6 +74,8 @@ def _register_configs(auto: Any) -> None:
         auto.AUTO_QUANTIZATION_CONFIG_MAPPING[method] = type(
             "Dispatcher", bases, {"from_dict": staticmethod(from_dict)}
         )
+    for method in ("hqq_ext", "awq_ext", "w8a8_ext", "fp8_ext"):  # stand-ins, until the real classes are imported
+        auto.AUTO_QUANTIZER_MAPPING[method] = _first_quantizer
     auto.AUTO_QUANTIZER_MAPPING["hqq"] = lambda config, **kwargs: _module("stock_hqq").quantizer(config, **kwargs)
 
 
@@ -93,7 +98,7 @@ class _AfterImport:
         if name not in self.waiting:
             return None
         finders = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
-        spec: Any = next((spec for finder in finders if (spec := finder.find_spec(name, path, target))), None)
+        spec: Any = next((found for finder in finders if (found := finder.find_spec(name, path, target))), None)
         if spec is not None:
             loader, run = spec.loader, spec.loader.exec_module
 

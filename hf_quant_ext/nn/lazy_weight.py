@@ -32,7 +32,7 @@ class LazyWeight(Tensor):
         from .linear import PackedMatrix
 
         if writing and isinstance(self.layer, PackedMatrix):
-            self.layer.weight = self.layer.dense()
+            self.layer.weight = self.layer.dense()  # type: ignore[misc]
         return self._viewed(self.layer.dense() if isinstance(self.layer, PackedMatrix) else self.layer.weight.data)
 
     def _viewed(self, tensor: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ class LazyWeight(Tensor):
             return func(*args, **(kwargs or {}))
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0] if args else None
         if isinstance(first, cls) and func.is_view and hasattr(first.layer, "packed"):
             views = first.views if func in _ALIASES else (*first.views, (func, args[1:], kwargs))

@@ -18,6 +18,7 @@ class PackedMatrix(Packed):
     """A module whose `weight` is packed."""
 
     float_class: type[nn.Module]
+    bound: Any = None  # see `kernels.bind`
     loading = False  # transformers initializes by writing to `.weight`, which must do nothing here
 
     @property
@@ -28,6 +29,7 @@ class PackedMatrix(Packed):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
+            self.__dict__.pop("bound", None)  # such as on a new backend
             super().__setattr__(name, value)
         elif isinstance(value, LazyWeight) and isinstance(value.layer, PackedMatrix) and not value.views:
             self.store(value.layer.packed, value.dtype, self.backend)  # tying
@@ -43,7 +45,7 @@ class PackedMatrix(Packed):
         if bias is not ...:
             self._parameters["bias"] = bias
         change_class(self, self.float_class)
-        for name in ("scheme", "packed_width", "dtype", "backend", "float_class", "loading"):
+        for name in ("scheme", "packed_width", "dtype", "backend", "float_class", "loading", "bound"):
             self.__dict__.pop(name, None)
 
 
@@ -60,10 +62,18 @@ class _PackedLinear(PackedMatrix):
     def forward(self, input: Tensor) -> Tensor:
         if torch.is_autocast_enabled(input.device.type if not input.is_meta else "cpu"):
             input = input.to(torch.get_autocast_dtype(input.device.type))
+        # accelerate's hooks may load and drop the weights around each call, so nothing may hold on to them.
+        if (
+            not (torch.compiler.is_compiling() or torch.is_grad_enabled() or "_hf_hook" in self.__dict__)
+            and input.is_cpu
+        ):
+            if self.bound is not None and (out := self.bound(input, self._parameters.values())) is not None:
+                return out
+            self.bound = kernels.bind(input, self.packed, self._parameters.get("bias"), self.backend)
         return kernels.linear(input, self.packed, self._parameters.get("bias"), self.backend)
 
 
-class QuantLinear(_PackedLinear, nn.Linear):  # type: ignore[misc]
+class QuantLinear(_PackedLinear, nn.Linear):  # type: ignore[override]
     pass
 
 
@@ -74,7 +84,7 @@ class QuantConv1D(_PackedLinear, Conv1D):
         return f"QuantConv1D({self.extra_repr()})"
 
 
-class QuantEmbedding(PackedMatrix, nn.Embedding):  # type: ignore[misc]
+class QuantEmbedding(PackedMatrix, nn.Embedding):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
         return kernels.dequantize_rows(self.packed, input.flatten(), self.dtype).unflatten(0, input.shape)
 
@@ -90,5 +100,5 @@ def embedding_class(float_class: type[nn.Module]) -> type[nn.Module]:
     return type(f"Quant{float_class.__name__}", (float_class, QuantEmbedding), {})
 
 
-def _new_embedding(float_class: type[nn.Module]) -> nn.Module:
+def _new_embedding(float_class: Any) -> nn.Module:
     return object.__new__(embedding_class(float_class))

@@ -47,9 +47,9 @@ def make_packed(slot: Slot, weight: QuantizedWeight, dtype: torch.dtype, backend
             module.add_module(slot.attribute, holder)
             use_kernels(module, True)
         else:
-            module.float_class = kind = type(module)
+            module.float_class = type(module)
             if isinstance(module, nn.Embedding):
-                change_class(module, embedding_class(kind))
+                change_class(module, embedding_class(slot.module.float_class))
             else:
                 change_class(module, QuantConv1D if isinstance(module, Conv1D) else QuantLinear)
             holder = module

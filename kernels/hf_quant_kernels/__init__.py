@@ -1,7 +1,7 @@
 """Matmul kernels for packed weights. Internal to hf-quant-ext: these names may change between releases."""
 
 from .dispatch import BACKENDS, BackendError, check_backend, choose
-from .ops import experts, linear
+from .ops import bind, experts, linear
 from .reference import dequantize, dequantize_rows
 from .weight import QuantizedWeight, Scheme
 
@@ -10,6 +10,7 @@ __all__ = [
     "BackendError",
     "QuantizedWeight",
     "Scheme",
+    "bind",
     "check_backend",
     "choose",
     "dequantize",

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Hashable
 from typing import NamedTuple, Protocol
 
 import torch
@@ -14,7 +15,7 @@ from .triton import TritonKernel
 from .weight import QuantizedWeight, Scheme
 
 
-class Kernel(Protocol):
+class Kernel(Hashable, Protocol):
     name: str
 
     def serves(self, device: torch.device) -> bool:

@@ -1,4 +1,4 @@
-"""The calls that layers make. One custom op serves autograd and `torch.compile`; inference skips its overhead."""
+"""The calls that layers make. Custom ops serve autograd and `torch.compile`; eager inference skips them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .cpu import BoundLinear, CpuKernel
 from .dispatch import choose
 from .reference import dequantize
 from .weight import QuantizedWeight, Scheme
@@ -14,15 +15,28 @@ from .weight import QuantizedWeight, Scheme
 def linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None, backend: str = "auto") -> Tensor:
     """`F.linear` on a packed weight. Gradients reach `x` and `bias`."""
     if _traced(x) or (bias is not None and _traced(bias)):
-        return _matmul(x, bias, None, *_flatten(weight), backend)
+        return _op(x, bias)(x, bias, None, *_flatten(weight), backend)
     return _run(x, weight, bias, None, backend)
 
 
 def experts(x: Tensor, weight: QuantizedWeight, ids: Tensor, backend: str = "auto") -> Tensor:
     """Send each row of x [T, K] through its experts ids [T, S] of a stack [E, N, K], giving [T, S, N]."""
     if _traced(x):
-        return _matmul(x, None, ids, *_flatten(weight), backend)
+        return _op(x, None)(x, None, ids, *_flatten(weight), backend)
     return _run(x, weight, None, ids, backend)
+
+
+def bind(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, backend: str) -> BoundLinear | None:
+    """A quicker way to repeat `linear` without gradients on inputs like `x`, where the kernel has one."""
+    kernel = choose(backend, weight.scheme, weight.in_features, x.dtype, x.device).kernel
+    # A static scale or a bias that must be cast is copied on each call, so it has no fixed address.
+    fixed = weight.input_scale is None and (bias is None or bias.dtype == x.dtype)
+    return BoundLinear(kernel, x, weight, bias) if isinstance(kernel, CpuKernel) and fixed else None
+
+
+def _op(x: Tensor, bias: Tensor | None) -> Any:
+    learns = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
+    return _matmul if learns else torch.ops.hf_quant_kernels.infer.default
 
 
 def _traced(x: Tensor) -> bool:
@@ -54,8 +68,7 @@ def _unflatten(tensors: Sequence[Any], layout: list[int]) -> QuantizedWeight:
     return QuantizedWeight(tensors[0], tensors[1], tensors[2], scheme, in_features, tensors[3])
 
 
-@torch.library.custom_op("hf_quant_kernels::matmul", mutates_args=())
-def _matmul(
+def _multiply(
     x: Tensor,
     bias: Tensor | None,
     ids: Tensor | None,
@@ -69,9 +82,17 @@ def _matmul(
     return _run(x, _unflatten((codes, scales, zeros, input_scale), layout), bias, ids, backend)
 
 
-@_matmul.register_fake
-def _(x: Tensor, bias: Tensor | None, ids: Tensor | None, codes: Tensor, *_: Any) -> Tensor:
+def _fake(x: Tensor, bias: Tensor | None, ids: Tensor | None, codes: Tensor, *_: Any) -> Tensor:
     return x.new_empty(*(x.shape[:-1] if ids is None else ids.shape), codes.shape[-2])
+
+
+_matmul = torch.library.custom_op("hf_quant_kernels::matmul", _multiply, mutates_args=())
+_matmul.register_fake(_fake)
+# The same without autograd, whose Python wrapper costs a compiled model more than a small layer's matmul.
+_library = torch.library.Library("hf_quant_kernels", "FRAGMENT")
+_library.define(f"infer{torch.library.infer_schema(_multiply, mutates_args=())}")
+_library.impl("infer", _multiply, "CompositeExplicitAutograd")
+torch.library.register_fake("hf_quant_kernels::infer", _fake, lib=_library)
 
 
 @torch.library.custom_op("hf_quant_kernels::input_gradient", mutates_args=())

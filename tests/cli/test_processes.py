@@ -27,7 +27,7 @@ def run(*flags, die_at=None):
         count = 0
         def hook(event, arguments):
             nonlocal count
-            if event in ("os.rename", "os.mkdir", "os.remove", "os.rmdir", "os.chmod", "open") and ".partial" in str(arguments):
+            if event.startswith(("os.", "open")) and ".partial" in str(arguments):
                 count += 1
                 if die_at in (count, (event, Path(str(arguments[0])).name)):
                     os.kill(os.getpid(), signal.SIGKILL)

@@ -51,7 +51,7 @@ def test_narrower_codes_and_mixed_groups_fit_awq_exactly(family, tmp_path):
 
 @pytest.mark.parametrize(("name", "to"), [("hqq-v4", "compressed-tensors"), ("hqq-v4-axis0", "awq"), ("ct-fp8", "awq")])
 def test_otherwise_it_refuses_or_reports_the_error_that_it_added(name, to, tmp_path):
-    with pytest.raises(CheckpointError, match="cannot hold .* exactly"):
+    with pytest.raises(CheckpointError, match=r"cannot hold .* exactly"):
         convert(OTHERS / name, tmp_path / "out", to)
     assert not list(tmp_path.iterdir())
     result = convert(OTHERS / name, tmp_path / "out", to, requantize=True)

@@ -60,6 +60,21 @@ def test_to_another_dtype_and_device(family, config, dtype, tmp_path):
     assert {parameter.device.type for parameter in model.to("meta").parameters()} == {"meta"}
 
 
+@torch.no_grad()
+def test_a_layer_that_has_run_follows_changes_to_its_tensors_and_backend():
+    layer, x = tiny.load(HqqExtConfig()).model.layers[0].mlp.up_proj, torch.randn(2, 64)
+    first = layer(x)
+    assert torch.equal(layer(x), first) and torch.equal(layer(x.T.contiguous().T), first)
+    twin, bias = copy.deepcopy(layer), layer.bias.clone()
+    layer.weight_scale.data = layer.weight_scale.data * 2
+    layer.bias.zero_()
+    for _ in range(2):
+        torch.testing.assert_close(layer(x), 2 * (first - bias))
+        assert torch.equal(twin(x), first)
+    layer.backend = "reference"
+    assert torch.equal(layer(x), torch.nn.functional.linear(x, layer.dense(), layer.bias))
+
+
 def test_autocast():
     model = tiny.load(HqqExtConfig())
     with torch.autocast("cpu", torch.bfloat16):

@@ -128,7 +128,8 @@ def test_a_new_process_gets_the_same_logits_whichever_import_comes_first(tmp_pat
     model = tiny.load(HqqExtConfig(zero_point="float"))
     model.save_pretrained(tmp_path)
     imports = ["import hf_quant_ext", "from transformers import AutoModelForCausalLM, LlamaForCausalLM"]
-    run = "import sys, torch; print(AutoModelForCausalLM.from_pretrained(sys.argv[1])(torch.tensor([[5, 6]])).logits.tolist())"
+    run = "import sys, torch; model = AutoModelForCausalLM.from_pretrained(sys.argv[1])"
+    run += "; print(model(torch.tensor([[5, 6]])).logits.tolist())"
     for order in (imports, imports[::-1]):
         assert (
             json.loads(tiny.python("\n".join([*order, run]), tmp_path)) == model(torch.tensor([[5, 6]])).logits.tolist()

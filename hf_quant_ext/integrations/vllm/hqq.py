@@ -17,7 +17,7 @@ from hf_quant_kernels import QuantizedWeight
 from ...formats import OUR_KEY, CheckpointError, Unsupported, reader_for
 from . import shards
 
-_PLACES = {"q": 0, "k": 1, "v": 2}
+_PLACES: dict[Any, int] = {"q": 0, "k": 1, "v": 2}
 
 
 class HqqConfig(QuantizationConfig):

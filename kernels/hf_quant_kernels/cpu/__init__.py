@@ -1,6 +1,7 @@
 """The C kernels. Integer weights meet int8 activations, rounded in blocks of 32 unless the scheme says how."""
 
 import importlib
+from collections.abc import Iterable
 from types import ModuleType
 
 import torch
@@ -61,7 +62,7 @@ class CpuKernel:
         return self._run(*checked(x, weight, None, ids))
 
     def _run(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None, ids: Tensor | None) -> Tensor:
-        codes, scales, zeros, scheme, in_features, input_scale = weight
+        codes, _, _, scheme, in_features, input_scale = weight
         if _native is None or not x.is_cpu or scheme.axis != 1:
             raise ValueError(self.refusal(scheme, in_features, x.dtype, x.device))
         if input_scale is not None and ids is not None:
@@ -71,28 +72,60 @@ class CpuKernel:
             shape = x.shape[:-1] if ids is None else ids.shape
         out_features = codes.shape[-2]
         out = x.new_empty((*shape, out_features))
-        _native.matmul(
-            x.data_ptr(),
-            codes.data_ptr(),
-            scales.data_ptr(),
-            0 if zeros is None else zeros.data_ptr(),
-            0 if input_scale is None else input_scale.data_ptr(),
-            0 if bias is None else bias.data_ptr(),
-            0 if ids is None else ids.data_ptr(),
-            out.data_ptr(),
-            x.numel() // in_features,
-            1 if ids is None else ids.shape[1],
+        tokens, slots = x.numel() // in_features, 1 if ids is None else ids.shape[1]
+        settings = self.settings(weight, bias, ids, x.dtype)
+        _native.matmul(x.data_ptr(), out.data_ptr(), tokens, slots, torch.get_num_threads(), *settings)
+        return out
+
+    def settings(
+        self, weight: QuantizedWeight, bias: Tensor | None, ids: Tensor | None, dtype: torch.dtype
+    ) -> tuple[int, ...]:
+        """The arguments of the C function that do not depend on the input, in the order of csrc/module.c."""
+        codes, scales, zeros, scheme, in_features, input_scale = weight
+        return (
+            *(0 if tensor is None else tensor.data_ptr() for tensor in (codes, scales, zeros, input_scale, bias, ids)),
             1 if ids is None else codes.shape[0],
-            out_features,
+            codes.shape[-2],
             in_features,
             scheme.bits,
             scheme.group_size or in_features,
             _ZEROS[scheme.zero_point],
             scheme.number == "fp8",
             scheme.activations is not None,
-            _DTYPES[x.dtype],
+            _DTYPES[dtype],
             _DTYPES[scales.dtype],
-            torch.get_num_threads(),
             self._path,
         )
+
+
+class BoundLinear:
+    """One layer's call with its checks already made. On a small layer they cost more than the matmul."""
+
+    def __init__(self, kernel: CpuKernel, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> None:
+        _, weight, bias, _ = checked(x, weight, bias, None)
+        # Aliases, so that the memory stays valid even if the layer's own tensors are given other data.
+        self._held = [tensor.detach() for tensor in (*weight.tensors().values(), bias) if tensor is not None]
+        self._addresses = sorted(tensor.data_ptr() for tensor in self._held)
+        self._settings, self._dtype, self._shape = kernel.settings(weight, bias, None, x.dtype), x.dtype, weight.shape
+
+    def __call__(self, x: Tensor, tensors: Iterable[Tensor | None]) -> Tensor | None:
+        """`tensors` are the layer's own now. None means that this call must take the ordinary way."""
+        (rows, width), shape = self._shape, x.shape
+        if (
+            type(x) is not Tensor
+            or x.dtype is not self._dtype
+            or shape[-1:] != (width,)
+            or not (x.is_cpu and x.is_contiguous())
+        ):
+            return None
+        if (
+            _native is None
+            or sorted([tensor.data_ptr() for tensor in tensors if tensor is not None]) != self._addresses
+        ):
+            return None
+        out = x.new_empty((*shape[:-1], rows))
+        _native.matmul(x.data_ptr(), out.data_ptr(), x.numel() // width, 1, torch.get_num_threads(), *self._settings)
         return out
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(None), ()  # a copy of the layer has other addresses

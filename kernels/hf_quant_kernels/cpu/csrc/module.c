@@ -17,17 +17,26 @@ static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
     return names;
 }
 
-enum { X, CODES, SCALES, ZEROS, INPUT_SCALES, BIAS, IDS, OUT, POINTERS };
-enum { TOKENS, SLOTS, EXPERTS, N, K, BITS, GROUP, ZERO_KIND, FP8, ROUNDS, DTYPE, SCALE_DTYPE, THREADS, PATH, NUMBERS };
+/* The arguments: first those that change with each input, then a layer's pointers, then its settings. */
+enum {
+    X, OUT, TOKENS, SLOTS, THREADS,
+    CODES, SCALES, ZEROS, INPUT_SCALES, BIAS, IDS,
+    EXPERTS, N, K, BITS, GROUP, ZERO_KIND, FP8, ROUNDS, DTYPE, SCALE_DTYPE, PATH,
+    ARGUMENTS
+};
 
 static PyObject *matmul(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     (void)module;
-    void *at[POINTERS];
-    int64_t v[NUMBERS];
-    if (count != POINTERS + NUMBERS) return PyErr_Format(PyExc_TypeError, "matmul takes %d arguments", POINTERS + NUMBERS);
+    void *at[ARGUMENTS];
+    int64_t v[ARGUMENTS];
+    if (count != ARGUMENTS) return PyErr_Format(PyExc_TypeError, "matmul takes %d arguments", ARGUMENTS);
     int negative = 0;
-    for (int i = 0; i < POINTERS; i++) at[i] = PyLong_AsVoidPtr(args[i]);
-    for (int i = 0; i < NUMBERS; i++) negative |= (v[i] = PyLong_AsLongLong(args[POINTERS + i])) < 0;
+    for (int i = 0; i < ARGUMENTS; i++) {
+        if (i <= OUT || (i >= CODES && i <= IDS))
+            at[i] = PyLong_AsVoidPtr(args[i]);
+        else
+            negative |= (v[i] = PyLong_AsLongLong(args[i])) < 0;
+    }
     if (PyErr_Occurred()) return NULL;
     if (negative || v[BITS] < 1 || v[BITS] > 8 || !v[GROUP] || v[GROUP] % BLOCK || !v[K] || v[K] % BLOCK ||
         (v[FP8] ? v[BITS] != 8 : v[K] % v[GROUP]) || (v[ROUNDS] && !v[FP8] && (v[BITS] != 8 || v[GROUP] != v[K])) ||

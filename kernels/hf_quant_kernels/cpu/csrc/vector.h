@@ -13,8 +13,10 @@ enum {
     TILE_ROWS = 2 * LANES,
     GEMV_ROWS = 4,     /* weight rows that share each load of the input */
     GEMM_FROM = 5,     /* inputs from which transposing a tile pays */
-    PREFETCH = 4096,   /* bytes ahead; the hardware alone does not follow GEMV_ROWS short streams */
 };
+
+/* For prefetching, which may name an address past the end of a tensor. */
+static inline const void *past(const void *start, int64_t bytes) { return (const void *)((uintptr_t)start + (uintptr_t)bytes); }
 
 #include "vector_fp8.h"
 
@@ -134,16 +136,32 @@ static void widen(const Problem *p, const uint8_t *from, int64_t rows, uint8_t *
 static inline vi low_nibbles(vi codes) { return codes & splat_i(0x0f0f0f0f); }
 static inline vi high_nibbles(vi codes) { return shift_right(codes, 4) & splat_i(0x0f0f0f0f); }
 
+typedef uint32_t vu __attribute__((vector_size(BYTES)));
+
+/* Vector `v` of a row, of which `words` words exist, as nibbles or bytes. Narrower codes are spread on the way. */
+SPECIALIZED vi load_codes(const uint8_t *row, int64_t v, int64_t words, int bits) {
+    if (bits >= 4) return load_up_to(row + v * BYTES, words);
+    vf stream = (vf)load_first(row + v * LANES * bits, (int)words * bits / 4);
+    vu start = (vu)lane_numbers() * (uint32_t)(8 * bits), codes = (vu)pick(stream, (vi)(start >> 5)) >> (start & 31);
+    if (bits == 3) codes |= (vu)pick(stream, (vi)((start + 23) >> 5)) << (-start & 31);
+    /* Each lane's eight codes part into halves, then quarters, then single nibbles. */
+    uint32_t four = (1u << 4 * bits) - 1, two = ((1u << 2 * bits) - 1) * 0x10001, one = ((1u << bits) - 1) * 0x1010101;
+    codes = (codes & four) | (codes << (16 - 4 * bits) & four << 16);
+    codes = (codes & two) | (codes << (8 - 2 * bits) & two << 8);
+    return (vi)((codes & one) | (codes << (4 - bits) & one << 4));
+}
+
 /* Adds vector `v` of each row, of which `words` words exist, times the input. */
 SPECIALIZED void gemv_step(const uint8_t *const *rows, const float *const *scales, const Scratch *s, Input input,
-                           int64_t v, int64_t words, int nibbles, vf *sums) {
+                           const uint8_t *ahead, int64_t v, int64_t words, int bits, vf *sums) {
+    int nibbles = bits <= 4, step = GEMV_ROWS * (bits < 4 ? LANES * bits : BYTES);
+    UNROLL for (int line = 0; line < step; line += 64) __builtin_prefetch(past(ahead, v * step + line));
     const int8_t *x = input.values + v * (nibbles ? 2 * BYTES : BYTES);
     vi lane_groups = load_i(s->lane_groups + v * LANES);
     vf input_scales = pick(load_f(input.scales + v * (nibbles ? 2 * BYTES : BYTES) / BLOCK),
                            shift_right(lane_numbers(), nibbles ? 2 : 3));
     UNROLL for (int r = 0; r < GEMV_ROWS; r++) {
-        __builtin_prefetch((const void *)((uintptr_t)rows[0] + PREFETCH + (uintptr_t)((v * GEMV_ROWS + r) * BYTES)));
-        vi codes = load_up_to(rows[r] + v * BYTES, words), dot = splat_i(0);
+        vi codes = load_codes(rows[r], v, words, bits), dot = splat_i(0);
         if (nibbles)
             dot = nibble_total(add_nibbles(add_nibbles(dot, low_nibbles(codes), load_i(x)), high_nibbles(codes),
                                            load_i(x + BYTES)));
@@ -153,8 +171,8 @@ SPECIALIZED void gemv_step(const uint8_t *const *rows, const float *const *scale
     }
 }
 
-SPECIALIZED void gemv(const Problem *p, Tile tile, const uint8_t *codes, const Scratch *s, const Pair *pair, int nibbles) {
-    int64_t groups = p->k / p->group, length = wide_row_bytes(p);
+SPECIALIZED void gemv(const Problem *p, Tile tile, const uint8_t *codes, const Scratch *s, const Pair *pair, int bits) {
+    int64_t groups = p->k / p->group, length = wide_row_bytes(p), stride = p->k * bits / 8;
     float totals[TILE_ROWS];
     for (int64_t first = 0; first < tile.rows; first += GEMV_ROWS) {
         const uint8_t *rows[GEMV_ROWS];
@@ -162,12 +180,18 @@ SPECIALIZED void gemv(const Problem *p, Tile tile, const uint8_t *codes, const S
         vf sums[GEMV_ROWS];
         UNROLL for (int r = 0; r < GEMV_ROWS; r++) {
             int64_t row = smaller(first + r, tile.rows - 1); /* a short tile repeats its last row */
-            rows[r] = codes + row * length, scales[r] = s->scales + row * groups, sums[r] = splat_f(0);
+            rows[r] = codes + row * stride, scales[r] = s->scales + row * groups, sums[r] = splat_f(0);
             for (int64_t g = 0; g < groups; g += LANES)
                 sums[r] = fmadd(-load_f(s->offsets + row * groups + g), load_f(pair->input.sums + g), sums[r]);
         }
-        for (int64_t v = 0; v < length / BYTES; v++) gemv_step(rows, scales, s, pair->input, v, LANES, nibbles, sums);
-        if (length % BYTES) gemv_step(rows, scales, s, pair->input, length / BYTES, length % BYTES / 4, nibbles, sums);
+        /* The hardware alone does not follow GEMV_ROWS short streams, so the next rows are fetched by hand. */
+        const uint8_t *ahead = past(rows[0], GEMV_ROWS * stride);
+        int64_t grid_bytes = groups * dtype_size(p->scale_dtype), next = tile.first + TILE_ROWS + first;
+        for (int64_t line = 0; line < GEMV_ROWS * grid_bytes; line += 64) __builtin_prefetch(past(tile.scales, next * grid_bytes + line));
+        for (int64_t line = 0; p->zero_kind == ZEROS_INT && line < groups * 4; line += 64)
+            __builtin_prefetch(past(tile.zeros, next * p->bits / 32 * groups * 4 + line));
+        for (int64_t v = 0; v < length / BYTES; v++) gemv_step(rows, scales, s, pair->input, ahead, v, LANES, bits, sums);
+        if (length % BYTES) gemv_step(rows, scales, s, pair->input, ahead, length / BYTES, length % BYTES / 4, bits, sums);
         UNROLL for (int r = 0; r < GEMV_ROWS; r++) totals[first + r] = sum_lanes(sums[r]);
     }
     finish(p, tile, totals, pair->out);
@@ -277,9 +301,11 @@ SPECIALIZED void gemm_whole(const Problem *p, Tile tile, const Scratch *s, const
 SPECIALIZED void multiply_as(const Problem *p, Tile tile, const Pair *pairs, int64_t count, void *scratch, int nibbles) {
     Scratch s = lay_out(p, scratch);
     const uint8_t *codes = tile.codes + tile.first * row_bytes(p);
-    if (p->bits % 4) widen(p, codes, tile.rows, s.widened), codes = s.widened;
     read_groups(p, tile, &s);
     int64_t done = 0;
+    for (; nibbles && count < GEMM_FROM && p->bits == 2 && done < count; done++) gemv(p, tile, codes, &s, pairs + done, 2);
+    for (; nibbles && count < GEMM_FROM && p->bits == 3 && done < count; done++) gemv(p, tile, codes, &s, pairs + done, 3);
+    if (p->bits % 4 && done < count) widen(p, codes, tile.rows, s.widened), codes = s.widened;
     if (count >= GEMM_FROM) {
         transpose_codes(p, tile, codes, s.transposed, nibbles);
         transpose_groups(s.scales, p->k / p->group, tile.rows, s.tile_scales);
@@ -289,7 +315,7 @@ SPECIALIZED void multiply_as(const Problem *p, Tile tile, const Pair *pairs, int
         for (; done + GEMM_INPUTS <= count; done += GEMM_INPUTS) gemm(p, tile, &s, pairs + done, GEMM_INPUTS, nibbles);
         for (; done + 2 <= count; done += 2) gemm(p, tile, &s, pairs + done, 2, nibbles);
     }
-    for (; done < count; done++) gemv(p, tile, codes, &s, pairs + done, nibbles);
+    for (; done < count; done++) gemv(p, tile, codes, &s, pairs + done, nibbles ? 4 : 8);
 }
 
 static void multiply(const Problem *p, Tile tile, const Pair *pairs, int64_t count, void *scratch) {

@@ -13,7 +13,7 @@ static void fp8_gemv(const Problem *p, const uint8_t *const *rows, const float *
         UNROLL for (int r = 0; r < FP8_ROWS; r++) dots[r][0] = dots[r][1] = splat_f(0);
         for (int64_t end = smaller(i + p->group, p->k); i < end; i += 2 * LANES) {
             UNROLL for (int line = 0; line < 2 * LANES * FP8_ROWS; line += 64)
-                __builtin_prefetch((const void *)((uintptr_t)rows[0] + (uintptr_t)(FP8_ROWS * (p->k + i) + line)));
+                __builtin_prefetch(past(rows[0], FP8_ROWS * (p->k + i) + line));
             UNROLL for (int r = 0; r < FP8_ROWS; r++) UNROLL for (int h = 0; h < 2; h++)
                 dots[r][h] = fmadd(load_fp8(rows[r] + i + h * LANES), load_f(x + i + h * LANES), dots[r][h]);
         }
