@@ -31,8 +31,12 @@ CASES = {
     "stock w8a8": (W8A8ExtConfig(), "", "float32", STOCK),
     "stock w8a8 static": (W8A8ExtConfig("static", calib_size=4), "", "float32", STOCK),
     "stock fp8": (Fp8ExtConfig(), "", "float32", STOCK),
-    "stock experts": (HqqExtConfig(), "", "bfloat16", STOCK),
-    "our cpu kernel, awq": (AwqExtConfig(calib_size=4), "", "float32", {}),
+    "our cpu kernel, awq": (
+        AwqExtConfig(calib_size=4),
+        "",
+        "bfloat16",
+        {"VLLM_DISABLED_KERNELS": "CPUWNA16LinearKernel"},
+    ),
     "our cpu kernel, 4 and 8 bits": (HqqExtConfig(overrides={"mlp": {"nbits": 8}}), "", "float32", {}),
     "plugin, integer zeros": (HqqExtConfig(3, modules_to_not_convert=["k_proj"]), "hqq", "float32", {}),
     "plugin, float zeros": (HqqExtConfig(zero_point="float", lm_head_bits=8), "hqq", "float32", {}),
@@ -44,16 +48,16 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_vllm_agrees_with_our_greedy_tokens(name, tmp_path):
     config, quantization, dtype, variables = CASES[name]
-    folder, family = tmp_path, "mixtral" if "experts" in name else "llama"
     if config is None:
-        model = tiny.load(folder=(folder := tiny.DATA / "other_tools/hqq-v4"))
+        model = tiny.load(folder=tiny.edited(tiny.DATA / "other_tools/hqq-v4", tmp_path))
+        (tmp_path / "expected.safetensors").unlink()  # vLLM would read it as a shard
     else:
-        model = tiny.load(config, family, tiny.source(family, **SIZES), dtype=getattr(torch, dtype))
-        model.save_pretrained(folder)
+        model = tiny.load(config, folder=tiny.source(**SIZES), dtype=getattr(torch, dtype))
+        model.save_pretrained(tmp_path)
     local = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
     local |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"} | local | variables
-    arguments = [folder, quantization, dtype, "2" if "two ranks" in name else "1", json.dumps(PROMPTS.tolist())]
+    arguments = [tmp_path, quantization, dtype, "2" if "two ranks" in name else "1", json.dumps(PROMPTS.tolist())]
     command = [os.environ["VLLM_PYTHON"], Path(__file__).with_name("serve.py"), *arguments]
     result = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=600)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-3000:]

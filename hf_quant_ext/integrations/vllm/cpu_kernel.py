@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.kernels.linear import MPLinearKernel
 from vllm.platforms import PlatformEnum
@@ -35,7 +36,8 @@ class HfQuantExtCpuKernel(MPLinearKernel):
             if not kind.is_integer() or kind.is_signed() or kind.bias != middle or getattr(config, "has_g_idx", False):
                 return False, f"it does not read {kind} weights in this arrangement"
             # vLLM's own kernel claims every 4-bit layer, even in builds that lack it, and computes in 16 bits only.
-            if scheme.bits == 4 and hasattr(torch.ops._C, "cpu_gemm_wna16") and config.act_type != torch.float32:
+            own = hasattr(torch.ops._C, "cpu_gemm_wna16") and "CPUWNA16LinearKernel" not in envs.VLLM_DISABLED_KERNELS
+            if own and scheme.bits == 4 and config.act_type != torch.float32:
                 return False, "this build has a kernel of its own"
             refusal = CpuKernel().refusal(
                 scheme, config.partition_weight_shape[0], config.act_type, torch.device("cpu")
