@@ -1,12 +1,14 @@
 """A block set up for measuring: in float32 on its device, with a way back to how it was."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
+from transformers import Cache
 
 from .lockstep import Call
 
@@ -36,6 +38,7 @@ class Bench:
     def run(self, call: Call) -> list[Tensor]:
         """What the block adds to its input, and all else that it gives out, even by writing into its arguments."""
         args, kwargs = tree_map_only(Tensor, self._cast, (call.args, call.kwargs))
+        args, kwargs = tree_map_only(Cache, copy.deepcopy, (args, kwargs))  # some models keep one whatever they are told
         given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         first = given[0].clone() if given else None
         leaves = tree_leaves(self.block(*args, **kwargs))

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import Cache
 
 from hf_quant_kernels.eight_bit import PEAK
 
@@ -29,7 +30,8 @@ def calibrate(model: Any, batches: list[Batch]) -> None:
     last_only = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
     peaks = torch.zeros(len(modules), 2)
     for batch in batches:
-        layers = model(**batch | {"use_cache": True} | last_only).past_key_values.layers
+        output = model(**batch | {"use_cache": True} | last_only)
+        layers = next(value for value in output.values() if isinstance(value, Cache)).layers  # its name varies
         held = [(layers[module.layer_idx].keys, layers[module.layer_idx].values) for module in modules]
         peaks = peaks.maximum(torch.tensor([[float(part.abs().max()) for part in pair] for pair in held]))
     for module, pair in zip(modules, peaks * _HEADROOM / PEAK["fp8"], strict=True):

@@ -180,7 +180,8 @@ def completed(model: Any, batch: Batch) -> Batch:
         with torch.no_grad():
             batch["decoder_input_ids"] = model.generate(**batch, max_new_tokens=longest(model, 40) - 1, do_sample=False)
     parameters = inspect.signature(model.forward).parameters
-    return batch | {"use_cache": False} if "use_cache" in parameters else batch
+    caches = "use_cache" in parameters or (model.can_generate() and "kwargs" in parameters)
+    return batch | {"use_cache": False} if caches else batch
 
 
 def count_tokens(batch: Batch) -> int:

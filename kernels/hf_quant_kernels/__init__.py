@@ -1,7 +1,7 @@
 """Matmul kernels for packed weights. Internal to hf-quant-ext: these names may change between releases."""
 
 from .dispatch import BACKENDS, BackendError, check_backend, choose
-from .ops import bind, experts, linear
+from .ops import bind, experts, is_recorded, linear
 from .reference import dequantize, dequantize_rows
 from .weight import QuantizedWeight, Scheme
 
@@ -16,5 +16,6 @@ __all__ = [
     "dequantize",
     "dequantize_rows",
     "experts",
+    "is_recorded",
     "linear",
 ]

@@ -39,8 +39,13 @@ def _op(x: Tensor, bias: Tensor | None) -> Any:
     return _matmul if learns else torch.ops.hf_quant_kernels.infer.default
 
 
+def is_recorded() -> bool:
+    """Whether a tracer is watching, which would not see a call through raw pointers."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
 def _traced(x: Tensor) -> bool:
-    return torch.compiler.is_compiling() or (x.requires_grad and torch.is_grad_enabled()) or x.is_meta
+    return is_recorded() or (x.requires_grad and torch.is_grad_enabled()) or x.is_meta
 
 
 def _run(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, ids: Tensor | None, backend: str) -> Tensor:
