@@ -23,4 +23,4 @@ else:
     ImageDraw.Draw(image).ellipse((64, 64, 320, 320), fill="red")
 
 describe = pipeline("image-to-text", model=OUT)
-print(describe(image, prompt="What shape and colour do you see?", generate_kwargs={"max_new_tokens": 30}))
+print(describe(image, prompt="Describe this picture.", generate_kwargs={"max_new_tokens": 30}))

@@ -59,6 +59,8 @@ def read_properties(path: str | os.PathLike[str] | None, environ: Mapping[str, s
     for name, value in (os.environ if environ is None else environ).items():
         if name.startswith("OPTION_"):
             properties[_PREFIX + name.removeprefix("OPTION_").lower()] = " ".join(value.splitlines()).strip()
+    if path is not None and not properties:
+        raise ValueError(f"{path} sets nothing, and no OPTION_* variable does")
     return properties
 
 

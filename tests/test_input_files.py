@@ -106,6 +106,12 @@ def test_properties_files(text, way, tmp_path):
     assert config_from_options(tmp_path / "serving.properties", {}) == expected
 
 
+def test_an_empty_properties_file_does_not_mean_the_defaults(tmp_path):
+    (tmp_path / "serving.properties").write_text("# nothing")
+    with pytest.raises(ValueError, match="sets nothing"):
+        config_from_options(tmp_path / "serving.properties", {})
+
+
 def options(**values):
     return config_from_options(environ={f"OPTION_{name.upper()}": value for name, value in values.items()})
 

@@ -38,7 +38,9 @@ class Bench:
     def run(self, call: Call) -> list[Tensor]:
         """What the block adds to its input, and all else that it gives out, even by writing into its arguments."""
         args, kwargs = tree_map_only(Tensor, self._cast, (call.args, call.kwargs))
-        args, kwargs = tree_map_only(Cache, copy.deepcopy, (args, kwargs))  # some models keep one whatever they are told
+        args, kwargs = tree_map_only(
+            Cache, copy.deepcopy, (args, kwargs)
+        )  # some models keep one whatever they are told
         given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         first = given[0].clone() if given else None
         leaves = tree_leaves(self.block(*args, **kwargs))

@@ -1,5 +1,6 @@
 """The `hf-quant-ext` command. Each command imports its work only when it runs, so `--help` needs no torch."""
 
+import io
 import os
 import sys
 import warnings
@@ -18,6 +19,8 @@ def _show_warning(message: Any, *where: Any, **more: Any) -> None:
 
 def main() -> None:
     warnings.showwarning = _show_warning
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal cannot show
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="hf-quant-ext", standalone_mode=False))
     except Exception as error:

@@ -63,10 +63,7 @@ class _PackedLinear(PackedMatrix):
         if torch.is_autocast_enabled(input.device.type if not input.is_meta else "cpu"):
             input = input.to(torch.get_autocast_dtype(input.device.type))
         # accelerate's hooks may load and drop the weights around each call, so nothing may hold on to them.
-        if (
-            not (kernels.is_recorded() or torch.is_grad_enabled() or "_hf_hook" in self.__dict__)
-            and input.is_cpu
-        ):
+        if not (kernels.is_recorded() or torch.is_grad_enabled() or "_hf_hook" in self.__dict__) and input.is_cpu:
             if self.bound is not None and (out := self.bound(input, self._parameters.values())) is not None:
                 return out
             self.bound = kernels.bind(input, self.packed, self._parameters.get("bias"), self.backend)

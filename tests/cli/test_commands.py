@@ -195,7 +195,7 @@ def test_eval_agrees_with_the_models_own_loss_and_torchs_kl(run, source, tmp_pat
         source,
         out,
         "--overrides",
-        '{"layers.1.self_attn.o_proj": {"nbits": 3}}',
+        '{"layers.1.mlp.down_proj": {"nbits": 2}}',
         "--calibration-data",
         text,
     )
@@ -214,7 +214,7 @@ def test_eval_agrees_with_the_models_own_loss_and_torchs_kl(run, source, tmp_pat
         (ours.logits.argmax(-1) == base.logits.argmax(-1)).float().mean().item(), abs=0.01
     )
     errors = figures["layer_errors"]
-    assert len(errors) == 14 and max(errors, key=errors.get) == "model.layers.1.self_attn.o_proj"
+    assert len(errors) == 14 and max(errors, key=errors.get) == "model.layers.1.mlp.down_proj"
     assert figures["bytes"] < figures["base_bytes"] and (tmp_path / "errors.png").read_bytes().startswith(b"\x89PNG")
     tiny.load(folder=out).save_pretrained(tmp_path / "again")
     for folder in (out, tmp_path / "again"):

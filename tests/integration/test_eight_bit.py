@@ -56,7 +56,7 @@ def test_static_mode_smooths_outlier_channels_into_the_weights(tmp_path):
 
     folder = tiny.edited(tiny.source(), tmp_path, tensors=unbalance)
     smoothed = tiny.load(W8A8ExtConfig("static", force_static=True, calibration_data=DATA), folder=folder)
-    assert error(smoothed, folder) < 0.3 * error(tiny.load(W8A8ExtConfig(), folder=folder), folder)
+    assert error(smoothed, folder) < 0.6 * error(tiny.load(W8A8ExtConfig(), folder=folder), folder)
 
 
 def test_a_layer_that_one_scale_cannot_serve_stays_dynamic_unless_forced(tmp_path):

@@ -103,10 +103,8 @@ def test_we_reload_it_exactly(name, tmp_path):
     again = tiny.reload(model, tmp_path, family)
     assert torch.equal(tiny.output(again), tiny.output(model))
     assert tiny.same_tensors(again.state_dict(), model.state_dict())
-    assert (again.config.quantization_config, type(again.hf_quantizer)) == (
-        model.config.quantization_config,
-        type(model.hf_quantizer),
-    )
+    assert again.config.quantization_config.section() == model.config.quantization_config.section()
+    assert type(again.hf_quantizer) is type(model.hf_quantizer)
 
 
 @pytest.mark.filterwarnings("ignore")
