@@ -132,7 +132,7 @@ def main() -> None:
     facts = {}
 
     def measure(kind: str, runner: Runner) -> None:
-        figures[kind][0].append(runner.decode(ids[:PROMPT], 3 if kind in SLOW else 32))
+        figures[kind][0].append(runner.decode(ids[:PROMPT], 3 if kind in SLOW else 24))
         figures[kind][1].append(PREFILL / seconds(runner.prefill, ids[:PREFILL]))
 
     with tempfile.TemporaryDirectory() as folder:

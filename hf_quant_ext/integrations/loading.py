@@ -41,6 +41,14 @@ def named_tensors(layer: Layer, weight: QuantizedWeight) -> dict[str, Tensor]:
     return {f"{layer.name}.{PARAMETERS[field]}": tensor for field, tensor in weight.tensors().items()}
 
 
+def _wanted_dtypes(model: Any) -> dict[str, torch.dtype]:
+    """For each float parameter of the empty model, given that some are kept in float32."""
+    dtypes = {key: p.dtype for key, p in model.named_parameters(remove_duplicate=False) if p.is_floating_point()}
+    for pattern, dtype in model._get_dtype_plan(model.config.dtype).items():
+        dtypes.update({key: dtype for key in dtypes if re.search(pattern.replace("*", ".*"), key)})
+    return dtypes
+
+
 class _AsStored(ConversionOps):
     hf_quantizer = True  # tells transformers not to cast this operation's inputs
 
@@ -84,11 +92,13 @@ class LoadJob:
         self.section = config.stored.get(OUR_KEY, {})
         self.targets: dict[str, str] = {}  # each stored key, once renamed, to the first key that it fills
         self.entries: dict[str, Entry] = {}
+        self.dtypes: dict[str, torch.dtype] = {}
         self.shards = parallel.Shards()
 
     def begin(self, transforms: list[Any]) -> list[Any]:
         model, locator = self.model, Locator(self.model, transforms)
         entries = read_entries(model, self.files, self.reader, locator, ours=bool(self.section))
+        self.dtypes = _wanted_dtypes(model)
         self._add_cache_scales(locator)
         self.shards = parallel.plan_shards(model, entries)
         for entry in entries:
@@ -101,9 +111,7 @@ class LoadJob:
 
     def _swap(self, entry: Entry, layer: Layer) -> str:
         model = self.model
-        dtype = model.get_parameter(layer.key).dtype
-        for pattern, planned in model._get_dtype_plan(model.config.dtype).items():
-            dtype = planned if re.search(pattern.replace("*", ".*"), layer.key) else dtype
+        dtype = self.dtypes.pop(layer.key)
         if layer.slot.module is output_head(model) and self.section.get("shared_embedding"):
             entry.scale_dtype = dtype  # `model.dtype` is read from the first float parameter, which these will be
         shape = self.shards.shape(layer)
@@ -150,6 +158,11 @@ class LoadJob:
 
     def finish(self) -> dict[str, Any]:
         model, head = self.model, output_head(self.model)
+        for key, parameter in model.named_parameters():
+            if parameter.dtype != self.dtypes.get(
+                key, parameter.dtype
+            ):  # transformers 5.17 casts no tensor that it renames
+                parameter.data = parameter.data.to(self.dtypes[key])
         for module in model.modules():
             for name in ("k_scale", "v_scale") if "k_scale" in module._parameters else ():
                 getattr(module, name).requires_grad_(False)
