@@ -1,8 +1,10 @@
 """Where finished work is held. By default that is memory; the command line holds it in a folder."""
 
 import contextlib
+import ctypes
 import hashlib
 import os
+import sys
 import zlib
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -55,7 +57,14 @@ class FolderWorkspace(Workspace):
         save_file({key: tensor.to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}, partial)
         flush(partial)
         partial.replace(self._path(name))
+        _return_free_memory()
         return self.find(name) or {}
+
+
+def _return_free_memory() -> None:
+    """glibc keeps freed memory that lies between live blocks, which would add up to the size of the model."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def flush(path: Path) -> None:
