@@ -10,7 +10,7 @@ import torch
 from hf_quant_kernels import QuantizedWeight, Scheme, dequantize
 
 from . import folders
-from .algorithms.solve import solve
+from .algorithms.solve import each_matrix, solve
 from .checkpoints.qmodel import unpickle_to
 from .checkpoints.writing import choose_layout
 from .formats import WRITERS, Unsupported, reader_for
@@ -110,8 +110,7 @@ def _to_format(model: Any, to: str, requantize: bool) -> tuple[list[str], float]
     for name, module in modules.items():
         weight, before = exact.pop(name), dequantize(module.packed, torch.float32)
         if weight is None:
-            parts = [solve(matrix, wanted[name], module.dtype) for matrix in before.view(-1, *before.shape[-2:])]
-            weight = QuantizedWeight.stack(parts) if before.dim() == 3 else parts[0]
+            weight = each_matrix(solve, before, wanted[name], module.dtype)
         changes[name] = _change(before, dequantize(weight, torch.float32))
         first = made.setdefault(module.packed.codes, module)  # an embedding and its head go on sharing
         module.store(weight if first is module else first.packed, module.dtype, module.backend)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -45,6 +46,13 @@ def solve(
     else:
         codes = _round(weight, scales, zeros, scheme)
     return QuantizedWeight.from_codes(codes, scales.to(dtype), zeros, scheme)
+
+
+def each_matrix(solver: Callable[..., QuantizedWeight], weight: Tensor, *args: Any, **kwargs: Any) -> QuantizedWeight:
+    """`solver` on a matrix, or on each matrix of a stack of experts."""
+    if weight.dim() == 2:
+        return solver(weight, *args, **kwargs)
+    return QuantizedWeight.stack([solver(matrix, *args, **kwargs) for matrix in weight])
 
 
 def round_to_nearest(weight: Tensor, scheme: Scheme) -> Tensor:

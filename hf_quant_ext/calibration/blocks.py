@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from hf_quant_kernels import QuantizedWeight, Scheme, dequantize
 
 from ..algorithms import activations, feedback, scaling
-from ..algorithms.solve import round_to_nearest, solve
+from ..algorithms.solve import each_matrix, round_to_nearest, solve
 from ..messages import naming_errors
 from ..nn import float_weight
 from ..structure import Layer, fused_sets
@@ -153,11 +153,7 @@ class _Block:
         reached = {layer for group in self.hessians for layer in group.layers}
         for layer in (layer for layer in self.layers if layer not in solution.weights):
             dense, scheme = float_weight(layer.slot), self.schemes[layer]
-            parts = [
-                solve(m, scheme, self._dtype(layer), peak=peaks.get(layer))
-                for m in (dense if layer.is_experts else [dense])
-            ]
-            solution.weights[layer] = QuantizedWeight.stack(parts) if layer.is_experts else parts[0]
+            solution.weights[layer] = each_matrix(solve, dense, scheme, self._dtype(layer), peak=peaks.get(layer))
             if layer not in reached and layer.slot.module not in self.routed:
                 solution.unreached.append(layer.name)
         self._set_input_scales(solution, scales)

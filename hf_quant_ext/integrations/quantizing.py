@@ -12,7 +12,7 @@ from hf_quant_kernels.dispatch import KERNELS
 
 from .. import workspace
 from ..algorithms import hqq_library
-from ..algorithms.solve import check_finite, solve
+from ..algorithms.solve import check_finite, each_matrix, solve
 from ..calibration.engine import Calibration
 from ..checkpoints.files import Files
 from ..checkpoints.reading import Locator
@@ -127,10 +127,8 @@ class QuantizeJob(ConversionOps):
             if not space.owns(layer.name):
                 return empty
             with naming_errors(layer.name):
-                parts = [
-                    self._solve_matrix(matrix, scheme, peak) for matrix in (dense if layer.is_experts else [dense])
-                ]
-            found = space.spill(layer.name, (QuantizedWeight.stack(parts) if layer.is_experts else parts[0]).tensors())
+                weight = each_matrix(self._solve_matrix, dense, scheme, peak)
+            found = space.spill(layer.name, weight.tensors())
         return empty.replace(found).to(dense.device)
 
     def _solve_matrix(self, matrix: Tensor, scheme: Scheme, peak: float | None) -> QuantizedWeight:
