@@ -27,6 +27,7 @@ setup(
             "hf_quant_kernels.cpu._native",
             sorted(glob(f"{SOURCES}/*.c")),
             depends=sorted(glob(f"{SOURCES}/*.h")),
+            libraries=["m"],
             py_limited_api=True,
             optional=True,
         )

@@ -8,6 +8,7 @@ from torch import nn
 
 from hf_quant_kernels import BackendError, Scheme, check_backend, choose
 
+from . import replay
 from .integrations.placement import check_backends
 from .messages import family, size
 from .nn import Packed, packed_modules
@@ -110,7 +111,7 @@ def summary(model: Any) -> Summary:
     )
     if any(isinstance(module, nn.Embedding) for _, module in packed_modules(model)):
         notes.append("The embedding shares the head's packed weight.")
-    return Summary(rows, model.get_memory_footprint(), notes)
+    return Summary(rows, model.get_memory_footprint(), notes + replay.notes(model))
 
 
 def set_backend(model: nn.Module, name: str) -> None:

@@ -8,6 +8,7 @@ from torch import nn
 from transformers.quantizers import auto
 from transformers.quantizers.base import HfQuantizer
 
+from .. import replay
 from ..checkpoints import stock
 from ..checkpoints.origin import Origin, find_origin
 from ..checkpoints.writing import Layout, choose_layout
@@ -68,6 +69,7 @@ class ExtQuantizer(HfQuantizer):
                 if name in module._parameters:
                     getattr(module, name).requires_grad_(False)
         self.quantization_config.calibration_data = None
+        replay.install(model)
         layout = self.refresh(model)
         if not self.pre_quantized and layout.passed_over and not self.expects_own_format:
             warn(f"This model will be saved as {layout.format}: {layout.passed_over}.")
@@ -102,6 +104,7 @@ class ExtQuantizer(HfQuantizer):
                 "A model with offloaded layers cannot be dequantized in place. Load it without offloading."
             )
         own = model.dtype
+        replay.remove(model)
         for name, module in modules:
             # `config.dtype`, which is the default, does not follow `model.to()`.
             wanted = module.dtype if dtype in (None, own, model.config.dtype) else dtype

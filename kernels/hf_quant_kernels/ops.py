@@ -41,7 +41,7 @@ def _op(x: Tensor, bias: Tensor | None) -> Any:
 
 def is_recorded() -> bool:
     """Whether a tracer is watching, which would not see a call through raw pointers."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() > 0
 
 
 def _traced(x: Tensor) -> bool:
@@ -66,7 +66,7 @@ def _flatten(weight: QuantizedWeight) -> tuple[Any, ...]:
     return weight.codes, weight.scales, weight.zeros, weight.input_scale, layout
 
 
-def _unflatten(tensors: Sequence[Any], layout: list[int]) -> QuantizedWeight:
+def unflatten(tensors: Sequence[Any], layout: list[int]) -> QuantizedWeight:
     in_features, bits, group_size, axis, zero_point, number, activations, shared_rows = layout
     words = _ZEROS[zero_point], _NUMBERS[number], _ACTIVATIONS[activations]
     scheme = Scheme(bits, group_size or None, axis, *words, shared_rows or None)
@@ -84,7 +84,7 @@ def _multiply(
     layout: list[int],
     backend: str,
 ) -> Tensor:
-    return _run(x, _unflatten((codes, scales, zeros, input_scale), layout), bias, ids, backend)
+    return _run(x, unflatten((codes, scales, zeros, input_scale), layout), bias, ids, backend)
 
 
 def _fake(x: Tensor, bias: Tensor | None, ids: Tensor | None, codes: Tensor, *_: Any) -> Tensor:
@@ -106,7 +106,7 @@ def _input_gradient(
 ) -> Tensor:
     # Expanded again here, so that training never keeps a dense weight between the two passes.
     # The rounding of activations counts as the identity.
-    weight = _unflatten((codes, scales, zeros, None), layout)
+    weight = unflatten((codes, scales, zeros, None), layout)
     if ids is None:
         return (grad @ dequantize(weight, grad.dtype)).to(grad.dtype)
     out = grad.new_zeros(len(ids), weight.in_features)

@@ -88,7 +88,7 @@ static int passes(const Path *path) {
     };
     p.x = buffers[0], p.codes = buffers[1], p.scales = buffers[2], p.zeros = buffers[3];
     p.input_scales = buffers[4], p.bias = buffers[5], p.ids = ids, p.out = buffers[7];
-    int good = !hfq_matmul(&p, path, 1) && error_of(&p) < (p.fp8 && p.rounds ? 0.06 : 0.015);
+    int good = !hfq_matmul(&p, 1, path, 1) && error_of(&p) < (p.fp8 && p.rounds ? 0.06 : 0.015);
     if (!good) printf("%s is off by %g at kind %d, %d bits\n", path->name, error_of(&p), kind, (int)p.bits);
     for (size_t i = 0; i < sizeof buffers / sizeof *buffers; i++) free(buffers[i]);
     return good;

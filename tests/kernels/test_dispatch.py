@@ -26,12 +26,12 @@ def _fresh_choices():
         ("CpuKernel.linear", lambda *given: RUN(*given) * 1.5, "differs from the reference by 50%"),
         ("CpuKernel.linear", lambda *given: RUN(*given) * torch.nan, "differs from the reference"),
         ("CpuKernel.linear", fail, "failed to build or launch .*no such instruction"),
-        ("_native", None, "C extension was not built"),
+        ("native.extension", None, "C extension was not built"),
     ],
 )
 def test_a_kernel_that_is_missing_or_wrong_is_replaced_with_one_warning(target, replacement, said, monkeypatch):
     monkeypatch.setattr(f"hf_quant_kernels.cpu.{target}", replacement)
-    monkeypatch.setattr(cpu, "_why_missing", "its C extension was not built")
+    monkeypatch.setattr(cpu.native, "why_missing", "its C extension was not built")
     x = torch.randn(3, 64)
     with pytest.warns(RuntimeWarning, match=said) as caught:
         outputs = [kernels.linear(x, weight) for weight in (WEIGHT, random_weight((16, 64), WEIGHT.scheme, x.dtype))]

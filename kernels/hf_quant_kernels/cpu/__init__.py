@@ -1,36 +1,14 @@
 """The C kernels. Integer weights meet int8 activations, rounded in blocks of 32 unless the scheme says how."""
 
-import importlib
 from collections.abc import Iterable
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from ..operands import FLOATS, checked
 from ..weight import QuantizedWeight, Scheme
-
-# The enums of csrc/problem.h.
-_DTYPES = {dtype: number for number, dtype in enumerate(FLOATS)}
-_ZEROS = {"none": 0, "int": 1, "float": 2}
-_BLOCK = 32
-
-
-def _load() -> tuple[ModuleType | None, str]:
-    try:
-        return importlib.import_module("._native", __name__), ""
-    except ModuleNotFoundError:
-        return None, "its C extension was not built (install a C compiler, then reinstall hf-quant-ext)"
-    except ImportError as error:
-        return None, f"its C extension does not load ({error})"
-
-
-_native, _why_missing = _load()
-
-
-def instruction_sets() -> tuple[str, ...]:
-    """The code paths that this processor can run, fastest first."""
-    return _native.instruction_sets() if _native else ()
+from . import native
+from .native import BLOCK, DTYPES, ZEROS, instruction_sets
 
 
 class CpuKernel:
@@ -43,16 +21,16 @@ class CpuKernel:
         return device.type == "cpu"
 
     def refusal(self, scheme: Scheme, in_features: int, dtype: torch.dtype, device: torch.device) -> str | None:
-        if _native is None:
-            return _why_missing
+        if native.extension is None:
+            return native.why_missing
         if device.type != "cpu":
             return f"the layer is on {device}"
         if dtype not in FLOATS:
             return f"it does not compute in {dtype}"
         if scheme.axis != 1:
             return "it needs groups along axis 1"
-        if in_features % _BLOCK or (scheme.group_size or 0) % _BLOCK:
-            return f"it needs widths and groups that are a multiple of {_BLOCK}"
+        if in_features % BLOCK or (scheme.group_size or 0) % BLOCK:
+            return f"it needs widths and groups that are a multiple of {BLOCK}"
         return None
 
     def linear(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
@@ -62,20 +40,24 @@ class CpuKernel:
         return self._run(*checked(x, weight, None, ids))
 
     def _run(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None, ids: Tensor | None) -> Tensor:
-        codes, _, _, scheme, in_features, input_scale = weight
-        if _native is None or not x.is_cpu or scheme.axis != 1:
+        codes, _, _, scheme, in_features, _ = weight
+        if native.extension is None or not x.is_cpu or scheme.axis != 1:
             raise ValueError(self.refusal(scheme, in_features, x.dtype, x.device))
-        if input_scale is not None and ids is not None:
-            # Each expert rounds with its own scale, so each (token, expert) pair is an input of its own.
-            shape, x, ids = ids.shape, x.repeat_interleave(ids.shape[1], 0), ids.view(-1, 1)
-        else:
-            shape = x.shape[:-1] if ids is None else ids.shape
+        shape = x.shape[:-1] if ids is None else ids.shape
+        x, ids = self.paired(x, weight, ids)
         out_features = codes.shape[-2]
         out = x.new_empty((*shape, out_features))
         tokens, slots = x.numel() // in_features, 1 if ids is None else ids.shape[1]
         settings = self.settings(weight, bias, ids, x.dtype)
-        _native.matmul(x.data_ptr(), out.data_ptr(), tokens, slots, torch.get_num_threads(), *settings)
+        native.extension.matmul(x.data_ptr(), out.data_ptr(), tokens, slots, torch.get_num_threads(), *settings)
         return out
+
+    @staticmethod
+    def paired(x: Tensor, weight: QuantizedWeight, ids: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Where each expert rounds with its own scale, each (token, expert) pair is an input of its own."""
+        if weight.input_scale is None or ids is None:
+            return x, ids
+        return x[:, None].expand(*ids.shape, -1).contiguous().flatten(0, 1), ids.view(-1, 1)
 
     def settings(
         self, weight: QuantizedWeight, bias: Tensor | None, ids: Tensor | None, dtype: torch.dtype
@@ -89,11 +71,11 @@ class CpuKernel:
             in_features,
             scheme.bits,
             scheme.group_size or in_features,
-            _ZEROS[scheme.zero_point],
+            ZEROS[scheme.zero_point],
             scheme.number == "fp8",
             scheme.activations is not None,
-            _DTYPES[dtype],
-            _DTYPES[scales.dtype],
+            DTYPES[dtype],
+            DTYPES[scales.dtype],
             self._path,
         )
 
@@ -118,14 +100,10 @@ class BoundLinear:
             or not (x.is_cpu and x.is_contiguous())
         ):
             return None
-        if (
-            _native is None
-            or sorted([tensor.data_ptr() for tensor in tensors if tensor is not None]) != self._addresses
-        ):
+        if sorted([tensor.data_ptr() for tensor in tensors if tensor is not None]) != self._addresses:
             return None
         out = x.new_empty((*shape[:-1], rows))
-        _native.matmul(x.data_ptr(), out.data_ptr(), x.numel() // width, 1, torch.get_num_threads(), *self._settings)
+        native.extension.matmul(
+            x.data_ptr(), out.data_ptr(), x.numel() // width, 1, torch.get_num_threads(), *self._settings
+        )
         return out
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return type(None), ()  # a copy of the layer has other addresses

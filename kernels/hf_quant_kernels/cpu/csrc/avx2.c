@@ -73,5 +73,5 @@ static inline vi add_bytes(vi sum, vi codes, vi x) {
 #pragma clang attribute pop
 #endif
 
-const Path hfq_avx2 = {"avx2", supported, TILE_ROWS, round_input, scratch_bytes, prepare, multiply};
+const Path hfq_avx2 = {"avx2", supported, TILE_ROWS, round_input, scratch_bytes, prepare, multiply, &steps};
 #endif

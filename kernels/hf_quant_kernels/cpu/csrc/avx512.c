@@ -62,5 +62,5 @@ static inline vi nibble_total(vi sum) { return sum; }
 #pragma clang attribute pop
 #endif
 
-const Path hfq_avx512_vnni = {"avx512-vnni", supported, TILE_ROWS, round_input, scratch_bytes, prepare, multiply};
+const Path hfq_avx512_vnni = {"avx512-vnni", supported, TILE_ROWS, round_input, scratch_bytes, prepare, multiply, &steps};
 #endif

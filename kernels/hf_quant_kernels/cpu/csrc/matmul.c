@@ -1,16 +1,8 @@
 /* Rounds the inputs, groups them by expert, and shares the weight's tiles among threads. */
 #include <stdlib.h>
 #include <string.h>
-#ifdef _OPENMP
-#include <omp.h>
-#else
-static int omp_get_thread_num(void) { return 0; }
-#endif
 
 #include "problem.h"
-
-/* Below this many multiplications a thread, waking another costs more than it saves. */
-enum { WORK_A_THREAD = 1 << 16 };
 
 int hfq_supported_paths(const Path **paths) {
     const Path *const built[MOST_PATHS] = {
@@ -66,19 +58,22 @@ static Tile tile_at(const Problem *p, int64_t expert, int64_t first, int64_t row
                   p->zeros ? (const char *)p->zeros + expert * zeros_bytes : NULL, first, smaller(rows, p->n - first)};
 }
 
-int hfq_matmul(const Problem *p, const Path *path, int threads) {
-    int64_t total = p->tokens * p->slots, tiles = (p->n + path->tile_rows - 1) / path->tile_rows;
+static int64_t tile_count(const Problem *p, const Path *path) { return (p->n + path->tile_rows - 1) / path->tile_rows; }
+
+int hfq_matmul(const Problem *p, int count, const Path *path, int threads) {
+    int64_t total = p->tokens * p->slots, tiles = 0;
+    for (int i = 0; i < count; i++) tiles += tile_count(p + i, path);
     if (!total || !tiles) return 0;
-    threads = (int)smaller(threads, 1 + total * p->n * p->k / WORK_A_THREAD);
+    threads = threads_for(total * tiles * path->tile_rows * p->k, threads);
     size_t scratch_bytes = (size_t)round_up((int64_t)path->scratch_bytes(p), 64);
     size_t inputs_bytes = (size_t)(p->tokens * input_bytes(p));
-    char *memory = malloc(64 + inputs_bytes + (size_t)threads * scratch_bytes + (size_t)total * sizeof(Pair) +
+    char *memory = malloc(64 + inputs_bytes + (size_t)threads * scratch_bytes + (size_t)(count * total) * sizeof(Pair) +
                           2 * (size_t)p->experts * sizeof(int64_t));
     if (!memory) return -1;
     char *inputs = memory + (64 - (uintptr_t)memory % 64), *scratches = inputs + inputs_bytes;
     Pair *pairs = (Pair *)(scratches + (size_t)threads * scratch_bytes);
-    int64_t *ends = (int64_t *)(pairs + total), *active = ends + p->experts;
-    int64_t tasks = route(p, inputs, pairs, ends, active) * tiles;
+    int64_t *ends = (int64_t *)(pairs + count * total), *active = ends + p->experts, tasks = 0;
+    for (int i = 0; i < count; i++) tasks = route(p + i, inputs, pairs + i * total, ends, active) * tiles;
 
 #pragma omp parallel num_threads(threads)
     {
@@ -96,8 +91,10 @@ int hfq_matmul(const Problem *p, const Path *path, int threads) {
 #pragma omp for schedule(guided) nowait
         for (int64_t task = 0; task < tasks; task++) {
             int64_t expert = active[task / tiles], start = expert ? ends[expert - 1] : 0;
-            Tile tile = tile_at(p, expert, task % tiles * path->tile_rows, path->tile_rows);
-            path->multiply(p, tile, pairs + start, ends[expert] - start, scratch);
+            int64_t number = task % tiles, i = 0;
+            while (number >= tile_count(p + i, path)) number -= tile_count(p + i++, path);
+            Tile tile = tile_at(p + i, expert, number * path->tile_rows, path->tile_rows);
+            path->multiply(p + i, tile, pairs + i * total + start, ends[expert] - start, scratch);
         }
     }
     free(memory);

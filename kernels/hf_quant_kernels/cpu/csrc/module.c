@@ -2,7 +2,7 @@
 #define Py_LIMITED_API 0x030A0000
 #include <Python.h>
 
-#include "problem.h"
+#include "program.h"
 
 static const Path *paths[MOST_PATHS];
 static int path_count;
@@ -52,16 +52,70 @@ static PyObject *matmul(PyObject *module, PyObject *const *args, Py_ssize_t coun
                        (Zeros)v[ZERO_KIND], v[FP8] != 0, v[ROUNDS] != 0, (Dtype)v[DTYPE], (Dtype)v[SCALE_DTYPE]};
     int status;
     Py_BEGIN_ALLOW_THREADS
-    status = hfq_matmul(&problem, paths[v[PATH]], (int)v[THREADS]);
+    status = hfq_matmul(&problem, 1, paths[v[PATH]], (int)v[THREADS]);
     Py_END_ALLOW_THREADS
     if (status) return PyErr_NoMemory();
     /* Not Py_RETURN_NONE: newer headers drop its increment, which older interpreters need. */
     return Py_NewRef(Py_None);
 }
 
+/* Reads a tuple of at most `most` addresses or other integers. Returns its length, or -1 with an exception. */
+static Py_ssize_t read_integers(PyObject *tuple, int64_t *to, Py_ssize_t most) {
+    Py_ssize_t count = PyTuple_Size(tuple);
+    if (count > most) PyErr_SetString(PyExc_ValueError, "too many values for the CPU kernel");
+    for (Py_ssize_t i = 0; i < count && i < most; i++) to[i] = (int64_t)PyLong_AsUnsignedLongLongMask(PyTuple_GetItem(tuple, i));
+    return PyErr_Occurred() ? -1 : count;
+}
+
+static View view_of(const int64_t *v) { return (View){(char *)(uintptr_t)v[0], (Dtype)v[1], {v[2], v[3], v[4], v[5]}}; }
+
+/* run(words, bases, past, threads, path). `past` is empty, or three views, the length and two flags. */
+static PyObject *run(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    (void)module;
+    enum { MOST_BASES = 32, VIEW = 2 + DIMS, PAST = 3 * VIEW + 3 };
+    if (count != 5) return PyErr_Format(PyExc_TypeError, "run takes 5 arguments");
+    int64_t addresses[MOST_BASES] = {0}, v[PAST] = {0};
+    char *words, *bases[MOST_BASES];
+    Py_ssize_t bytes;
+    if (PyBytes_AsStringAndSize(args[0], &words, &bytes) < 0 || read_integers(args[1], addresses, MOST_BASES) < 0 ||
+        read_integers(args[2], v, PAST) < 0)
+        return NULL;
+    long threads = PyLong_AsLong(args[3]), path = PyLong_AsLong(args[4]);
+    if (threads < 1 || path < 0 || path >= path_count) return PyErr_Format(PyExc_ValueError, "no such threads or path");
+    for (int i = 0; i < MOST_BASES; i++) bases[i] = (char *)(uintptr_t)addresses[i];
+    Past past = {view_of(v), view_of(v + VIEW), view_of(v + 2 * VIEW), v[PAST - 3], v[PAST - 2] != 0, v[PAST - 1] != 0};
+    int status;
+    Py_BEGIN_ALLOW_THREADS
+    status = hfq_run((const int64_t *)words, bytes / 8, bases, &past, paths[path], (int)threads);
+    Py_END_ALLOW_THREADS
+    return status ? PyErr_NoMemory() : Py_NewRef(Py_None);
+}
+
+/* Takes a tuple in which each dict is followed by its keys and values, and each list by its items, with Ellipsis after
+ * each container's last. Python would touch every object to compare it, and after a matmul none is in the cache. */
+static PyObject *unchanged(PyObject *module, PyObject *held) {
+    (void)module;
+    Py_ssize_t count = PyTuple_Size(held), at = 0;
+    int same = count >= 0;
+    while (same && at < count) {
+        PyObject *container = PyTuple_GetItem(held, at++), *key, *value;
+        Py_ssize_t place = 0;
+        if (PyDict_Check(container))
+            while (same && PyDict_Next(container, &place, &key, &value))
+                same = at + 2 < count && PyTuple_GetItem(held, at++) == key && PyTuple_GetItem(held, at++) == value;
+        else
+            while (same && place < PyList_Size(container))
+                same = at + 1 < count && PyTuple_GetItem(held, at++) == PyList_GetItem(container, place++);
+        same = same && at < count && PyTuple_GetItem(held, at++) == Py_Ellipsis;
+    }
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(same);
+}
+
 static PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, "The code paths that this processor runs, fastest first."},
     {"matmul", (PyCFunction)(void (*)(void))matmul, METH_FASTCALL, "Takes raw pointers: call it through CpuKernel."},
+    {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL, "Takes raw pointers: call it through Program."},
+    {"unchanged", unchanged, METH_O, "Whether dicts and lists still hold the same objects."},
     {NULL, NULL, 0, NULL},
 };
 

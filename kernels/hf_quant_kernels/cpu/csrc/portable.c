@@ -1,7 +1,16 @@
 /* The path for any processor. */
 #include "scalar.h"
 
-enum { TILE_ROWS = 16 };
+enum { TILE_ROWS = 16, LANES = 4 };
+typedef float vf __attribute__((vector_size(4 * LANES)));
+
+static inline vf splat_f(float value) { return (vf){value, value, value, value}; }
+static inline vf load_f(const float *from) { return (vf){from[0], from[1], from[2], from[3]}; }
+static inline void store_f(float *to, vf v) { memcpy(to, &v, sizeof v); }
+static inline vf fmadd(vf a, vf b, vf c) { return a * b + c; }
+static inline float sum_lanes(vf v) { return (v[0] + v[1]) + (v[2] + v[3]); }
+
+#include "steps.h"
 
 static int supported(void) { return 1; }
 
@@ -103,4 +112,4 @@ static void multiply(const Problem *p, Tile tile, const Pair *pairs, int64_t cou
     }
 }
 
-const Path hfq_portable = {"portable", supported, TILE_ROWS, round_input, scratch_bytes, prepare, multiply};
+const Path hfq_portable = {"portable", supported, TILE_ROWS, round_input, scratch_bytes, prepare, multiply, &steps};

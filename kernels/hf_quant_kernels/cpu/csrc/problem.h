@@ -4,6 +4,11 @@
 
 #include <stddef.h>
 #include <stdint.h>
+#ifdef _OPENMP
+#include <omp.h>
+#else
+static inline int omp_get_thread_num(void) { return 0; }
+#endif
 
 #if defined(__x86_64__) && defined(__GNUC__)
 #define HFQ_X86 1
@@ -59,6 +64,7 @@ typedef struct {
     size_t (*scratch_bytes)(const Problem *);
     void (*prepare)(const Problem *, void *scratch);
     void (*multiply)(const Problem *, Tile, const Pair *, int64_t count, void *scratch);
+    const struct Steps *steps;
 } Path;
 
 extern const Path hfq_portable, hfq_avx2, hfq_avx512_vnni, hfq_neon_dot;
@@ -67,13 +73,22 @@ extern const Path hfq_portable, hfq_avx2, hfq_avx512_vnni, hfq_neon_dot;
 enum { MOST_PATHS = 3 };
 int hfq_supported_paths(const Path **paths);
 
-/* Returns 0, or -1 when memory ran out. */
-int hfq_matmul(const Problem *, const Path *, int threads);
+/* Solves `count` problems that differ only in their weights' rows, zeros and biases, and in their outputs. They share
+ * one rounding of the input. Returns 0, or -1 when memory ran out. */
+int hfq_matmul(const Problem *, int count, const Path *, int threads);
 
 static inline int64_t dtype_size(Dtype dtype) { return dtype == F32 ? 4 : 2; }
 static inline int64_t round_up(int64_t value, int64_t step) { return (value + step - 1) / step * step; }
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t group_count(const Problem *p) { return (p->k + p->group - 1) / p->group; }
 static inline int64_t row_bytes(const Problem *p) { return p->k * p->bits / 8; }
+
+/* Below 65536 multiplications a thread, waking another costs more than it saves. */
+static inline int threads_for(int64_t work, int most) { return (int)smaller(most, 1 + (work >> 16)); }
+
+/* For prefetching, which may name an address past the end of a tensor. */
+static inline const void *past_by(const void *start, int64_t bytes) { return (const void *)((uintptr_t)start + (uintptr_t)bytes); }
+
+#define UNROLL _Pragma("GCC unroll 16")
 
 #endif

@@ -5,7 +5,6 @@
  */
 #include "scalar.h"
 
-#define UNROLL _Pragma("GCC unroll 16")
 #define SPECIALIZED static inline __attribute__((always_inline))
 
 enum {
@@ -15,9 +14,7 @@ enum {
     GEMM_FROM = 5,     /* inputs from which transposing a tile pays */
 };
 
-/* For prefetching, which may name an address past the end of a tensor. */
-static inline const void *past(const void *start, int64_t bytes) { return (const void *)((uintptr_t)start + (uintptr_t)bytes); }
-
+#include "steps.h"
 #include "vector_fp8.h"
 
 typedef struct {
@@ -155,7 +152,7 @@ SPECIALIZED vi load_codes(const uint8_t *row, int64_t v, int64_t words, int bits
 SPECIALIZED void gemv_step(const uint8_t *const *rows, const float *const *scales, const Scratch *s, Input input,
                            const uint8_t *ahead, int64_t v, int64_t words, int bits, vf *sums) {
     int nibbles = bits <= 4, step = GEMV_ROWS * (bits < 4 ? LANES * bits : BYTES);
-    UNROLL for (int line = 0; line < step; line += 64) __builtin_prefetch(past(ahead, v * step + line));
+    UNROLL for (int line = 0; line < step; line += 64) __builtin_prefetch(past_by(ahead, v * step + line));
     const int8_t *x = input.values + v * (nibbles ? 2 * BYTES : BYTES);
     vi lane_groups = load_i(s->lane_groups + v * LANES);
     vf input_scales = pick(load_f(input.scales + v * (nibbles ? 2 * BYTES : BYTES) / BLOCK),
@@ -185,11 +182,11 @@ SPECIALIZED void gemv(const Problem *p, Tile tile, const uint8_t *codes, const S
                 sums[r] = fmadd(-load_f(s->offsets + row * groups + g), load_f(pair->input.sums + g), sums[r]);
         }
         /* The hardware alone does not follow GEMV_ROWS short streams, so the next rows are fetched by hand. */
-        const uint8_t *ahead = past(rows[0], GEMV_ROWS * stride);
+        const uint8_t *ahead = past_by(rows[0], GEMV_ROWS * stride);
         int64_t grid_bytes = groups * dtype_size(p->scale_dtype), next = tile.first + TILE_ROWS + first;
-        for (int64_t line = 0; line < GEMV_ROWS * grid_bytes; line += 64) __builtin_prefetch(past(tile.scales, next * grid_bytes + line));
+        for (int64_t line = 0; line < GEMV_ROWS * grid_bytes; line += 64) __builtin_prefetch(past_by(tile.scales, next * grid_bytes + line));
         for (int64_t line = 0; p->zero_kind == ZEROS_INT && line < groups * 4; line += 64)
-            __builtin_prefetch(past(tile.zeros, next * p->bits / 32 * groups * 4 + line));
+            __builtin_prefetch(past_by(tile.zeros, next * p->bits / 32 * groups * 4 + line));
         for (int64_t v = 0; v < length / BYTES; v++) gemv_step(rows, scales, s, pair->input, ahead, v, LANES, bits, sums);
         if (length % BYTES) gemv_step(rows, scales, s, pair->input, ahead, length / BYTES, length % BYTES / 4, bits, sums);
         UNROLL for (int r = 0; r < GEMV_ROWS; r++) totals[first + r] = sum_lanes(sums[r]);

@@ -13,7 +13,7 @@ static void fp8_gemv(const Problem *p, const uint8_t *const *rows, const float *
         UNROLL for (int r = 0; r < FP8_ROWS; r++) dots[r][0] = dots[r][1] = splat_f(0);
         for (int64_t end = smaller(i + p->group, p->k); i < end; i += 2 * LANES) {
             UNROLL for (int line = 0; line < 2 * LANES * FP8_ROWS; line += 64)
-                __builtin_prefetch(past(rows[0], FP8_ROWS * (p->k + i) + line));
+                __builtin_prefetch(past_by(rows[0], FP8_ROWS * (p->k + i) + line));
             UNROLL for (int r = 0; r < FP8_ROWS; r++) UNROLL for (int h = 0; h < 2; h++)
                 dots[r][h] = fmadd(load_fp8(rows[r] + i + h * LANES), load_f(x + i + h * LANES), dots[r][h]);
         }
@@ -35,14 +35,14 @@ static void fp8_gemm(const Problem *p, const float *dense, const Pair *pairs, fl
 }
 
 static void multiply_fp8(const Problem *p, Tile tile, const Pair *pairs, int64_t count, void *scratch) {
-    enum { AT_ONCE = 32 }; /* inputs that stay in the second-level cache while the tile's rows pass */
+    enum { RESIDENT = 32 }; /* inputs that stay in the second-level cache while the tile's rows pass */
     int64_t groups = group_count(p);
     float *dense = scratch, *all_scales = dense + FP8_ROWS * p->k;
     read_floats(tile.scales, p->scale_dtype, tile.first * groups, tile.rows * groups, all_scales);
     for (int64_t i = 0; i < tile.rows * groups; i++) all_scales[i] *= FP8_AS_HALF;
-    for (; count > 0; count -= AT_ONCE, pairs += AT_ONCE) {
-        int64_t inputs = smaller(count, AT_ONCE);
-        float totals[AT_ONCE][TILE_ROWS];
+    for (; count > 0; count -= RESIDENT, pairs += RESIDENT) {
+        int64_t inputs = smaller(count, RESIDENT);
+        float totals[RESIDENT][TILE_ROWS];
         for (int64_t first = 0; first < tile.rows; first += FP8_ROWS) {
             const uint8_t *rows[FP8_ROWS];
             const float *scales[FP8_ROWS];

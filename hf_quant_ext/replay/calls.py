@@ -1,0 +1,75 @@
+"""Takes a block's arguments apart: the tensors that a program reads, and the rest, which must match its recording."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from transformers.cache_utils import Cache, EncoderDecoderCache
+
+# What an argument is. A program reads FLOATS, alone or in a TUPLE, and no other tensor but the MASK.
+PLAIN, FLOATS, TUPLE, MASK, CACHE, UNREAD = range(6)
+_PLAIN_TYPES = frozenset((type(None), bool, int, float, str))
+
+# The number of positional arguments, and each argument's name, kind and value or (shape, dtype).
+Signature = tuple[int, tuple[tuple[str, int, Any], ...]]
+
+
+class Call(NamedTuple):
+    signature: Signature
+    inputs: list[Tensor]
+    mask: Any
+    cache: Any
+
+
+def _is_floats(value: Any) -> bool:
+    return type(value) is Tensor and value.is_floating_point() and value.is_cpu
+
+
+def take_apart(names: Sequence[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | str:
+    """`names` are those of the positional arguments. A string says why no program can take this call."""
+    described: list[tuple[str, int, Any]] = []
+    inputs: list[Tensor] = []
+    mask = cache = None
+    for name, value in chain(zip(names, args, strict=False), kwargs.items()):
+        kind = type(value)
+        if kind in _PLAIN_TYPES:
+            described.append((name, PLAIN, value))
+        elif name == "attention_mask":
+            mask = value
+            described.append((name, MASK, None))
+        elif _is_floats(value):
+            inputs.append(value.contiguous())
+            described.append((name, FLOATS, (value.shape, value.dtype)))
+        elif kind is Tensor:
+            described.append((name, UNREAD, None))
+        elif kind is tuple and all(map(_is_floats, value)):
+            inputs.extend(map(Tensor.contiguous, value))
+            described.append((name, TUPLE, tuple([(part.shape, part.dtype) for part in value])))
+        elif (
+            cache is None and getattr(kind, "update", None) is Cache.update and EncoderDecoderCache not in kind.__mro__
+        ):
+            cache = value
+            described.append((name, CACHE, None))
+        else:
+            return f"it is given a {kind.__name__}"
+    if cache is None or len(args) > len(names):
+        return "it is not given a cache"
+    return Call((len(args), tuple(described)), inputs, mask, cache)
+
+
+def input_types(signature: Signature) -> list[Any]:
+    """The shape and dtype of each input."""
+    parts = ([value] if kind == FLOATS else value for _, kind, value in signature[1] if kind in (FLOATS, TUPLE))
+    return list(chain.from_iterable(parts))
+
+
+def put_together(call: Call, unread: Any) -> tuple[list[Any], dict[str, Any]]:
+    """Arguments with the call's signature. `unread` takes the place of each tensor that the call left out."""
+    (positional, described), inputs = call.signature, iter(call.inputs)
+    named = []
+    for name, kind, value in described:
+        if kind in (FLOATS, TUPLE):
+            value = next(inputs) if kind == FLOATS else tuple(next(inputs) for _ in value)
+        named.append((name, {MASK: call.mask, CACHE: call.cache, UNREAD: unread}.get(kind, value)))
+    return [value for _, value in named[:positional]], dict(named[positional:])

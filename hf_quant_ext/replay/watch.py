@@ -1,0 +1,140 @@
+"""What a recording of a block rests on, and whether that still holds."""
+
+import gc
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from hf_quant_kernels.cpu import native
+
+# Code from elsewhere may print, count or read a flag, none of which a recording would repeat.
+_KNOWN = {"transformers", "torch", "kernels", "peft", "hf_quant_ext", "hf_quant_kernels"}
+_OWN_STATE = ("_parameters", "_buffers", "_modules")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_STANDARD = {*vars(nn.Module()), "_gradient_checkpointing_func"}
+
+
+def _home(function: Any) -> str:
+    """The Python module that has the code. A function's `__module__` may be that of one which it wraps."""
+    if isinstance(function, MethodType | partial):
+        return _home(function.func if isinstance(function, partial) else function.__func__)
+    if isinstance(function, FunctionType):
+        return function.__globals__.get("__name__", "")
+    return function.__module__ or "" if isinstance(function, BuiltinFunctionType) else type(function).__module__
+
+
+def is_known(function: Any) -> bool:
+    return _home(function).partition(".")[0] in _KNOWN
+
+
+def _name(function: Any) -> str:
+    return getattr(function, "__qualname__", f"a {type(function).__name__}")
+
+
+class Snapshot:
+    """Tells whether dicts and lists still hold the very same objects."""
+
+    def __init__(self, containers: list[Any]) -> None:
+        unique = {id(container): container for container in containers}.values()
+        contents = ((c, *(chain.from_iterable(dict.items(c)) if isinstance(c, dict) else c), ...) for c in unique)
+        self._held = tuple(chain.from_iterable(contents))
+
+    def holds(self) -> bool:
+        return native.extension.unchanged(self._held)
+
+
+class Watch:
+    """Covers a block's modules: their attributes, hooks, tensors, configs, classes and the functions that they name."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self.obstacle: str | None = None  # why the block cannot be recorded
+        self.captures = False  # transformers has put its hooks for `output_*` inside the block
+        self.tensors: list[Tensor] = []
+        self._root, self._containers = vars(block), []  # type: dict[str, Any], list[Any]
+        self._inner = [module for module in block.modules() if module is not block]
+        self._classes = list(map(type, self._inner))
+        for name, module in block.named_modules():
+            self._add_module(name, module)
+        for kind in {type(block), *self._classes}:
+            self._add_class(kind)
+        if not all(
+            type(t) in (Tensor, nn.Parameter) and t.is_cpu and (t.data_ptr() or not t.numel()) for t in self.tensors
+        ):
+            self.obstacle, self.tensors = "its tensors are not plain ones in the CPU's memory", []
+        self._addresses = list(map(Tensor.data_ptr, self.tensors))
+        self._snapshot = Snapshot(self._containers)
+
+    def holds(self, block: nn.Module) -> bool:
+        return (
+            self._root is block.__dict__
+            and self._snapshot.holds()
+            and list(map(type, self._inner)) == self._classes
+            and list(map(Tensor.data_ptr, self.tensors)) == self._addresses
+        )
+
+    def _add_module(self, name: str, module: nn.Module) -> None:
+        state = vars(module)
+        self._containers += [state, *(state[part] for part in _OWN_STATE)]
+        own = {key: value for key, value in state.items() if key not in _STANDARD}
+        for value in (own | module._parameters | module._buffers).values():
+            if isinstance(value, Tensor):
+                self.tensors.append(value)
+            elif isinstance(value, dict | list):
+                self._containers.append(value)
+            elif isinstance(value, PreTrainedConfig):
+                self._containers += [vars(value), *(part for part in vars(value).values() if isinstance(part, dict))]
+            elif callable(value) and not isinstance(value, type) and not is_known(value):
+                self.obstacle = f"{name or 'it'} holds {_name(value)}, which is not part of transformers"
+        if "_hf_hook" in state:
+            self.obstacle = "accelerate moves its tensors"
+        elif name:  # the block's own hooks run around the recording
+            self._containers += [state[part] for part in _HOOKS]
+            hooks = [hook for part in _HOOKS for hook in state[part].values()]
+            theirs = [
+                hook for hook in hooks if is_known(hook) and _name(hook).rpartition(".")[2] == "output_capturing_hook"
+            ]
+            self.captures |= bool(theirs)
+            if len(theirs) < len(hooks) or "forward" in state or module._compiled_call_impl is not None:
+                self.obstacle = f"{name} has a hook, or a forward of its own"
+
+    def _add_class(self, kind: type) -> None:
+        # `vars` gives a class's dict behind a proxy.
+        self._containers += [
+            gc.get_referents(vars(base))[0]
+            for base in kind.__mro__
+            if "forward" in vars(base) and base is not nn.Module
+        ]
+        for function in _reached(kind):
+            if not is_known(function):
+                self.obstacle = f"{kind.__name__} runs {_name(function)}, which is not part of transformers"
+            elif _is_model_code(function):
+                self._containers.append(function.__globals__)
+                if (interface := function.__globals__.get("ALL_ATTENTION_FUNCTIONS")) is not None:
+                    self._containers += [interface._global_mapping, interface._local_mapping]
+                    if interface["sdpa"] is not sdpa_attention_forward:
+                        self.obstacle = "the sdpa attention function was replaced"
+
+
+def _is_model_code(function: Any) -> bool:
+    return isinstance(function, FunctionType) and _home(function).startswith("transformers.models.")
+
+
+def _reached(kind: Any) -> Iterator[Any]:
+    """A class's forward, and what that names among the class's methods and, for a model, in its own file."""
+    waiting, seen = [kind.forward], set()
+    own = [vars(base) for base in kind.__mro__ if base not in nn.Module.__mro__]
+    while waiting:
+        function = waiting.pop()
+        if callable(function) and not isinstance(function, type) and id(function) not in seen:
+            seen.add(id(function))
+            yield function
+            if isinstance(function, FunctionType):
+                spaces = [*own, function.__globals__] if _is_model_code(function) else own
+                waiting += [space.get(name) for space in spaces for name in function.__code__.co_names]
+                waiting.append(getattr(function, "__wrapped__", None))

@@ -1,0 +1,93 @@
+/* Attention for one new token. Each span of positions gives a part, and the parts are joined in order, so the result
+ * does not depend on the number of threads. */
+
+enum { AT_ONCE = 8 }; /* positions that are converted together, for all the heads that share them */
+
+/* Lists the positions from `start` that the mask leaves, with what it adds to their scores. */
+static inline int64_t live_positions(const Past *past, int64_t batch, int64_t start, int64_t *positions, float *biases) {
+    const View *mask = &past->mask;
+    int64_t count = 0;
+    for (int64_t at = start; at < smaller(start + SPAN, past->length); at++) {
+        float bias = 0;
+        if (mask->start && past->boolean_mask)
+            bias = mask->start[batch * mask->strides[0] + at * mask->strides[3]] ? 0 : -INFINITY;
+        else if (mask->start)
+            read_floats(element(mask, batch, 0, 0, at), mask->dtype, 0, 1, &bias);
+        if (bias != -INFINITY) positions[count] = at, biases[count++] = bias;
+    }
+    return count;
+}
+
+/* AT_ONCE rows as floats, `room` apart. Past the last of `count` positions they are zero. */
+static inline void read_rows(const View *from, int64_t batch, int64_t head, const int64_t *positions, int64_t count,
+                             int64_t size, int64_t room, float *rows) {
+    const char *first = element(from, batch, head, positions[0], 0);
+    int adjacent = count >= AT_ONCE && positions[AT_ONCE - 1] == positions[0] + AT_ONCE - 1;
+    if (adjacent && size == room && from->strides[2] == size && from->strides[3] == 1) {
+        int64_t bytes = AT_ONCE * size * dtype_size(from->dtype);
+        for (int64_t line = 0; line < bytes; line += 64) __builtin_prefetch(past_by(first, 2 * bytes + line));
+        read_floats(first, from->dtype, 0, AT_ONCE * size, rows);
+        return;
+    }
+    memset(rows, 0, (size_t)(AT_ONCE * room) * 4);
+    for (int64_t t = 0; t < smaller(count, AT_ONCE); t++)
+        gather(element(from, batch, head, positions[t], 0), from->dtype, from->strides[3], size, 0, rows + t * room);
+}
+
+/* `scores` has room for SPAN of each head that shares this key head. */
+static void attend_span(const Attention *a, int64_t batch, int64_t key_head, int64_t span, float *scores) {
+    float rows[AT_ONCE * MOST_HEAD_SIZE] __attribute__((aligned(64))), biases[SPAN];
+    int64_t positions[SPAN], count = live_positions(a->past, batch, span * SPAN, positions, biases);
+    int64_t sharing = a->heads / a->key_heads, first = batch * a->heads + key_head * sharing;
+    int64_t part_size = a->value_room + 2, part_stride = a->spans * part_size;
+    float *parts = a->parts + first * part_stride + span * part_size;
+    for (int64_t done = 0; done < count; done += AT_ONCE) {
+        read_rows(&a->past->keys, batch, key_head, positions + done, count - done, a->key_size, a->key_room, rows);
+        for (int64_t h = 0; h < sharing; h++) {
+            vf dots[AT_ONCE];
+            UNROLL for (int t = 0; t < AT_ONCE; t++) dots[t] = splat_f(0);
+            for (int64_t at = 0; at < a->key_size; at += LANES) {
+                vf query = load_f(a->queries + (first + h) * a->key_room + at);
+                UNROLL for (int t = 0; t < AT_ONCE; t++) dots[t] = fmadd(load_f(rows + t * a->key_room + at), query, dots[t]);
+            }
+            UNROLL for (int t = 0; t < AT_ONCE; t++) scores[h * SPAN + done + t] = sum_lanes(dots[t]);
+        }
+    }
+    for (int64_t h = 0; h < sharing; h++) {
+        float *own = scores + h * SPAN, *part = parts + h * part_stride;
+        int64_t padded = round_up(count, WIDEST);
+        for (int64_t t = 0; t < count; t++) own[t] += biases[t];
+        for (int64_t t = count; t < padded; t++) own[t] = -INFINITY;
+        memset(part, 0, (size_t)a->value_room * 4);
+        part[a->value_room] = to_weights(own, padded), part[a->value_room + 1] = total_of(own, padded);
+    }
+    for (int64_t done = 0; done < count; done += AT_ONCE) {
+        read_rows(&a->past->values, batch, key_head, positions + done, count - done, a->value_size, a->value_room, rows);
+        for (int64_t h = 0; h < sharing; h++) {
+            vf weights[AT_ONCE];
+            UNROLL for (int t = 0; t < AT_ONCE; t++) weights[t] = splat_f(scores[h * SPAN + done + t]);
+            for (int64_t at = 0; at < a->value_size; at += LANES) {
+                vf sum = load_f(parts + h * part_stride + at);
+                UNROLL for (int t = 0; t < AT_ONCE; t++) sum = fmadd(load_f(rows + t * a->value_room + at), weights[t], sum);
+                store_f(parts + h * part_stride + at, sum);
+            }
+        }
+    }
+}
+
+/* `head` counts through the whole batch. One that may attend to nothing gives zeros, as in torch. */
+static void join_spans(const Attention *a, int64_t head, void *out, Dtype dtype) {
+    int64_t room = a->value_room;
+    const float *first = a->parts + head * a->spans * (room + 2), *end = first + a->spans * (room + 2);
+    float top = -INFINITY, total = 0, sums[MOST_HEAD_SIZE];
+    memset(sums, 0, (size_t)room * 4);
+    for (const float *part = first; part < end; part += room + 2) top = part[room] > top ? part[room] : top;
+    for (const float *part = first; part < end; part += room + 2) {
+        if (part[room + 1] == 0) continue;
+        vf weight = exponential(splat_f(part[room] - top));
+        total += weight[0] * part[room + 1];
+        for (int64_t at = 0; at < a->value_size; at += LANES) store_f(sums + at, fmadd(load_f(part + at), weight, load_f(sums + at)));
+    }
+    for (int64_t at = 0; total != 0 && at < a->value_size; at += LANES) store_f(sums + at, load_f(sums + at) / total);
+    write_floats(sums, a->value_size, out, dtype, 0);
+}
