@@ -1,12 +1,11 @@
 """Lets transformers' growing cache layers take a token without copying all the others."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from hf_quant_kernels.cpu.program import Heads, History
+from hf_quant_kernels.cpu.program import Heads, History, Past
 
 from .watch import is_known
 
@@ -47,7 +46,7 @@ class GrowingWindowLayer(_Growing, DynamicSlidingWindowLayer):
 _GROWING = {DynamicLayer: GrowingLayer, DynamicSlidingWindowLayer: GrowingWindowLayer}
 
 
-def past_of(cache: Any, index: int, heads: Heads) -> History | Callable[[Tensor, Tensor], Any] | None:
+def past_of(cache: Any, index: int, heads: Heads) -> Past | None:
     """What a program's `run` takes as its cache, or None for a layer that may want more than keys and values."""
     layer = cache.layers[index] if index < len(cache.layers) else None
     kind = type(layer)

@@ -18,6 +18,7 @@ Signature = tuple[int, tuple[tuple[str, int, Any], ...]]
 class Call(NamedTuple):
     signature: Signature
     inputs: list[Tensor]
+    unread: list[Tensor]
     mask: Any
     cache: Any
 
@@ -30,6 +31,7 @@ def take_apart(names: Sequence[str], args: tuple[Any, ...], kwargs: dict[str, An
     """`names` are those of the positional arguments. A string says why no program can take this call."""
     described: list[tuple[str, int, Any]] = []
     inputs: list[Tensor] = []
+    unread: list[Tensor] = []
     mask = cache = None
     for name, value in chain(zip(names, args, strict=False), kwargs.items()):
         kind = type(value)
@@ -42,6 +44,7 @@ def take_apart(names: Sequence[str], args: tuple[Any, ...], kwargs: dict[str, An
             inputs.append(value.contiguous())
             described.append((name, FLOATS, (value.shape, value.dtype)))
         elif kind is Tensor:
+            unread.append(value)
             described.append((name, UNREAD, None))
         elif kind is tuple and all(map(_is_floats, value)):
             inputs.extend(map(Tensor.contiguous, value))
@@ -55,7 +58,7 @@ def take_apart(names: Sequence[str], args: tuple[Any, ...], kwargs: dict[str, An
             return f"it is given a {kind.__name__}"
     if cache is None or len(args) > len(names):
         return "it is not given a cache"
-    return Call((len(args), tuple(described)), inputs, mask, cache)
+    return Call((len(args), tuple(described)), inputs, unread, mask, cache)
 
 
 def input_types(signature: Signature) -> list[Any]:
@@ -64,12 +67,12 @@ def input_types(signature: Signature) -> list[Any]:
     return list(chain.from_iterable(parts))
 
 
-def put_together(call: Call, unread: Any) -> tuple[list[Any], dict[str, Any]]:
-    """Arguments with the call's signature. `unread` takes the place of each tensor that the call left out."""
-    (positional, described), inputs = call.signature, iter(call.inputs)
-    named = []
+def put_together(call: Call) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments that would give this call."""
+    (positional, described), named = call.signature, []
+    sources = {FLOATS: iter(call.inputs), UNREAD: iter(call.unread), MASK: iter([call.mask]), CACHE: iter([call.cache])}
     for name, kind, value in described:
-        if kind in (FLOATS, TUPLE):
-            value = next(inputs) if kind == FLOATS else tuple(next(inputs) for _ in value)
-        named.append((name, {MASK: call.mask, CACHE: call.cache, UNREAD: unread}.get(kind, value)))
+        if kind != PLAIN:
+            value = tuple(next(sources[FLOATS]) for _ in value) if kind == TUPLE else next(sources[kind])
+        named.append((name, value))
     return [value for _, value in named[:positional]], dict(named[positional:])

@@ -12,7 +12,7 @@ from hf_quant_kernels.cpu.program import Program
 from hf_quant_kernels.cpu.recorder import Recorder
 
 from ..messages import warn
-from .calls import MASK, Call, Signature, input_types, put_together
+from .calls import MASK, UNREAD, Call, Signature, input_types, put_together
 from .watch import Snapshot
 
 _ATTENTION = "hf_quant_ext_recording"
@@ -95,7 +95,7 @@ def _trace(twin: Any, call: Call, constants: list[Tensor]) -> Recording:
             state.update(config=copy.copy(state["config"]), _stand_in=stand_in)
             state["config"]._attn_implementation_internal = _ATTENTION
     before = Snapshot([part for m in twin.modules() for part in (vars(m), m._parameters, m._buffers)])
-    args, kwargs = put_together(call._replace(cache=stand_in), _sealed())
+    args, kwargs = put_together(call._replace(cache=stand_in))
     with recorder:
         result = type(twin).forward(twin, *args, **kwargs)
     if not before.holds():
@@ -128,7 +128,8 @@ def _noise(shape: Any, dtype: torch.dtype, generator: torch.Generator) -> Tensor
 def _random_call(signature: Signature, mask: Tensor, generator: torch.Generator) -> Call:
     inputs = [_noise(shape, dtype, generator) for shape, dtype in input_types(signature)]
     inputs[0] *= 0.1  # so that rounding the sum does not hide what the block adds
-    return Call(signature, inputs, mask if any(kind == MASK for _, kind, _ in signature[1]) else None, None)
+    kinds = [kind for _, kind, _ in signature[1]]
+    return Call(signature, inputs, [_sealed()] * kinds.count(UNREAD), mask if MASK in kinds else None, None)
 
 
 def _error(twin: Any, program: Program, signature: Signature, generator: torch.Generator) -> float:
@@ -136,7 +137,7 @@ def _error(twin: Any, program: Program, signature: Signature, generator: torch.G
     cache = _FixedPast([_noise((batch, count, _PAST, size), dtype, generator) for size in (key_size, value_size)])
     mask = (torch.arange(_PAST + 1, device="cpu") != 1).expand(batch, 1, 1, -1)
     call = _random_call(signature, mask, generator)
-    args, kwargs = put_together(call._replace(cache=cache), _sealed())
+    args, kwargs = put_together(call._replace(cache=cache))
     result = type(twin).forward(twin, *args, **kwargs)
     expected = (result[0] if type(result) is tuple else result).float()
     if not expected.isfinite().all():

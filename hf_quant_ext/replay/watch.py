@@ -41,12 +41,14 @@ class Snapshot:
     """Tells whether dicts and lists still hold the very same objects."""
 
     def __init__(self, containers: list[Any]) -> None:
-        unique = {id(container): container for container in containers}.values()
-        contents = ((c, *(chain.from_iterable(dict.items(c)) if isinstance(c, dict) else c), ...) for c in unique)
-        self._held = tuple(chain.from_iterable(contents))
+        self._containers = tuple({id(container): container for container in containers}.values())
+        contents = (
+            (*(chain.from_iterable(dict.items(c)) if isinstance(c, dict) else c), ...) for c in self._containers
+        )
+        self._contents = tuple(chain.from_iterable(contents))
 
     def holds(self) -> bool:
-        return native.extension.unchanged(self._held)
+        return native.extension.unchanged(self._containers, self._contents)
 
 
 class Watch:

@@ -183,16 +183,16 @@ class Assembler:
             raise Unsupported("it does not use transformers' attention interface")
         if self._bases + len(outputs) > _MOST_BASES:
             raise Unsupported("it has too many inputs and outputs")
-        for base, output in enumerate(outputs, self._bases):
-            self._alive.append(copy := output.new_empty(output.shape))
+        copies = [output.new_empty(output.shape) for output in outputs]
+        for base, (copy, output) in enumerate(zip(copies, outputs, strict=True), self._bases):
             self._places[_storage(copy)] = base, 0
             self.map(Op.COPY, copy, output)
         split, *attention = self._attention
         return Program(
-            _encode(self._steps[:split]),
-            _encode(self._steps[split:]),
+            _encode(self._steps),
+            len(_encode(self._steps[:split])),
             self._memory_bytes,
-            [(output.shape, output.dtype) for output in outputs],
+            copies,
             *attention,
             self._constants,
             self._path,

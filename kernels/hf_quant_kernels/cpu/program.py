@@ -23,10 +23,16 @@ class Heads(NamedTuple):
 
     @classmethod
     def of(cls, keys: Tensor, values: Tensor) -> "Heads | None":
-        plain = all(type(tensor) is Tensor and tensor.is_cpu and tensor.dim() == 4 for tensor in (keys, values))
-        if not plain or keys.shape[:3] != values.shape[:3] or keys.dtype != values.dtype:
+        if not (type(keys) is type(values) is Tensor and keys.is_cpu and values.is_cpu):
             return None
-        return cls(keys.shape[0], keys.shape[1], keys.shape[3], values.shape[3], keys.dtype)
+        one, other, dtype = keys.shape, values.shape, keys.dtype
+        if (
+            len(one) != 4
+            or len(other) != 4
+            or (one[0], one[1], one[2], dtype) != (other[0], other[1], other[2], values.dtype)
+        ):
+            return None
+        return cls(one[0], one[1], one[3], other[3], dtype)
 
 
 class Place(NamedTuple):
@@ -72,22 +78,48 @@ class History:
             keys, values = self.tensors()
             self._views = (*_view(keys), *_view(values))
 
-    def extend(self) -> tuple[int, ...]:
-        """Add a position for the caller to fill, and describe the keys and values."""
+    def next_length(self) -> int:
+        return self._end - self._start + 1
+
+    def take_position(self) -> tuple[tuple[int, ...], int]:
+        """The keys and values as C reads them, and the position in them that it must fill."""
         if self._end == self._room:
             self._hold(*self.tensors())
         self._end += 1
-        return self._views
+        return self._views, self._end - self._start - 1
+
+
+class Slots:
+    """Keys and values of a fixed length, in which `position` is the next to fill."""
+
+    def __init__(self, keys: Tensor, values: Tensor, position: int) -> None:
+        self.heads, self._keys, self._values, self._position = Heads.of(keys, values), keys, values, position
+
+    def next_length(self) -> int:
+        return self._keys.shape[2]
+
+    def take_position(self) -> tuple[tuple[int, ...], int]:
+        if not 0 <= self._position < self._keys.shape[2]:
+            raise IndexError(f"position {self._position} is outside a cache of {self._keys.shape[2]} positions")
+        return (*_view(self._keys), *_view(self._values)), self._position
+
+
+class _Complete(Slots):
+    def take_position(self) -> tuple[tuple[int, ...], int]:
+        return (*_view(self._keys), *_view(self._values)), -1
+
+
+Past = History | Slots | Callable[[Tensor, Tensor], Sequence[Tensor]]
 
 
 @dataclass(frozen=True)
 class Program:
     """Inputs must be contiguous CPU tensors like those that it was recorded on. Any thread may run it."""
 
-    before: bytes  # the steps up to attention
-    after: bytes
+    steps: bytes
+    split: int  # where attention starts in them
     memory_bytes: int
-    outputs: list[tuple[torch.Size, torch.dtype]]
+    outputs: list[Tensor]  # one like each
     heads: Heads
     new_key: Place
     new_value: Place
@@ -103,32 +135,34 @@ class Program:
             and mask.shape[:-1] in ((self.heads.batch, 1, 1), (1, 1, 1))
         )
 
-    def run(
-        self,
-        inputs: Sequence[Tensor],
-        mask: Tensor | None,
-        cache: History | Callable[[Tensor, Tensor], Sequence[Tensor]],
-    ) -> list[Tensor]:
-        """`cache` gains the new key and value. If it is a function, it returns all the keys and values."""
-        memory = inputs[0].new_empty(self.memory_bytes, dtype=torch.uint8)
-        outputs = [memory.new_empty(shape, dtype=dtype) for shape, dtype in self.outputs]
-        bases, threads = (0, *map(Tensor.data_ptr, (memory, *inputs, *outputs))), torch.get_num_threads()
-        native.extension.run(self.before, bases, (), threads, self.path)
-        if isinstance(cache, History):
-            heads, length = cache.heads, len(cache) + 1
+    def run(self, inputs: Sequence[Tensor], mask: Tensor | None, past: Past) -> list[Tensor]:
+        """`past` gains the new key and value. If it is a function, it returns all the keys and values."""
+        outputs = [torch.empty_like(output) for output in self.outputs]
+        addresses, threads = [*map(Tensor.data_ptr, inputs), *map(Tensor.data_ptr, outputs)], torch.get_num_threads()
+        if isinstance(past, History | Slots):
+            steps, bases, needed = self.steps, (0, 0, *addresses), self.memory_bytes
         else:
-            keys, values = cache(self.new_key.within(memory), self.new_value.within(memory))
-            heads, length = Heads.of(keys, values), keys.shape[-2]  # type: ignore[assignment]
-        if heads != self.heads:
+            memory = inputs[0].new_empty(self.memory_bytes, dtype=torch.uint8)
+            steps, bases, needed = self.steps[self.split :], (0, memory.data_ptr(), *addresses), 0
+            native.extension.run(self.steps[: self.split], bases, 0, (), threads, self.path)
+            keys, values = past(self.new_key.within(memory), self.new_value.within(memory))
+            past = _Complete(keys, values, 0)
+        if past.heads != self.heads:
             raise ValueError(f"the cache's keys and values do not fit the layer's, which are {self.heads}")
-        if mask is not None and mask.shape[-1] not in (1, length):
-            raise ValueError(f"the attention mask covers {mask.shape[-1]} positions, and the cache has {length}")
-        past = (
-            *(cache.extend() if isinstance(cache, History) else (*_view(keys), *_view(values))),
-            *(_NO_MASK if mask is None else _view(mask.expand(heads.batch, 1, 1, length))),
-            length,
-            mask is not None and mask.dtype == torch.bool,
-            isinstance(cache, History),
-        )
-        native.extension.run(self.after, bases, past, threads, self.path)
+        length, masking = past.next_length(), _NO_MASK
+        if mask is not None:
+            (rows, _, _, covered), strides = mask.shape, mask.stride()
+            if covered not in (1, length):
+                raise ValueError(f"the attention mask covers {covered} positions, and the cache has {length}")
+            masking = (
+                mask.data_ptr(),
+                native.DTYPES.get(mask.dtype, 0),
+                strides[0] * (rows > 1),
+                0,
+                0,
+                strides[3] * (covered > 1),
+            )
+        views, position = past.take_position()
+        described = (*views, *masking, length, position, mask is not None and mask.dtype == torch.bool)
+        native.extension.run(steps, bases, needed, described, threads, self.path)
         return outputs

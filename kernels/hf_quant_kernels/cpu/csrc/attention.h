@@ -50,7 +50,7 @@ static void attend_span(const Attention *a, int64_t batch, int64_t key_head, int
                 vf query = load_f(a->queries + (first + h) * a->key_room + at);
                 UNROLL for (int t = 0; t < AT_ONCE; t++) dots[t] = fmadd(load_f(rows + t * a->key_room + at), query, dots[t]);
             }
-            UNROLL for (int t = 0; t < AT_ONCE; t++) scores[h * SPAN + done + t] = sum_lanes(dots[t]);
+            UNROLL for (int t = 0; t < AT_ONCE; t += 4) sum_four(dots + t, scores + h * SPAN + done + t);
         }
     }
     for (int64_t h = 0; h < sharing; h++) {

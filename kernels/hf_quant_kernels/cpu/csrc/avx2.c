@@ -36,7 +36,14 @@ static inline vi shift_right(vi v, int by) { return _mm256_srli_epi32(v, by); }
 static inline vi shift_left(vi v, int by) { return _mm256_slli_epi32(v, by); }
 static inline vf to_float(vi v) { return _mm256_cvtepi32_ps(v); }
 static inline vf fmadd(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
-static inline vf pick(vf v, vi lanes) { return _mm256_permutevar8x32_ps(v, lanes); }
+static inline vf pick(const float *four, vi lanes) { return _mm256_permutevar_ps(_mm256_broadcast_ps((const void *)four), lanes); }
+static inline vi load_widened(const void *from) { return _mm256_cvtepu8_epi16(_mm_loadu_si128(from)); }
+/* Each lane gets three bytes, the middle one twice. */
+static inline vi load_triples(const uint8_t *from) {
+    vi both = _mm256_loadu2_m128i((const void *)(from + 8), (const void *)from);
+    return _mm256_shuffle_epi8(both, _mm256_setr_epi32(0x02010100, 0x05040403, 0x08070706, 0x0b0a0a09, 0x06050504, 0x09080807,
+                                                       0x0c0b0b0a, 0x0f0e0e0d));
+}
 static inline uint64_t deposit_bits(uint64_t bits, uint64_t places) { return _pdep_u64(bits, places); }
 
 /* fp8_as_half() on each code: widening copies the sign upward, and the mask drops its spare copy. */
@@ -51,6 +58,11 @@ static inline float sum_lanes(vf v) {
     return _mm_cvtss_f32(half + _mm_movehdup_ps(half));
 }
 
+static inline void sum_four(const vf *v, float *to) {
+    vf sums = _mm256_hadd_ps(_mm256_hadd_ps(v[0], v[1]), _mm256_hadd_ps(v[2], v[3]));
+    _mm_storeu_ps(to, _mm256_castps256_ps128(sums) + _mm256_extractf128_ps(sums, 1));
+}
+
 static inline void zip(vi a, vi b, vi *first, vi *second) {
     vi low = _mm256_unpacklo_epi32(a, b), high = _mm256_unpackhi_epi32(a, b);
     *first = _mm256_permute2x128_si256(low, high, 0x20), *second = _mm256_permute2x128_si256(low, high, 0x31);
@@ -60,11 +72,11 @@ static inline void zip(vi a, vi b, vi *first, vi *second) {
 static inline vi add_nibbles(vi sum, vi codes, vi x) { return _mm256_add_epi16(sum, _mm256_maddubs_epi16(codes, x)); }
 static inline vi nibble_total(vi sum) { return _mm256_madd_epi16(sum, _mm256_set1_epi16(1)); }
 
-/* maddubs would saturate on whole bytes, so each is multiplied as two nibbles. */
+/* maddubs would saturate on whole bytes, so the even and the odd ones are each widened. */
 static inline vi add_bytes(vi sum, vi codes, vi x) {
-    vi mask = splat_i(0x0f0f0f0f);
-    vi low = _mm256_maddubs_epi16(codes & mask, x), high = _mm256_maddubs_epi16(shift_right(codes, 4) & mask, x);
-    return _mm256_add_epi32(sum, _mm256_add_epi32(nibble_total(low), _mm256_madd_epi16(high, _mm256_set1_epi16(16))));
+    vi even = _mm256_madd_epi16(codes & _mm256_set1_epi16(0xff), _mm256_srai_epi16(_mm256_slli_epi16(x, 8), 8));
+    vi odd = _mm256_madd_epi16(_mm256_srli_epi16(codes, 8), _mm256_srai_epi16(x, 8));
+    return _mm256_add_epi32(sum, _mm256_add_epi32(even, odd));
 }
 
 #include "vector.h"

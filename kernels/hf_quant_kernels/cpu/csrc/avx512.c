@@ -36,9 +36,22 @@ static inline vi shift_right(vi v, int by) { return _mm512_srli_epi32(v, (unsign
 static inline vi shift_left(vi v, int by) { return _mm512_slli_epi32(v, (unsigned)by); }
 static inline vf to_float(vi v) { return _mm512_cvtepi32_ps(v); }
 static inline vf fmadd(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
-static inline vf pick(vf v, vi lanes) { return _mm512_permutexvar_ps(lanes, v); }
+static inline vf pick(const float *four, vi lanes) { return _mm512_permutevar_ps(_mm512_broadcast_f32x4(_mm_loadu_ps(four)), lanes); }
+static inline vi load_widened(const void *from) { return _mm512_cvtepu8_epi16(_mm256_loadu_si256(from)); }
+/* Each lane gets three bytes, the middle one twice. */
+static inline vi load_triples(const uint8_t *from) {
+    vi spaced = _mm512_permutexvar_epi32(_mm512_setr_epi32(0, 1, 2, 0, 3, 4, 5, 0, 6, 7, 8, 0, 9, 10, 11, 0), load_first(from, 12));
+    return _mm512_shuffle_epi8(spaced, _mm512_set4_epi32(0x0b0a0a09, 0x08070706, 0x05040403, 0x02010100));
+}
 static inline uint64_t deposit_bits(uint64_t bits, uint64_t places) { return _pdep_u64(bits, places); }
 static inline float sum_lanes(vf v) { return _mm512_reduce_add_ps(v); }
+
+static inline void sum_four(const vf *v, float *to) {
+    __m256 half[4];
+    for (int i = 0; i < 4; i++) half[i] = _mm512_castps512_ps256(v[i]) + _mm512_extractf32x8_ps(v[i], 1);
+    __m256 sums = _mm256_hadd_ps(_mm256_hadd_ps(half[0], half[1]), _mm256_hadd_ps(half[2], half[3]));
+    _mm_storeu_ps(to, _mm256_castps256_ps128(sums) + _mm256_extractf128_ps(sums, 1));
+}
 
 /* fp8_as_half() on each code: widening copies the sign upward, and the mask drops its spare copy. */
 static inline vf load_fp8(const void *from) {

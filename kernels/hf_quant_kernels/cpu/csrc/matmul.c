@@ -4,6 +4,8 @@
 
 #include "problem.h"
 
+enum { TASK_WORK = 1 << 15 }; /* multiplications, below which handing a task out costs too large a share */
+
 int hfq_supported_paths(const Path **paths) {
     const Path *const built[MOST_PATHS] = {
 #if defined(HFQ_X86)
@@ -58,43 +60,59 @@ static Tile tile_at(const Problem *p, int64_t expert, int64_t first, int64_t row
                   p->zeros ? (const char *)p->zeros + expert * zeros_bytes : NULL, first, smaller(rows, p->n - first)};
 }
 
-static int64_t tile_count(const Problem *p, const Path *path) { return (p->n + path->tile_rows - 1) / path->tile_rows; }
+static void round_token(const Problem *p, const Path *path, char *inputs, int64_t token) {
+    Input input = input_at(p, inputs, token);
+    memset(input.values, 0, (size_t)input_bytes(p));
+    int64_t expert = p->ids ? p->ids[token] : 0;
+    float static_scale = p->input_scales && expert >= 0 && expert < p->experts ? p->input_scales[expert] : 1;
+    path->round_input(p, (const char *)p->x + token * p->k * dtype_size(p->dtype), static_scale, input);
+}
+
+/* Few inputs make a tile quick, so a task takes several. */
+static int64_t task_rows(const Problem *p, const Path *path) {
+    return path->tile_rows * (1 + TASK_WORK / (path->tile_rows * p->k * p->tokens));
+}
+
+/* A thread's own run of tasks, on a cache line of its own. */
+typedef struct {
+    int64_t next, end, padding[6];
+} Queue;
 
 int hfq_matmul(const Problem *p, int count, const Path *path, int threads) {
-    int64_t total = p->tokens * p->slots, tiles = 0;
-    for (int i = 0; i < count; i++) tiles += tile_count(p + i, path);
+    int64_t total = p->tokens * p->slots, rows = total ? task_rows(p, path) : 1, each[MOST_JOINED], tiles = 0;
+    for (int i = 0; i < count; i++) tiles += each[i] = (p[i].n + rows - 1) / rows;
     if (!total || !tiles) return 0;
-    threads = threads_for(total * tiles * path->tile_rows * p->k, threads);
+    threads = threads_for(total * tiles * rows * p->k, threads);
     size_t scratch_bytes = (size_t)round_up((int64_t)path->scratch_bytes(p), 64);
     size_t inputs_bytes = (size_t)(p->tokens * input_bytes(p));
-    char *memory = malloc(64 + inputs_bytes + (size_t)threads * scratch_bytes + (size_t)(count * total) * sizeof(Pair) +
-                          2 * (size_t)p->experts * sizeof(int64_t));
+    char *memory = malloc(64 + inputs_bytes + (size_t)threads * (scratch_bytes + sizeof(Queue)) +
+                          (size_t)(count * total) * sizeof(Pair) + 2 * (size_t)p->experts * sizeof(int64_t));
     if (!memory) return -1;
     char *inputs = memory + (64 - (uintptr_t)memory % 64), *scratches = inputs + inputs_bytes;
-    Pair *pairs = (Pair *)(scratches + (size_t)threads * scratch_bytes);
+    Queue *queues = (Queue *)(scratches + (size_t)threads * scratch_bytes);
+    Pair *pairs = (Pair *)(queues + threads);
     int64_t *ends = (int64_t *)(pairs + count * total), *active = ends + p->experts, tasks = 0;
     for (int i = 0; i < count; i++) tasks = route(p + i, inputs, pairs + i * total, ends, active) * tiles;
+    for (int i = 0; i < threads; i++) queues[i].next = tasks * i / threads, queues[i].end = tasks * (i + 1) / threads;
+    if (p->tokens == 1) round_token(p, path, inputs, 0); /* which spares the threads a barrier */
 
 #pragma omp parallel num_threads(threads)
     {
-        void *scratch = scratches + (size_t)omp_get_thread_num() * scratch_bytes;
+        int me = omp_get_thread_num();
+        void *scratch = scratches + (size_t)me * scratch_bytes;
         path->prepare(p, scratch);
+        if (p->tokens > 1) {
 #pragma omp for schedule(static)
-        for (int64_t token = 0; token < p->tokens; token++) {
-            Input input = input_at(p, inputs, token);
-            memset(input.values, 0, (size_t)input_bytes(p));
-            int64_t expert = p->ids ? p->ids[token] : 0;
-            float static_scale = p->input_scales && expert >= 0 && expert < p->experts ? p->input_scales[expert] : 1;
-            path->round_input(p, (const char *)p->x + token * p->k * dtype_size(p->dtype), static_scale, input);
+            for (int64_t token = 0; token < p->tokens; token++) round_token(p, path, inputs, token);
         }
-        /* Guided: long runs keep each thread's reads sequential, and the short last ones even out the finish. */
-#pragma omp for schedule(guided) nowait
-        for (int64_t task = 0; task < tasks; task++) {
-            int64_t expert = active[task / tiles], start = expert ? ends[expert - 1] : 0;
-            int64_t number = task % tiles, i = 0;
-            while (number >= tile_count(p + i, path)) number -= tile_count(p + i++, path);
-            Tile tile = tile_at(p + i, expert, number * path->tile_rows, path->tile_rows);
-            path->multiply(p + i, tile, pairs + i * total + start, ends[expert] - start, scratch);
+        /* Its own run keeps a thread's reads sequential. Helping with the others' then evens out the finish. */
+        for (int turn = 0; turn < threads; turn++) {
+            Queue *queue = queues + (me + turn) % threads;
+            for (int64_t task; (task = __atomic_fetch_add(&queue->next, 1, __ATOMIC_RELAXED)) < queue->end;) {
+                int64_t expert = active[task / tiles], start = expert ? ends[expert - 1] : 0, number = task % tiles, i = 0;
+                while (number >= each[i]) number -= each[i++];
+                path->multiply(p + i, tile_at(p + i, expert, number * rows, rows), pairs + i * total + start, ends[expert] - start, scratch);
+            }
         }
     }
     free(memory);

@@ -1,6 +1,7 @@
 /* The Python binding. It uses the stable ABI and no torch header, so one build serves every release of both. */
 #define Py_LIMITED_API 0x030A0000
 #include <Python.h>
+#include <stdlib.h>
 
 #include "program.h"
 
@@ -69,44 +70,52 @@ static Py_ssize_t read_integers(PyObject *tuple, int64_t *to, Py_ssize_t most) {
 
 static View view_of(const int64_t *v) { return (View){(char *)(uintptr_t)v[0], (Dtype)v[1], {v[2], v[3], v[4], v[5]}}; }
 
-/* run(words, bases, past, threads, path). `past` is empty, or three views, the length and two flags. */
+/* run(words, bases, memory, past, threads, path). `memory` is how many bytes to provide as base 1, if any. `past` is empty,
+ * or has the fields of a Past. */
 static PyObject *run(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     (void)module;
     enum { MOST_BASES = 32, VIEW = 2 + DIMS, PAST = 3 * VIEW + 3 };
-    if (count != 5) return PyErr_Format(PyExc_TypeError, "run takes 5 arguments");
+    if (count != 6) return PyErr_Format(PyExc_TypeError, "run takes 6 arguments");
     int64_t addresses[MOST_BASES] = {0}, v[PAST] = {0};
     char *words, *bases[MOST_BASES];
     Py_ssize_t bytes;
     if (PyBytes_AsStringAndSize(args[0], &words, &bytes) < 0 || read_integers(args[1], addresses, MOST_BASES) < 0 ||
-        read_integers(args[2], v, PAST) < 0)
+        read_integers(args[3], v, PAST) < 0)
         return NULL;
-    long threads = PyLong_AsLong(args[3]), path = PyLong_AsLong(args[4]);
-    if (threads < 1 || path < 0 || path >= path_count) return PyErr_Format(PyExc_ValueError, "no such threads or path");
+    long long memory_bytes = PyLong_AsLongLong(args[2]), threads = PyLong_AsLongLong(args[4]), path = PyLong_AsLongLong(args[5]);
+    if (memory_bytes < 0 || threads < 1 || path < 0 || path >= path_count) return PyErr_Format(PyExc_ValueError, "bad settings for a run");
+    char *memory = memory_bytes ? aligned_alloc(64, (size_t)memory_bytes) : NULL;
+    if (memory_bytes && !memory) return PyErr_NoMemory();
+    if (memory) addresses[1] = (int64_t)(uintptr_t)memory;
     for (int i = 0; i < MOST_BASES; i++) bases[i] = (char *)(uintptr_t)addresses[i];
-    Past past = {view_of(v), view_of(v + VIEW), view_of(v + 2 * VIEW), v[PAST - 3], v[PAST - 2] != 0, v[PAST - 1] != 0};
+    Past past = {view_of(v), view_of(v + VIEW), view_of(v + 2 * VIEW), v[PAST - 3], v[PAST - 2], v[PAST - 1] != 0};
     int status;
     Py_BEGIN_ALLOW_THREADS
     status = hfq_run((const int64_t *)words, bytes / 8, bases, &past, paths[path], (int)threads);
     Py_END_ALLOW_THREADS
+    free(memory);
     return status ? PyErr_NoMemory() : Py_NewRef(Py_None);
 }
 
-/* Takes a tuple in which each dict is followed by its keys and values, and each list by its items, with Ellipsis after
- * each container's last. Python would touch every object to compare it, and after a matmul none is in the cache. */
-static PyObject *unchanged(PyObject *module, PyObject *held) {
+/* unchanged(containers, contents). `contents` has each dict's keys and values or each list's items, and then Ellipsis.
+ * Python would touch every object to compare it, and after a matmul none is in the cache. */
+static PyObject *unchanged(PyObject *module, PyObject *const *args, Py_ssize_t given) {
     (void)module;
-    Py_ssize_t count = PyTuple_Size(held), at = 0;
-    int same = count >= 0;
-    while (same && at < count) {
-        PyObject *container = PyTuple_GetItem(held, at++), *key, *value;
+    if (given != 2) return PyErr_Format(PyExc_TypeError, "unchanged takes 2 arguments");
+    PyObject *containers = args[0], *contents = args[1];
+    Py_ssize_t count = PyTuple_Size(containers), end = PyTuple_Size(contents), at = 0;
+    for (Py_ssize_t i = 0; i < count; i++) __builtin_prefetch(PyTuple_GetItem(containers, i));
+    int same = 1;
+    for (Py_ssize_t i = 0; same && i < count; i++) {
+        PyObject *container = PyTuple_GetItem(containers, i), *key, *value;
         Py_ssize_t place = 0;
         if (PyDict_Check(container))
             while (same && PyDict_Next(container, &place, &key, &value))
-                same = at + 2 < count && PyTuple_GetItem(held, at++) == key && PyTuple_GetItem(held, at++) == value;
+                same = at + 2 < end && PyTuple_GetItem(contents, at++) == key && PyTuple_GetItem(contents, at++) == value;
         else
             while (same && place < PyList_Size(container))
-                same = at + 1 < count && PyTuple_GetItem(held, at++) == PyList_GetItem(container, place++);
-        same = same && at < count && PyTuple_GetItem(held, at++) == Py_Ellipsis;
+                same = at + 1 < end && PyTuple_GetItem(contents, at++) == PyList_GetItem(container, place++);
+        same = same && at < end && PyTuple_GetItem(contents, at++) == Py_Ellipsis;
     }
     return PyErr_Occurred() ? NULL : PyBool_FromLong(same);
 }
@@ -115,7 +124,7 @@ static PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, "The code paths that this processor runs, fastest first."},
     {"matmul", (PyCFunction)(void (*)(void))matmul, METH_FASTCALL, "Takes raw pointers: call it through CpuKernel."},
     {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL, "Takes raw pointers: call it through Program."},
-    {"unchanged", unchanged, METH_O, "Whether dicts and lists still hold the same objects."},
+    {"unchanged", (PyCFunction)(void (*)(void))unchanged, METH_FASTCALL, "Whether dicts and lists still hold the same objects."},
     {NULL, NULL, 0, NULL},
 };
 

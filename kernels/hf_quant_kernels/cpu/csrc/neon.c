@@ -38,8 +38,16 @@ static inline vi shift_right(vi v, int by) { return (vi)((uint32x4_t)v >> by); }
 static inline vi shift_left(vi v, int by) { return (vi)((uint32x4_t)v << by); }
 static inline vf to_float(vi v) { return vcvtq_f32_s32(v); }
 static inline vf fmadd(vf a, vf b, vf c) { return vfmaq_f32(c, a, b); }
-static inline vf pick(vf v, vi lanes) { return (vf)vqtbl1q_u8((uint8x16_t)v, (uint8x16_t)(lanes * 0x04040404 + 0x03020100)); }
+static inline vf pick(const float *four, vi lanes) {
+    return (vf)vqtbl1q_u8((uint8x16_t)load_f(four), (uint8x16_t)(lanes * 0x04040404 + 0x03020100));
+}
+static inline vi load_widened(const void *from) { return (vi)vmovl_u8(vld1_u8(from)); }
+/* Each lane gets three bytes, the middle one twice. */
+static inline vi load_triples(const uint8_t *from) {
+    return (vi)vqtbl1q_u8(vcombine_u8(vld1_u8(from), vld1_u8(from + 4)), (uint8x16_t)(vi){0x02010100, 0x05040403, 0x0c070706, 0x0f0e0e0d});
+}
 static inline float sum_lanes(vf v) { return vaddvq_f32(v); }
+static inline void sum_four(const vf *v, float *to) { vst1q_f32(to, vpaddq_f32(vpaddq_f32(v[0], v[1]), vpaddq_f32(v[2], v[3]))); }
 static inline void zip(vi a, vi b, vi *first, vi *second) { *first = vzip1q_s32(a, b), *second = vzip2q_s32(a, b); }
 
 /* Halves the run of codes again and again, moving each upper half to its place. `places` repeats every 4 or 8 bits. */

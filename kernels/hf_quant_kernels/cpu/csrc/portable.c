@@ -9,6 +9,9 @@ static inline vf load_f(const float *from) { return (vf){from[0], from[1], from[
 static inline void store_f(float *to, vf v) { memcpy(to, &v, sizeof v); }
 static inline vf fmadd(vf a, vf b, vf c) { return a * b + c; }
 static inline float sum_lanes(vf v) { return (v[0] + v[1]) + (v[2] + v[3]); }
+static inline void sum_four(const vf *v, float *to) {
+    for (int i = 0; i < 4; i++) to[i] = sum_lanes(v[i]);
+}
 
 #include "steps.h"
 
@@ -80,7 +83,7 @@ static void multiply_fp8(const Problem *p, Tile tile, const Pair *pairs, int64_t
     }
 }
 
-static void multiply(const Problem *p, Tile tile, const Pair *pairs, int64_t count, void *scratch) {
+static void multiply_tile(const Problem *p, Tile tile, const Pair *pairs, int64_t count, void *scratch) {
     if (p->fp8) {
         multiply_fp8(p, tile, pairs, count, scratch);
         return;
@@ -110,6 +113,10 @@ static void multiply(const Problem *p, Tile tile, const Pair *pairs, int64_t cou
         }
         finish(p, tile, sums, pair->out);
     }
+}
+
+static void multiply(const Problem *p, Tile all, const Pair *pairs, int64_t count, void *scratch) {
+    for (int64_t start = 0; start < all.rows; start += TILE_ROWS) multiply_tile(p, part_of(all, start, TILE_ROWS), pairs, count, scratch);
 }
 
 const Path hfq_portable = {"portable", supported, TILE_ROWS, round_input, scratch_bytes, prepare, multiply, &steps};

@@ -58,7 +58,7 @@ typedef struct {
 typedef struct {
     const char *name;
     int (*supported)(void);
-    int64_t tile_rows;
+    int64_t tile_rows; /* multiply() takes any number of rows, and is fastest on multiples of this */
     void (*round_input)(const Problem *, const void *x, float static_scale, Input);
     /* Both get a thread's own scratch_bytes() bytes, aligned to 64. prepare() runs once, before any tile. */
     size_t (*scratch_bytes)(const Problem *);
@@ -75,6 +75,7 @@ int hfq_supported_paths(const Path **paths);
 
 /* Solves `count` problems that differ only in their weights' rows, zeros and biases, and in their outputs. They share
  * one rounding of the input. Returns 0, or -1 when memory ran out. */
+enum { MOST_JOINED = 4 };
 int hfq_matmul(const Problem *, int count, const Path *, int threads);
 
 static inline int64_t dtype_size(Dtype dtype) { return dtype == F32 ? 4 : 2; }
@@ -82,6 +83,10 @@ static inline int64_t round_up(int64_t value, int64_t step) { return (value + st
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t group_count(const Problem *p) { return (p->k + p->group - 1) / p->group; }
 static inline int64_t row_bytes(const Problem *p) { return p->k * p->bits / 8; }
+
+static inline Tile part_of(Tile tile, int64_t start, int64_t rows) {
+    return (Tile){tile.codes, tile.scales, tile.zeros, tile.first + start, smaller(rows, tile.rows - start)};
+}
 
 /* Below 65536 multiplications a thread, waking another costs more than it saves. */
 static inline int threads_for(int64_t work, int most) { return (int)smaller(most, 1 + (work >> 16)); }

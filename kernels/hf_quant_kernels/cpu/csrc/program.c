@@ -67,9 +67,9 @@ static int run_attention(const Step *step, const View *v, const int64_t *numbers
         for (int64_t i = 0; i < key_size; i++) query[i] *= scale;
         for (int64_t i = key_size; i < a.key_room; i++) query[i] = 0;
     }
-    if (past->appends) {
-        append(past->keys, v[2], batch, a.key_heads, past->length - 1, key_size, steps);
-        append(past->values, v[3], batch, a.key_heads, past->length - 1, value_size, steps);
+    if (past->empty >= 0) {
+        append(past->keys, v[2], batch, a.key_heads, past->empty, key_size, steps);
+        append(past->values, v[3], batch, a.key_heads, past->empty, value_size, steps);
     }
 #pragma omp parallel num_threads(threads)
     {

@@ -14,7 +14,7 @@ typedef enum {
     ATTEND, /* out, queries, new keys and new values, with the shape (batch, heads, key heads, key size) */
 } Op;
 
-enum { DIMS = 4, MOST_JOINED = 4, MOST_HEAD_SIZE = 512 };
+enum { DIMS = 4, MOST_HEAD_SIZE = 512 };
 enum { WIDEST = 16 }; /* floats in the widest vector */
 enum { SPAN = 128 };  /* positions that one attention task reads */
 
@@ -38,8 +38,8 @@ typedef struct {
 typedef struct {
     View keys, values, mask; /* the mask is [batch, 1, 1, length], or has no start */
     int64_t length;
+    int64_t empty; /* the position that the step's new key and value are yet to fill, or -1 */
     int boolean_mask;
-    int appends; /* the last position is yet to be filled, with the step's new key and value */
 } Past;
 
 /* One attention step, shared among threads. Sizes are padded to whole vectors. */

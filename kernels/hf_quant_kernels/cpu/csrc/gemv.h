@@ -1,0 +1,109 @@
+/* One input times a tile, read in place. The loop is short enough that memory, not arithmetic, sets its pace. */
+
+enum { LONG_ROW = 2048 }; /* bytes */
+
+typedef uint16_t vh __attribute__((vector_size(BYTES)));
+
+/* A vector's worth of codes, of which `words` words exist once widened. Under 8 bits, each byte gets two codes in its
+ * lowest bits, as nibbles have already. */
+SPECIALIZED vi load_codes(const uint8_t *from, int64_t words, int bits) {
+    if (bits >= 4) return load_up_to(from, words);
+    uint8_t rest[BYTES];
+    if (words < LANES) store_i(rest, load_first(from, (int)words * bits / 4)), from = rest;
+    if (bits == 2) {
+        vh four = (vh)load_widened(from);
+        return (vi)(four | four << 4);
+    }
+    /* The multiplication moves each half's twelve bits to its top. */
+    vh four = (vh)load_triples(from) * (vh)splat_i(0x10010);
+    return (vi)((four >> 4 & 0x3f) | (four >> 2 & 0x3f00));
+}
+
+/* GEMV_ROWS neighbouring rows. */
+typedef struct {
+    const uint8_t *codes;
+    const float *scales;
+    int64_t stride; /* of the codes */
+    vf sums[GEMV_ROWS];
+} Rows;
+
+/* Adds vector `v` of each row times the input. With `one_group`, no vector holds parts of two groups. */
+SPECIALIZED void gemv_step(Rows *rows, const Scratch *s, Input input, int64_t v, int64_t words, int bits, int one_group) {
+    int nibbles = bits <= 4, blocks = (nibbles ? 2 * BYTES : BYTES) / BLOCK;
+    const int8_t *x = input.values + v * (nibbles ? 2 * BYTES : BYTES);
+    const float *first = input.scales + (blocks ? v * blocks : v / 2);
+    vf input_scales = blocks > 1 ? pick(first, shift_right(lane_numbers(), nibbles ? 2 : 3)) : splat_f(*first);
+    vi mask = splat_i(0x01010101 * ((1 << (nibbles ? bits : 1)) - 1)), even = load_i(x), odd = nibbles ? load_i(x + BYTES) : even;
+    int64_t group = s->first_group[v];
+    UNROLL for (int r = 0; r < GEMV_ROWS; r++) {
+        vi codes = load_codes(rows->codes + r * rows->stride + v * (bits < 4 ? LANES * bits : BYTES), words, bits), dot = splat_i(0);
+        KEEP_IN_REGISTER(codes);
+        if (nibbles)
+            dot = nibble_total(add_nibbles(add_nibbles(dot, codes & mask, even), shift_right(codes, bits) & mask, odd));
+        else
+            dot = add_bytes(dot, codes, even);
+        const float *scales = rows->scales + r * s->groups + group;
+        vf scale = one_group ? splat_f(*scales) : pick(scales, load_i(s->lane_groups + v * LANES));
+        rows->sums[r] = fmadd(to_float(dot), scale * input_scales, rows->sums[r]);
+    }
+}
+
+/* Starts each row's sum with what its zero points take away. */
+SPECIALIZED void gemv_zeros(const Problem *p, Tile tile, const Scratch *s, Input input, int64_t first, Rows *rows, Zeros kind) {
+    Fields where = fields_of(p, tile, s, first, smaller(GEMV_ROWS, tile.rows - first));
+    int bits = (int)p->bits;
+    UNROLL for (int r = 0; r < GEMV_ROWS; r++) rows->sums[r] = splat_f(0);
+    for (int64_t g = 0; g < s->groups; g += LANES) {
+        vf taken = -load_f(input.sums + g);
+        vi fields = kind == ZEROS_INT ? load_fields(where, s->groups, g) : splat_i(0);
+        UNROLL for (int r = 0; r < GEMV_ROWS; r++, fields = shift_right(fields, bits)) {
+            vf zeros = zeros_of(kind, bits, fields, s->zeros + (first + r) * s->groups + g);
+            rows->sums[r] = fmadd(zeros * load_f(rows->scales + r * s->groups + g), taken, rows->sums[r]);
+        }
+    }
+}
+
+SPECIALIZED void gemv_as(const Problem *p, Tile tile, const uint8_t *codes, const Scratch *shared, const Pair *pair, int bits,
+                         int one_group) {
+    const Scratch s = *shared;
+    const Input input = pair->input;
+    int64_t length = bits <= 4 ? p->k / 2 : p->k, stride = p->k * bits / 8, step = bits < 4 ? LANES * bits : BYTES;
+    float totals[TILE_ROWS];
+    for (int64_t first = 0; first < tile.rows; first += GEMV_ROWS) {
+        Rows rows = {.codes = codes + first * stride, .scales = s.scales + first * s.groups, .stride = stride};
+        if (tile.rows - first < GEMV_ROWS) /* the rows that the matrix lacks must still be readable */
+            rows.codes = memcpy(s.last_rows, rows.codes, (size_t)((tile.rows - first) * stride));
+        if (p->zero_kind == ZEROS_INT)
+            gemv_zeros(p, tile, &s, input, first, &rows, ZEROS_INT);
+        else
+            gemv_zeros(p, tile, &s, input, first, &rows, p->zero_kind);
+        /* The hardware alone does not follow short rows, and does not start on the next long ones. Those are fetched
+         * as two streams, since memory serves several pages at once faster than one. */
+        int64_t half = GEMV_ROWS * step / 2, is_long = stride >= LONG_ROW;
+        const void *ahead = is_long ? past_by(codes, (TILE_ROWS + first / 2) * stride) : past_by(rows.codes, GEMV_ROWS * stride + LONG_ROW);
+        int64_t apart = is_long ? TILE_ROWS / 2 * stride : half, advance = is_long ? half : 2 * half;
+        for (int64_t v = 0; v < length / BYTES; v++, ahead = past_by(ahead, advance)) {
+            UNROLL for (int line = 0; line < half; line += 64)
+                __builtin_prefetch(past_by(ahead, line)), __builtin_prefetch(past_by(ahead, apart + line));
+            gemv_step(&rows, &s, input, v, LANES, bits, one_group);
+        }
+        if (length % BYTES) gemv_step(&rows, &s, input, length / BYTES, length % BYTES / 4, bits, one_group);
+        sum_four(rows.sums, totals + first);
+    }
+    finish(p, tile, totals, pair->out);
+}
+
+typedef void Gemv(const Problem *, Tile, const uint8_t *codes, const Scratch *, const Pair *);
+
+#define GEMV(bits, one_group) \
+    APART void gemv_##bits##_##one_group(const Problem *p, Tile tile, const uint8_t *codes, const Scratch *s, const Pair *pair) { \
+        gemv_as(p, tile, codes, s, pair, bits, one_group); \
+    }
+GEMV(2, 0) GEMV(2, 1) GEMV(3, 0) GEMV(3, 1) GEMV(4, 0) GEMV(4, 1) GEMV(8, 0) GEMV(8, 1)
+
+/* For codes that are stored in 2, 3, 4 or 8 bits. */
+static inline Gemv *gemv_for(const Problem *p, int64_t bits) {
+    static Gemv *const all[9][2] = {
+        [2] = {gemv_2_0, gemv_2_1}, [3] = {gemv_3_0, gemv_3_1}, [4] = {gemv_4_0, gemv_4_1}, [8] = {gemv_8_0, gemv_8_1}};
+    return all[bits][p->group == p->k || p->group % (bits <= 4 ? 2 * BYTES : BYTES) == 0];
+}
