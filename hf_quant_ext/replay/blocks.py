@@ -17,38 +17,34 @@ from hf_quant_kernels.cpu import native
 from ..nn import packed_modules
 from ..nn.linear import change_class
 from .calls import take_apart
-from .compiled import key_for, trace_step
+from .compiled import trace_step
 from .replayer import Replayer, is_plain_decoding
 
 _SWITCH = "HF_QUANT_EXT_REPLAY"
 _CACHE_NAMES = {"cache", "past_key_values", "layer_past"}
-_OURS = ("_replayer", "_replay_key", "_cache_owner")
 
 
 class Replayed:
     """Mixed into a block's class, which keeps its name."""
 
     plain_class: Any
-    _modules: dict[str, Any]
     _replayer: Replayer
-
-    def _start(self) -> None:
-        owner = next((name for name, child in self._modules.items() if hasattr(child, "layer_idx")), None)
-        vars(self).update(_replayer=Replayer(), _replay_key=key_for(self), _cache_owner=owner)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         self._replayer.forget()  # it would keep the old tensors in memory
         return super()._apply(fn, recurse)  # type: ignore[misc]
 
     def __del__(self) -> None:
-        vars(self).pop("_replayer", None)  # it refers back to the attributes, which would then wait for the collector
+        # The recordings refer back to the block's attributes, whose tensors would then wait for the collector.
+        if (replayer := vars(self).get("_replayer")) is not None:
+            replayer.forget()
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return _new_block, (self.plain_class,), {k: v for k, v in self.__getstate__().items() if k not in _OURS}
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        return _new_block, (self.plain_class,), self.__getstate__() | {"_replayer": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[misc]
-        self._start()
+        self._replayer = Replayer(self)
 
 
 def _new_block(plain: Any) -> nn.Module:
@@ -89,14 +85,14 @@ def install(model: nn.Module) -> None:
             and _CACHE_NAMES & inspect.signature(type(block).forward).parameters.keys()
             and any(layer.packed.codes.is_cpu for _, layer in packed_modules(block))
         ):
-            change_class(block, _replayed_class(type(block)))
-            block._start()
+            plain: Any = type(block)
+            change_class(block, _replayed_class(plain))
+            block._replayer = Replayer(block)
 
 
 def remove(model: nn.Module) -> None:
     for block in _blocks(model):
-        for name in _OURS:
-            delattr(block, name)
+        del block._replayer
         change_class(block, block.plain_class)
 
 

@@ -25,9 +25,9 @@ class _Growing(DynamicLayer):
 
     def settle(self) -> Any:
         # Contiguous and unshared, as `torch.cat` would have left them.
-        keys, values = (tensor.contiguous() for tensor in vars(self).pop("history").tensors())
+        keys, values = (tensor.contiguous() for tensor in self.__dict__.pop("history").tensors())
         self.__class__ = DynamicSlidingWindowLayer if self.is_sliding else DynamicLayer
-        vars(self).update(keys=keys, values=values)
+        self.__dict__.update(keys=keys, values=values)
         return self
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -48,7 +48,7 @@ _GROWING = {DynamicLayer: GrowingLayer, DynamicSlidingWindowLayer: GrowingWindow
 
 def past_of(cache: Any, index: int, heads: Heads) -> Past | None:
     """What a program's `run` takes as its cache, or None for a layer that may want more than keys and values."""
-    layer = cache.layers[index] if index < len(cache.layers) else None
+    layer: Any = cache.layers[index] if index < len(cache.layers) else None
     kind = type(layer)
     if kind in _GROWING and _may_grow(layer) and Heads.of(layer.keys, layer.values) == heads:
         layer.history = History(heads, layer.keys, layer.values)

@@ -1,6 +1,5 @@
 """Under `torch.compile` with a static cache, a block that can be replayed is one operation of the graph."""
 
-import weakref
 from typing import Any
 
 import torch
@@ -11,22 +10,15 @@ from transformers.cache_utils import StaticLayer
 from hf_quant_kernels.cpu.program import Slots
 
 from .calls import UNREAD, Call, Signature, put_together
-from .replayer import is_collecting
+from .replayer import BLOCKS, is_collecting
 
-# A graph may serve several models, so it is told the block by a tensor, and takes nothing else about it as fixed.
-_BLOCKS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _SIGNATURES: dict[str, Signature] = {}
-
-
-def key_for(block: Any) -> Tensor:
-    _BLOCKS[id(block)] = block
-    return torch.tensor(id(block), device="cpu")
 
 
 @torch.compiler.assume_constant_result
 def _prepare(key: Tensor, signature: Signature, layer: int) -> tuple[str, Any] | None:
     """While the graph is built: the signature's name and the shape of the result, if the block can be replayed."""
-    block = _BLOCKS[int(key)]
+    block = BLOCKS[int(key)]
     found = block._replayer.find(block, signature)
     if (
         found is None
@@ -40,20 +32,26 @@ def _prepare(key: Tensor, signature: Signature, layer: int) -> tuple[str, Any] |
 
 def trace_step(block: Any, call: Call | str) -> Any:
     """The block's result, or None if the graph must hold the block's own operations."""
-    owner = block._modules.get(block._cache_owner)
+    owner = block._modules.get(block._replayer.cache_owner)
     if isinstance(call, str) or owner is None or torch.compiler.is_exporting() or is_collecting():
         return None
     index, layers = getattr(owner, "layer_idx", None), call.cache.layers
-    layer = layers[index] if isinstance(index, int) and index < len(layers) else None
+    layer: Any = layers[index] if isinstance(index, int) and index < len(layers) else None
     if type(layer) is not StaticLayer or not layer.is_initialized or layer.keys.dtype != call.inputs[0].dtype:
         return None
     if not all(has_static_value(size) for tensor in call.inputs for size in tensor.shape):
         return None
-    if (prepared := _prepare(block._replay_key, call.signature, index)) is None:
+    if (prepared := _prepare(block._replayer.key, call.signature, index)) is None:
         return None
     name, places = prepared
     out = torch.ops.hf_quant_ext.replay.default(
-        block._replay_key, name, call.inputs + call.unread, call.mask, layer.keys, layer.values, layer.cumulative_length
+        block._replayer.key,
+        name,
+        call.inputs + call.unread,
+        call.mask,
+        layer.keys,
+        layer.values,
+        layer.cumulative_length,
     )
     layer.cumulative_length.add_(1)
     return out if places is None else tuple(out if present else None for present in places)
@@ -74,7 +72,7 @@ class _OneLayer:
 def _replay(
     key: Tensor, name: str, tensors: list[Tensor], mask: Tensor | None, keys: Tensor, values: Tensor, position: Tensor
 ) -> Tensor:
-    block, signature = _BLOCKS[key.item()], _SIGNATURES[name]  # type: ignore[index]
+    block, signature = BLOCKS[key.item()], _SIGNATURES[name]  # type: ignore[index]
     count = len(tensors) - sum([kind == UNREAD for _, kind, _ in signature[1]])
     inputs = [tensor.contiguous() for tensor in tensors[:count]]
     if (found := block._replayer.find(block, signature, mask)) is not None:

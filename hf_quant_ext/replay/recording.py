@@ -78,7 +78,7 @@ class _StandIn:
 
 def _twin(module: nn.Module, kind: type[nn.Module]) -> Any:
     """The same tensors in new modules, without hooks. Other threads may be running the block meanwhile."""
-    twin = object.__new__(kind)
+    twin: Any = object.__new__(kind)
     children = {name: None if child is None else _twin(child, type(child)) for name, child in module._modules.items()}
     vars(twin).update(vars(module), _modules=children, _forward_hooks={}, _forward_pre_hooks={})
     vars(twin).update(_parameters=dict(module._parameters), _buffers=dict(module._buffers))

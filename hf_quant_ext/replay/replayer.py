@@ -1,5 +1,6 @@
 """Keeps one block's recordings, and decides at each step whether one may stand in for it."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ _MOST_SEQUENCES = 32
 _MOST_RECORDINGS = 8
 # A recording costs about this many steps, so a block that keeps changing earns one that often.
 _STEPS_A_RECORDING = 32
+# By key. A compiled graph may serve several models, so it is told each block by a tensor among its inputs.
+BLOCKS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def is_plain_decoding(hidden: Any) -> bool:
@@ -37,7 +40,9 @@ def is_collecting() -> bool:
 
 
 class Replayer:
-    def __init__(self) -> None:
+    def __init__(self, block: Any) -> None:
+        BLOCKS[id(block)], self.key = block, torch.tensor(id(block), device="cpu")
+        self.cache_owner = next((name for name, child in block.named_children() if hasattr(child, "layer_idx")), None)
         self.outcome: str | None = None  # of the last step: "" if it was replayed, or else why not
         self._credit = _MOST_RECORDINGS * _STEPS_A_RECORDING
         self.forget()

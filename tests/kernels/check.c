@@ -1,29 +1,11 @@
 /* Runs every code path on random problems against double arithmetic, without Python, for sanitizers and emulators.
  * Each buffer is exactly as large as its tensor, so that any overrun is caught. */
-#include <stdio.h>
-#include <stdlib.h>
-
-#include "scalar.h"
-
-static uint64_t state = 1;
-static uint32_t draw(uint32_t below) { return (uint32_t)((state = state * 6364136223846793005u + 1) >> 33) % below; }
-
-static void *random_floats(int64_t count, Dtype dtype, float low, float high) {
-    void *values = malloc((size_t)(count * dtype_size(dtype)));
-    for (int64_t i = 0; i < count; i++) write_floats(&(float){low + (high - low) * (float)draw(1000) / 1000}, 1, values, dtype, i);
-    return values;
-}
+#include "check.h"
 
 static uint8_t *random_bytes(int64_t count, int fp8) {
     uint8_t *bytes = malloc((size_t)count);
     for (int64_t i = 0; i < count; i++) bytes[i] = (uint8_t)(fp8 ? draw(127) | draw(2) << 7 : draw(256));
     return bytes;
-}
-
-static double at(const void *values, Dtype dtype, int64_t index) {
-    float value;
-    read_floats(values, dtype, index, 1, &value);
-    return value;
 }
 
 /* Entry `index` of a bit stream whose words are `stride` apart. */
@@ -62,9 +44,9 @@ static double error_of(const Problem *p) {
     return sqrt(error / size);
 }
 
-static int passes(const Path *path) {
+static int matmul_passes(const Path *path) {
     int kind = (int)draw(4), routed = !draw(3); /* 0 and 1: weight-only; 2: int8 activations; 3: FP8 */
-    Problem p = {.tokens = 1 + draw(draw(2) ? 3 : 20), .n = 8 + draw(60), .k = 32 * (1 + draw(9)), .bits = 8, .fp8 = kind == 3};
+    Problem p = {.tokens = 1 + draw(draw(2) ? 3 : 20), .n = 8 + draw(draw(8) ? 60 : 400), .k = 32 * (1 + draw(9)), .bits = 8, .fp8 = kind == 3};
     p.dtype = (Dtype)draw(3), p.scale_dtype = (Dtype)draw(3), p.experts = routed ? 3 : 1;
     p.rounds = kind == 2 || (p.fp8 && draw(2)), p.group = p.fp8 && draw(2) ? 128 : p.k;
     if (kind < 2) p.bits = 1 + draw(8), p.zero_kind = (Zeros)draw(3), p.group = 32 * (1 + draw(3)), p.k = p.group * (1 + draw(6));
@@ -94,11 +76,13 @@ static int passes(const Path *path) {
     return good;
 }
 
-int main(void) {
+/* An argument names the one path to run. */
+int main(int given, char **arguments) {
     const Path *paths[MOST_PATHS];
     for (int i = 0, count = hfq_supported_paths(paths); i < count; i++) {
+        if (given > 1 && strcmp(arguments[1], paths[i]->name)) continue;
         for (int trial = 0; trial < 200; trial++)
-            if (!passes(paths[i])) return 1;
+            if (!matmul_passes(paths[i]) || !steps_pass(paths[i])) return 1;
         puts(paths[i]->name);
     }
     return 0;

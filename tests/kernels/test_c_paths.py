@@ -1,6 +1,7 @@
-"""check.c under the sanitizers, and on an emulated Arm processor."""
+"""check.c under the sanitizers, and for processors that this one is not."""
 
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -9,17 +10,22 @@ import pytest
 
 from hf_quant_kernels.cpu import instruction_sets
 
-SOURCES = Path(__file__).parents[2] / "kernels/hf_quant_kernels/cpu/csrc"
+HERE = Path(__file__).parent
+SOURCES = HERE.parents[1] / "kernels/hf_quant_kernels/cpu/csrc"
 
 
-def build(compiler, flags, folder, needs=()):
-    if missing := [program for program in (compiler, *needs) if not shutil.which(program)]:
-        assert not os.environ.get("CI"), f"CI must have {missing}"
-        pytest.skip(f"needs {missing}")
-    files = [Path(__file__).with_name("check.c"), *(path for path in SOURCES.glob("*.c") if path.name != "module.c")]
+def require(found, what):
+    if not found:
+        assert not os.environ.get("CI"), f"CI must have {what}"
+        pytest.skip(f"needs {what}")
+
+
+def build(compiler, flags, folder, sources=SOURCES):
+    require(shutil.which(compiler), compiler)
+    files = [*HERE.glob("check*.c"), *(path for path in sources.glob("*.c") if path.name != "module.c")]
     warnings = ["-Wall", "-Werror", "-Wno-unknown-pragmas", "-Wno-unused-function"]
     subprocess.run(
-        [compiler, "-std=gnu11", *warnings, *flags, f"-I{SOURCES}", *files, "-lm", "-o", folder / "check"], check=True
+        [compiler, "-std=gnu11", *warnings, *flags, f"-I{sources}", *files, "-lm", "-o", folder / "check"], check=True
     )
     return folder / "check"
 
@@ -38,6 +44,23 @@ def test_no_overrun_and_no_undefined_behaviour(tmp_path):
 
 
 def test_arm_with_and_without_dot_products(tmp_path):
-    program = build("aarch64-linux-gnu-gcc", ["-O3", "-static"], tmp_path, needs=["qemu-aarch64"])
+    require(shutil.which("qemu-aarch64"), "qemu-aarch64")
+    program = build("aarch64-linux-gnu-gcc", ["-O3", "-static"], tmp_path)
     assert paths_that_pass("qemu-aarch64", "-cpu", "neoverse-n1", program) == ("neon-dot", "portable")
     assert paths_that_pass("qemu-aarch64", "-cpu", "cortex-a53", program) == ("portable",)
+
+
+@pytest.mark.skipif("avx512-vnni" in instruction_sets(), reason="this processor runs it")
+def test_avx512_on_portable_intrinsics(tmp_path):
+    require(Path("/usr/include/simde").exists(), "libsimde-dev")
+    sources = shutil.copytree(SOURCES, tmp_path / "csrc")
+    text = (sources / "avx512.c").read_text().replace("<immintrin.h>", f'"{HERE / "portable_avx512.h"}"')
+    for pattern, replacement in {
+        r"#pragma GCC target.*": "",
+        r"__builtin_cpu_supports": "!!",
+        r"__asm__.*": "",
+    }.items():
+        text = re.sub(pattern, replacement, text)
+    (sources / "avx512.c").write_text(text)
+    program = build("gcc", ["-O1", "-fsanitize=address", "-Wno-psabi", "-Wno-error"], tmp_path, sources)
+    assert paths_that_pass(program, "avx512-vnni") == ("avx512-vnni",)

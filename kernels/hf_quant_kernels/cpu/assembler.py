@@ -15,7 +15,8 @@ from .program import Heads, Place, Program
 
 Op = IntEnum(
     "Op",
-    "COPY ADD SUBTRACT MULTIPLY DIVIDE LARGER SMALLER RSQRT TANH ERF SIGMOID SILU SUM MEAN SOFTMAX TOP DENSE PACKED ATTEND",
+    "COPY ADD SUBTRACT MULTIPLY DIVIDE LARGER SMALLER RSQRT TANH ERF SIGMOID SILU "
+    "SUM MEAN SOFTMAX TOP DENSE PACKED ATTEND",
     start=0,
 )
 _DIMS, _MOST_JOINED, _MOST_HEAD_SIZE, _MOST_BASES = 4, 4, 512, 32
@@ -159,7 +160,7 @@ class Assembler:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """One token's [batch, heads, 1, size] each, to [batch, 1, heads, size]. The past comes with each run."""
         heads = Heads.of(key, value)
-        if self._attention or heads is None or key.shape[2] != 1 or query.shape[1] % heads.count:
+        if self._attention or heads is None or key.shape[2] != 1 or query.shape[1] % heads.number:
             raise Unsupported("it does not attend once, for one token")
         if query.shape != (heads.batch, query.shape[1], 1, heads.key_size) or query.stride(3) != 1:
             raise Unsupported("its queries are not laid out as usual")
@@ -168,7 +169,7 @@ class Assembler:
         self._attention = len(self._steps), heads, self._place(key), self._place(value)
         out = self.new(query.new_zeros(heads.batch, 1, query.shape[1], heads.value_size))
         operands = [self._operand(tensor, tensor.stride()) for tensor in (out, query, key, value)]
-        shape = heads.batch, query.shape[1], heads.count, heads.key_size
+        shape = heads.batch, query.shape[1], heads.number, heads.key_size
         self._add(Op.ATTEND, shape, operands, [heads.value_size, *struct.unpack("I", struct.pack("f", scale))])
         return out
 
@@ -187,13 +188,15 @@ class Assembler:
         for base, (copy, output) in enumerate(zip(copies, outputs, strict=True), self._bases):
             self._places[_storage(copy)] = base, 0
             self.map(Op.COPY, copy, output)
-        split, *attention = self._attention
+        split, heads, key, value = self._attention
         return Program(
             _encode(self._steps),
             len(_encode(self._steps[:split])),
             self._memory_bytes,
             copies,
-            *attention,
+            heads,
+            key,
+            value,
             self._constants,
             self._path,
         )

@@ -16,7 +16,7 @@ class Heads(NamedTuple):
     """What a cache's keys and values must be like."""
 
     batch: int
-    count: int
+    number: int
     key_size: int
     value_size: int
     dtype: torch.dtype
