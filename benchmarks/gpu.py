@@ -6,7 +6,6 @@ With TRITON_INTERPRET=1 and --tiny it runs on a CPU, which only shows that the s
 import argparse
 import importlib.util
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -17,8 +16,8 @@ from torch import Tensor
 import hf_quant_kernels as kernels
 from common import header, row
 from hf_quant_kernels import Scheme
-from hf_quant_kernels.selfcheck import disagreement, random_weight
-from hf_quant_kernels.triton import TritonKernel
+from hf_quant_kernels.selfcheck import TOLERANCE, disagreement, random_weight
+from hf_quant_kernels.triton import TritonKernel, plans, tuning
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 FOUR_BIT = Scheme(4, 128)
@@ -45,18 +44,6 @@ def check(tiny: bool) -> bool:
     return not faults
 
 
-def microseconds(run: Callable[[], Any]) -> float:
-    """Under a CUDA graph, so that launches from Python do not count."""
-    run()
-    if DEVICE.type == "cuda":
-        from triton.testing import do_bench_cudagraph
-
-        return 1e3 * do_bench_cudagraph(run, rep=20, return_mode="median")
-    start = time.perf_counter()
-    run()
-    return 1e6 * (time.perf_counter() - start)
-
-
 def half(shape: tuple[int, int]) -> Layer:
     weight = torch.randn(shape, device=DEVICE, dtype=torch.float16)
     return lambda x: F.linear(x, weight)
@@ -68,6 +55,13 @@ def ours(scheme: Scheme) -> Callable[[tuple[int, int]], Layer]:
     def make(shape: tuple[int, int]) -> Layer:
         if shape not in made:
             made[shape] = random_weight(shape, scheme, torch.float16).to(DEVICE)
+            for count in (1, 16, 200):  # the very launches that are timed
+                x = torch.randn(count, shape[1], device=DEVICE, dtype=torch.float16)
+                found, expected = (
+                    kernels.linear(x, made[shape], backend=name).float() for name in ("triton", "reference")
+                )
+                if not (found - expected).norm() < TOLERANCE * expected.norm():
+                    raise RuntimeError(f"it differs from the reference at {shape} on {count} rows")
         weight = made[shape].map(Tensor.clone)
         return lambda x: kernels.linear(x, weight, backend="triton")
 
@@ -94,14 +88,21 @@ def timed(make: Callable[[tuple[int, int]], Layer], shapes: list[tuple[int, int]
     layers, times = [(make(shape), shape[1]) for shape in shapes], []
     for count in counts:
         inputs = {width: torch.randn(count, width, device=DEVICE, dtype=torch.float16) for _, width in shapes}
-        times.append(microseconds(lambda inputs=inputs: [layer(inputs[width]) for layer, width in layers]))
+
+        def run(inputs: dict[int, Tensor] = inputs) -> list[Tensor]:
+            return [layer(inputs[width]) for layer, width in layers]
+
+        run()
+        times.append(tuning.seconds(run, DEVICE))
     return times
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true")
-    tiny = parser.parse_args().tiny
+    parser.add_argument("--tune", action="store_true", help="first tune the 4-bit layers, and save the tiles")
+    given = parser.parse_args()
+    tiny = given.tiny
     if DEVICE.type != "cuda" and not tiny:
         sys.exit("This benchmark needs a CUDA or ROCm GPU.")
     print(
@@ -111,6 +112,10 @@ def main() -> None:
     sound = check(tiny)
     side, counts = (128, [1, 16]) if tiny else (8192, [1, 4, 16, 32, 64, 128, 256, 512, 1024, 4096])
     blocks = [(128, 256)] if tiny else LLAMA_8B_BLOCK * 32
+    wanted = {(side, side): sorted(set(map(plans.bucket, counts)))} | {shape: [1] for shape in blocks}
+    for shape, buckets in wanted.items() if given.tune else ():
+        for case, plan, speedup in tuning.tune(shape, FOUR_BIT, torch.float16, DEVICE, buckets, again=True):
+            print(f"{case}: {plan}, {speedup:.2f} times the default", flush=True)
     makers = {
         "fp16": half,
         "ours, 4-bit": ours(FOUR_BIT),

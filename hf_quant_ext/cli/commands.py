@@ -138,3 +138,16 @@ def generate(
     from .generate import run
 
     run(model, prompt, max_new_tokens, temperature, raw, device, trust_remote_code)
+
+
+@app.command()
+def tune(
+    model: Model,
+    again: Annotated[bool, Option("--again", help="Also time what has been tuned before.")] = False,
+    device: Device = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Find the fastest Triton tiles for MODEL's layers on this GPU, and save them for later runs."""
+    from .tune import run
+
+    run(model, again, device, trust_remote_code)

@@ -88,7 +88,7 @@ def _twin(module: nn.Module, kind: type[nn.Module]) -> Any:
 def _trace(twin: Any, call: Call, constants: list[Tensor]) -> Recording:
     recorder = Recorder(call.inputs, constants)
     stand_in = _StandIn(recorder, call.mask)
-    for state in map(vars, twin.modules()):
+    for state in (module.__dict__ for module in twin.modules()):
         if (implementation := getattr(state.get("config"), "_attn_implementation", "sdpa")) != "sdpa":
             raise Unsupported(f"its attention is {implementation}, not sdpa")
         if "config" in state:

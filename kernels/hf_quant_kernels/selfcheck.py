@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 # One row count for each path that a kernel takes by batch size.
 _ROWS = (1, 9, 70, 260)
 # Rounding costs under 1%, and leaving FP8 activations unrounded 3%; a wrong kernel is off by tens of percent.
-_TOLERANCE = 0.06
+TOLERANCE = 0.06
 
 
 def random_weight(shape: tuple[int, ...], scheme: Scheme, dtype: torch.dtype, seed: int = 0) -> QuantizedWeight:
@@ -38,7 +38,8 @@ def random_weight(shape: tuple[int, ...], scheme: Scheme, dtype: torch.dtype, se
 def disagreement(kernel: "Kernel", scheme: Scheme, dtype: torch.dtype, device: torch.device) -> str | None:
     """What goes wrong when `kernel` runs `scheme`, or None if it matches the reference."""
     group = scheme.group_size or 32
-    grouped = group * -(-96 // group)
+    # A GPU kernel splits and unrolls its loop only over a long row.
+    grouped = group * -(-(96 if device.type == "cpu" or scheme.axis == 0 else 4096) // group)
     rows, columns = (40, grouped) if scheme.axis == 1 else (grouped, 96)
     stack = random_weight((2, rows, columns), scheme, dtype).to(device)
     generator = torch.Generator().manual_seed(0)
@@ -53,6 +54,6 @@ def disagreement(kernel: "Kernel", scheme: Scheme, dtype: torch.dtype, device: t
             error = float((getattr(kernel, method)(*arguments).float() - expected).norm() / expected.norm())
         except Exception as failure:  # compilers and drivers raise all kinds
             return f"it failed to build or launch for {scheme} ({type(failure).__name__}: {failure})"
-        if not error < _TOLERANCE:
+        if not error < TOLERANCE:
             return f"it differs from the reference by {error:.0%} for {scheme} in {dtype}"
     return None

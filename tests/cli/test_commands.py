@@ -245,3 +245,16 @@ def test_generate_streams_the_greedy_answer_to_the_chat(run, source, tmp_path):
     assert run("generate", tmp_path / "out", "w20 w21", "--max-new-tokens", 6).out.split() == [
         f"w{n}" for n in expected.tolist()
     ]
+
+
+def test_tune(run, source, tmp_path, monkeypatch):
+    plans = pytest.importorskip("hf_quant_kernels.triton.plans")
+    monkeypatch.setattr(plans, "BUCKETS", (1,))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    assert "is not quantized" in run("tune", source, status=1).err
+    run("quantize", source, tmp_path / "out", "--dtype", "float16")
+    first, second = (run("tune", tmp_path / "out").out for _ in range(2))
+    assert first.count("times the default") == second.count("saved earlier") == 4
+    [path] = (tmp_path / "cache").glob("*/*.json")
+    assert str(path) in first and "64x128, 4-bit, group 64, int zeros, float16, 1 rows" in json.loads(path.read_text())
+    sys.modules["hf_quant_kernels.triton.tuned"].forget()

@@ -13,7 +13,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 
 from hf_quant_kernels import QuantizedWeight, Scheme
-from hf_quant_kernels.triton import launch
+from hf_quant_kernels.triton import launch, plans
 
 TARGET = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -34,6 +34,13 @@ CASES += [(FP8._replace(group_size=128, shared_rows=128), torch.bfloat16)]
 done = set()
 
 
+def longest_loop(listing):
+    """In instructions, each of which has its address before it."""
+    labels = {name: int(address, 16) for name, address in re.findall(r"(\.L_x_\d+):\s+/\*(\w+)\*/", listing)}
+    jumps = re.findall(r"/\*(\w+)\*/.*BRA.*`\((\.L_x_\d+)\)", listing)
+    return max(int(address, 16) - labels.get(name, 1 << 30) for address, name in jumps) // 16
+
+
 def compile_only(self, *arguments, grid, warmup, **named):
     options = {name: named.pop(name) for name in ("num_warps", "num_stages") if name in named}
     values, signature, constants, attributes = dict(zip(self.arg_names, arguments, strict=False)) | named, {}, {}, {}
@@ -46,7 +53,7 @@ def compile_only(self, *arguments, grid, warmup, **named):
             signature[name] = f"*{TYPES[value.dtype]}" if is_tensor else "i32"
             if free and (is_tensor or value % 16 == 0):
                 attributes[place,] = [["tt.divisibility", 16]]
-    if (key := repr((self.fn, signature, constants))) in done:
+    if (key := repr((self.fn, signature, constants, options))) in done:
         return
     done.add(key)
     built = triton.compile(ASTSource(self, signature, constants, attributes), target=TARGET, options=options)
@@ -61,6 +68,9 @@ def compile_only(self, *arguments, grid, warmup, **named):
             usage = subprocess.run(
                 [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], capture_output=True, text=True
             )
+            listing = subprocess.run(
+                [triton.knobs.nvidia.nvdisasm.path, "-c", file.name], capture_output=True, text=True
+            )
         spilled = int(re.search(r"STACK:(\d+)", usage.stdout)[1])
     facts = {"kernel": self.fn.__name__, "case": case, "spilled": spilled, "shared": built.metadata.shared}
     facts["tensor_cores"] = bool(re.search(r"mma\.sync|wgmma|v_mfma", code))
@@ -68,6 +78,9 @@ def compile_only(self, *arguments, grid, warmup, **named):
         re.search(r"ld\.global[.\w]*\.v4\.b32|cp\.async\.c[ag]\.shared\.global.*0x10|load_dwordx4", code)
     )
     facts["converts_integers"] = bool(re.search(r"cvt\.rn\.f32\.[us]|v_cvt_f32_(i32|ubyte)", code))
+    if TARGET.backend == "cuda" and "UNROLL" in constants:
+        weights = constants["BN"] * constants["BK"] * constants["UNROLL"] / (32 * options["num_warps"])
+        facts["instructions_a_weight"] = longest_loop(listing.stdout) / weights
     print(json.dumps(facts), flush=True)
 
 
@@ -86,7 +99,7 @@ def empty_weight(shape, scheme, dtype):
 
 with torch.device("meta"):
     for scheme, dtype in CASES:
-        for rows in (1, 16, 64, 200, 1000):
+        for rows in (1, 16, 32, 64, 200, 1000):
             case = f"{scheme}, {dtype}, {rows} rows"
             launch.linear(
                 torch.empty(rows, 4096, dtype=dtype),
@@ -97,3 +110,10 @@ with torch.device("meta"):
             case = f"{scheme}, {dtype}, experts on {rows} rows"
             ids = torch.empty(rows, 2, dtype=torch.int64)
             launch.experts(torch.empty(rows, 4096, dtype=dtype), empty_weight((8, 1024, 4096), scheme, dtype), ids)
+    # All that tuning may choose, on the layer that GPU kernels are usually compared on.
+    for scheme in (Scheme(4, 128), INT8) if sys.argv[1] == "sm_90" else ():
+        for rows in (1, 16, 64, 128, 1024):
+            case, x = f"{scheme}, tuning, {rows} rows", torch.empty(rows, 8192, dtype=torch.float16)
+            weight = empty_weight((8192, 8192), scheme, x.dtype)
+            for plan in plans.candidates(launch.case_of(x, weight, rows)):
+                launch.linear(x, weight, None, plan)

@@ -39,3 +39,14 @@ def test_every_launch_compiles_well(target):
     assert not cases(
         lambda build: build["converts_integers"] and "activations" not in build["case"] and target != "gfx942"
     )
+    if target == "sm_90":
+        # At five, an H100 issues an 8192x8192 layer's instructions about as fast as its memory delivers the codes.
+        few_rows = [
+            b
+            for b in builds
+            if b["case"].startswith("4-bit") and "float32" not in b["case"] and "axis" not in b["case"]
+        ]
+        counts = [
+            b["instructions_a_weight"] for b in few_rows if b["kernel"] == "gemm" and b["case"].endswith(" 1 rows")
+        ]
+        assert len(counts) > 3 and max(counts) < 5

@@ -54,7 +54,7 @@ def gemm(
     x_scales,
     bias,
     order,
-    plan,
+    routes,
     out,
     m,
     slots,
@@ -70,10 +70,10 @@ def gemm(
 ):
     """BM rounded rows times BN rows of `codes`, which are int8 or FP8. BK divides GROUP unless that is all of K."""
     GROUPS: tl.constexpr = (K + GROUP - 1) // GROUP
-    if plan is not None:
-        if is_spare(plan):
+    if routes is not None:
+        if is_spare(routes):
             return
-    expert, pairs, live = tile_inputs(order, plan, m, BM)
+    expert, pairs, live = tile_inputs(order, routes, m, BM)
     wanted = tl.program_id(1).to(tl.int64) * BN + tl.arange(0, BN)
     rows = tl.minimum(wanted, n - 1)
     tokens = pairs // slots

@@ -39,7 +39,9 @@ def gemv(
     for step in range((K + BK - 1) // BK):
         columns = step * BK + tl.arange(0, BK)[None, :]
         inputs = load_within(x + pair // slots * K + columns, columns, K, K % BK == 0).to(tl.float32)
-        tile = load_weight(codes, scales, zeros, expert, rows, step, n, scale_rows, K, BITS, GROUP, SPAN, ZEROS, BN, BK)
+        tile = load_weight(
+            codes, scales, zeros, expert, rows, step, n, scale_rows, K, BITS, GROUP, SPAN, ZEROS, BN, BK, tl.float32
+        )
         sums += tile * inputs
     total = tl.sum(sums, 1)
     if bias is not None:
@@ -54,7 +56,7 @@ def gemm(
     x,
     bias,
     order,
-    plan,
+    routes,
     out,
     m,
     slots,
@@ -72,23 +74,46 @@ def gemm(
     BK: tl.constexpr,
     BM: tl.constexpr,
     SPLIT: tl.constexpr,
+    UNROLL: tl.constexpr,
 ):
-    """BM input rows times BN weight rows over one of SPLIT parts of K, into out [SPLIT, m, n]."""
-    if plan is not None:
-        if is_spare(plan):
+    """BM input rows times BN weight rows over one of SPLIT parts of K, into out [SPLIT, m, n].
+
+    A turn takes UNROLL tiles, so that a tile can be as narrow as a group and loads are still long.
+    """
+    if routes is not None:
+        if is_spare(routes):
             return
-    expert, pairs, live = tile_inputs(order, plan, m, BM)
+    expert, pairs, live = tile_inputs(order, routes, m, BM)
     wanted = tl.program_id(1).to(tl.int64) * BN + tl.arange(0, BN)
     rows = tl.minimum(wanted, n - 1)
     starts = x + (pairs // slots * K)[None, :]
     sums = tl.zeros((BN, BM), tl.float32)
-    for turn in range((K + BK - 1) // BK // SPLIT):
-        step = tl.program_id(2) * ((K + BK - 1) // BK // SPLIT) + turn
-        columns = step * BK + tl.arange(0, BK)[:, None]
-        inputs = load_within(starts + columns, columns, K, K % BK == 0)
-        tile = load_weight(codes, scales, zeros, expert, rows, step, n, scale_rows, K, BITS, GROUP, SPAN, ZEROS, BN, BK)
-        # The weight goes on the left, the one operand that Hopper's tensor cores take from registers.
-        sums = tl.dot(tile.to(inputs.dtype), inputs, sums, input_precision="ieee")
+    STEPS: tl.constexpr = (K + BK - 1) // BK // SPLIT
+    for turn in range(STEPS // UNROLL):
+        for part in tl.static_range(UNROLL):
+            step = tl.program_id(2) * STEPS + turn * UNROLL + part
+            columns = step * BK + tl.arange(0, BK)[:, None]
+            inputs = load_within(starts + columns, columns, K, K % BK == 0)
+            tile = load_weight(
+                codes,
+                scales,
+                zeros,
+                expert,
+                rows,
+                step,
+                n,
+                scale_rows,
+                K,
+                BITS,
+                GROUP,
+                SPAN,
+                ZEROS,
+                BN,
+                BK,
+                inputs.dtype,
+            )
+            # The weight goes on the left, the one operand that Hopper's tensor cores take from registers.
+            sums = tl.dot(tile, inputs, sums, input_precision="ieee")
     if bias is not None:
         sums += tl.load(bias + rows).to(tl.float32)[:, None]
     at = (tl.program_id(2) * m.to(tl.int64) + pairs[None, :]) * n + wanted[:, None]
@@ -130,7 +155,9 @@ def expand(
     wanted = first + tl.program_id(0).to(tl.int64) * BN + tl.arange(0, BN)
     rows = tl.minimum(wanted, end - 1)
     step = tl.program_id(1)
-    tile = load_weight(codes, scales, zeros, 0, rows, step, n, scale_rows, K, BITS, GROUP, SPAN, ZEROS, BN, BK)
+    tile = load_weight(
+        codes, scales, zeros, 0, rows, step, n, scale_rows, K, BITS, GROUP, SPAN, ZEROS, BN, BK, out.dtype.element_ty
+    )
     columns = step * BK + tl.arange(0, BK)[None, :]
     inside = (wanted < end)[:, None] & (columns < K)
-    tl.store(out + (wanted - first)[:, None] * K + columns, tile.to(out.dtype.element_ty), mask=inside)
+    tl.store(out + (wanted - first)[:, None] * K + columns, tile, mask=inside)

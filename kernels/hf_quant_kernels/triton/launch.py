@@ -1,4 +1,4 @@
-"""Picks a kernel and its tiles by the number of input rows. Nothing here waits for the device, or tunes."""
+"""Launches the kernels of a plan. Nothing here waits for the device, or tunes."""
 
 import functools
 import math
@@ -10,14 +10,12 @@ from torch import Tensor
 from triton import cdiv
 
 from ..weight import QuantizedWeight
-from . import eight_bit, kernels
+from . import eight_bit, kernels, plans
+from .plans import Case, Plan
+from .tuned import plan_for
 
-# Past this many rows the weight is reused so often that expanding it for the vendor's matmul wins.
-_FUSED_ROWS = 256
 # The most weights that are expanded at once.
 _SLAB = 1 << 26
-# K is split until about two programs run on each multiprocessor of a large GPU.
-_PROGRAMS = 256
 # Up to this many (token, expert) pairs, few share an expert, and sorting them costs more than it saves.
 _UNSORTED_PAIRS = 16
 
@@ -25,32 +23,35 @@ _ZEROS = {"none": 0, "int": 1, "float": 2}
 _FP8_CODES = 3
 
 
-def linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
+def case_of(x: Tensor, weight: QuantizedWeight, rows: int) -> Case:
+    return Case(
+        weight.shape[-2], weight.in_features, weight.scheme, x.dtype, plans.bucket(rows), _rounds_inputs(weight)
+    )
+
+
+def linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, plan: Plan | None = None) -> Tensor:
     m, n = len(x), weight.shape[0]
-    if _rounds_inputs(weight):
-        return _eight_bit(x, weight, bias, None, x.new_empty(m, n))
-    if m > _FUSED_ROWS:
-        return _expand_and_multiply(x, weight, bias)
+    plan = plan or plan_for(case_of(x, weight, m), x.device)
+    if m and plan.kernel == "expand":
+        return _expand_and_multiply(x, weight, bias, plan)
     out = x.new_empty(m, n)
-    if m == 1:
-        _gemv(x, weight, bias, None, out)
-    elif m:
-        _split_gemm(x, weight, bias, out)
+    if m:
+        {"gemv": _gemv, "gemm": _gemm, "eight_bit": _eight_bit}[plan.kernel](x, weight, bias, None, out, plan)
     return out
 
 
 def experts(x: Tensor, weight: QuantizedWeight, ids: Tensor) -> Tensor:
     count, n, _ = weight.shape
     out = x.new_zeros(*ids.shape, n)
-    if _rounds_inputs(weight):
-        return _eight_bit(x, weight, None, ids, out)
-    if ids.numel() > _UNSORTED_PAIRS:
-        tiles = _gemm_tiles(cdiv(ids.numel(), count), x.dtype, weight)
-        order, plan = route(ids, count, tiles["BM"])
-        grid = (len(plan), cdiv(n, tiles["BN"]), 1)
-        _launch(kernels.gemm, grid, (x, None, order, plan, out, ids.numel(), ids.shape[1]), weight, SPLIT=1, **tiles)
-    elif ids.numel():
-        _gemv(x, weight, None, ids, out)
+    plan = plans.tiled(case_of(x, weight, cdiv(ids.numel(), count)), programs=1)
+    if not ids.numel():
+        return out
+    if plan.kernel == "eight_bit":
+        _eight_bit(x, weight, None, ids, out, plan)
+    elif ids.numel() > _UNSORTED_PAIRS:
+        _gemm(x, weight, None, ids, out, plan)
+    else:
+        _gemv(x, weight, None, ids, out, plans.GEMV)
     return out
 
 
@@ -67,7 +68,7 @@ def route(ids: Tensor, count: int, tile: int) -> tuple[Tensor, Tensor]:
 
 
 def _launch(
-    kernel: Any, grid: tuple[int, ...], operands: tuple[Any, ...], weight: QuantizedWeight, **tiles: int
+    kernel: Any, grid: tuple[int, ...], operands: tuple[Any, ...], weight: QuantizedWeight, plan: Plan, **more: int
 ) -> None:
     scheme, k = weight.scheme, weight.in_features
     group = (scheme.group_size or k) if scheme.axis == 1 else 1
@@ -81,52 +82,41 @@ def _launch(
         K=k,
         BITS=scheme.bits,
         GROUP=group,
-        SPAN=math.gcd(group, tiles["BK"]),
+        SPAN=math.gcd(group, plan.bk),
         ZEROS=_FP8_CODES if scheme.number == "fp8" else _ZEROS[scheme.zero_point],
-        **tiles,
+        BN=plan.bn,
+        BK=plan.bk,
+        num_warps=plan.warps,
+        num_stages=plan.stages,
+        **more,
     )
 
 
-def _gemv(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, ids: Tensor | None, out: Tensor) -> None:
+def _gemv(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, ids: Tensor | None, out: Tensor, plan: Plan) -> None:
     slots, count = (1, 1) if ids is None else (ids.shape[1], weight.shape[0])
-    grid = (cdiv(out.shape[-1], 8), len(x) * slots)
-    _launch(kernels.gemv, grid, (x, bias, ids, out, slots, count), weight, BN=8, BK=512, num_warps=4)
+    grid = (cdiv(out.shape[-1], plan.bn), len(x) * slots)
+    _launch(kernels.gemv, grid, (x, bias, ids, out, slots, count), weight, plan)
 
 
-def _gemm_tiles(m: int, dtype: torch.dtype, weight: QuantizedWeight) -> dict[str, int]:
-    # Float32, axis 0 and straddling codes each need more registers for a weight.
-    light = dtype != torch.float32 and weight.scheme.axis == 1 and 32 % weight.scheme.bits == 0
-    if m <= 16:
-        return {"BM": 16, "BN": 64, "BK": 128 if light else 32, "num_warps": 4, "num_stages": 3}
-    if m <= 64 or not light:
-        return {"BM": 32, "BN": 64, "BK": 64 if light else 32, "num_warps": 4, "num_stages": 3}
-    return {"BM": 128, "BN": 128, "BK": 64, "num_warps": 8, "num_stages": 3}
+def _gemm(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, ids: Tensor | None, out: Tensor, plan: Plan) -> None:
+    n, split = out.shape[-1], plan.split
+    m, slots = (len(x), 1) if ids is None else (ids.numel(), ids.shape[1])
+    order, routes = (None, None) if ids is None else route(ids, weight.shape[0], plan.bm)
+    parts = out if split == 1 else x.new_empty(split, m, n, dtype=torch.float32)
+    grid = (cdiv(m, plan.bm) if routes is None else len(routes), cdiv(n, plan.bn), split)
+    operands = (x, bias if split == 1 else None, order, routes, parts, m, slots)
+    _launch(kernels.gemm, grid, operands, weight, plan, BM=plan.bm, SPLIT=split, UNROLL=plan.unroll)
+    if split > 1:
+        kernels.add_parts[cdiv(n, 512), m](parts, bias, out, m, n, SPLIT=split, BN=512)
 
 
-def _split_gemm(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, out: Tensor) -> None:
-    m, n = out.shape
-    tiles = _gemm_tiles(m, x.dtype, weight)
-    grid = (cdiv(m, tiles["BM"]), cdiv(n, tiles["BN"]))
-    split = 1
-    while (
-        split < 8 and split * math.prod(grid) < _PROGRAMS and cdiv(weight.in_features, tiles["BK"]) % (2 * split) == 0
-    ):
-        split *= 2
-    if split == 1:
-        _launch(kernels.gemm, (*grid, 1), (x, bias, None, None, out, m, 1), weight, SPLIT=1, **tiles)
-        return
-    parts = x.new_empty(split, m, n, dtype=torch.float32)
-    _launch(kernels.gemm, (*grid, split), (x, None, None, None, parts, m, 1), weight, SPLIT=split, **tiles)
-    kernels.add_parts[cdiv(n, 512), m](parts, bias, out, m, n, SPLIT=split, BN=512)
-
-
-def _expand_and_multiply(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
+def _expand_and_multiply(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, plan: Plan) -> Tensor:
     n, k = weight.shape
     outputs, height = [], max(16, _SLAB // k // 16 * 16)
     for first in range(0, n, height):
         end = min(first + height, n)
         dense = x.new_empty(end - first, k)
-        _launch(kernels.expand, (cdiv(end - first, 16), cdiv(k, 256)), (dense, first, end), weight, BN=16, BK=256)
+        _launch(kernels.expand, (cdiv(end - first, plan.bn), cdiv(k, plan.bk)), (dense, first, end), weight, plan)
         outputs.append(F.linear(x, dense, None if bias is None else bias[first:end]).to(x.dtype))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
 
@@ -146,11 +136,11 @@ def _rounds_inputs(weight: QuantizedWeight) -> bool:
     return scheme.activations is not None
 
 
-def _eight_bit(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, ids: Tensor | None, out: Tensor) -> Tensor:
+def _eight_bit(
+    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, ids: Tensor | None, out: Tensor, plan: Plan
+) -> None:
     n, k = weight.shape[-2:]
     m, count, slots = (len(x), 1, 1) if ids is None else (ids.numel(), weight.shape[0], ids.shape[1])
-    if not m:
-        return out
     if ids is not None and weight.input_scale is not None:
         x, slots = x.repeat_interleave(slots, 0), 1  # each expert rounds with its own scale
     fp8, group = weight.scheme.number == "fp8", min(weight.scheme.group_size or k, k)
@@ -161,11 +151,20 @@ def _eight_bit(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, ids: Ten
     eight_bit.round_inputs[x_scales.shape](
         x, weight.input_scale, named, rounded, x_scales, count, **layout, BK=128 if group <= 128 else 1024
     )
-    each = cdiv(m, count)
-    bm, bn, warps = (16, 64, 4) if each <= 16 else (64, 64, 4) if each <= 128 else (128, 128, 8)
-    order, plan = (None, None) if ids is None else route(ids, count, bm)
-    operands = (rounded, x_scales, bias, order, plan, out, m, slots, weight.codes.view(rounded.dtype), weight.scales, n)
-    eight_bit.gemm[cdiv(m, bm) if plan is None else len(plan), cdiv(n, bn)](
-        *operands, **layout, BM=bm, BN=bn, BK=128 if group == k else math.gcd(group, 128), num_warps=warps, num_stages=3
+    order, routes = (None, None) if ids is None else route(ids, count, plan.bm)
+    operands = (
+        rounded,
+        x_scales,
+        bias,
+        order,
+        routes,
+        out,
+        m,
+        slots,
+        weight.codes.view(rounded.dtype),
+        weight.scales,
+        n,
     )
-    return out
+    eight_bit.gemm[cdiv(m, plan.bm) if routes is None else len(routes), cdiv(n, plan.bn)](
+        *operands, **layout, BM=plan.bm, BN=plan.bn, BK=plan.bk, num_warps=plan.warps, num_stages=plan.stages
+    )
