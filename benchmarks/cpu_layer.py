@@ -14,7 +14,7 @@ from hf_quant_kernels.selfcheck import random_weight
 
 SIDE = 4096
 OUT_OF_CACHE = 400_000_000
-ROUNDS = 4
+ROUNDS = 8
 
 
 def milliseconds(run: Callable[[Any], Any], copies: list[Any], seconds: float = 0.1) -> float:
@@ -40,10 +40,7 @@ def main() -> None:
     # With ATEN_CPU_CAPABILITY=avx2, torch and we both keep to AVX2 on a processor that has more.
     path = "avx2" if torch.backends.cpu.get_cpu_capability() == "AVX2" else instruction_sets()[0]
     kernel = CpuKernel(path)
-    speed, rows = bandwidth(), (1, 16, 256)
-    print(f"{machine()}. Our path: {path}. Memory reads at {speed:.1f} GB/s.")
-    header("weights", *(f"{count} rows, ms" for count in rows), "share of bandwidth at 1 row")
-
+    speed, rows = 0.0, (1, 16, 256)
     cases = {}
 
     def add(label: str, tensors: list[torch.Tensor], dtype: torch.dtype, run: Callable[..., Any]) -> None:
@@ -68,8 +65,11 @@ def main() -> None:
     # Rounds alternate and the best counts, as a shared machine's speed drifts.
     rounds: dict[str, list[list[float]]] = {label: [] for label in cases}
     for _ in range(ROUNDS):
+        speed = max(speed, bandwidth())
         for label, (_, copies, inputs, call) in cases.items():
             rounds[label].append([milliseconds(lambda copy, x=x, call=call: call(x, *copy), copies) for x in inputs])
+    print(f"{machine()}. Our path: {path}. Memory reads at {speed:.1f} GB/s.")
+    header("weights", *(f"{count} rows, ms" for count in rows), "share of bandwidth at 1 row")
     for label, found in rounds.items():
         best = [min(times) for times in zip(*found, strict=True)]
         row(label, *best, f"{cases[label][0] / best[0] / 1e6 / speed:.0%}")

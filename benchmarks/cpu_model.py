@@ -14,18 +14,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from common import LARGE, Judge, header, linears, load, machine, row, windows
+from common import LARGE, WINDOW, Judge, header, linears, load, machine, row, windows
 from cpu_layer import bandwidth
-from hf_quant_ext import HqqExtConfig, W8A8ExtConfig
+from hf_quant_ext import HqqExtConfig, W8A8ExtConfig, replay
 from hf_quant_ext.evaluation import decode_speed
 
-PREFILL, PROMPT = 256, 16
+PREFILL, PROMPT, DECODED = 256, 16, 24
 ALL = (
     "bf16",
     "fp32",
     "llama.cpp",
     "ours",
     "ours-compiled",
+    "ours-no-replay",
     "ours-float-head",
     "ours-w8a8",
     "torch-int4",
@@ -66,21 +67,23 @@ def hqq_layer(layer: nn.Linear) -> nn.Module:
     return HQQLinear(layer, config, compute_dtype=torch.bfloat16, device="cpu")
 
 
-def make(kind: str, name: str, folder: Path) -> Runner:
+def make(kind: str, name: str, folder: Path, length: int) -> Runner:
     if kind == "llama.cpp":
         from llama_cpp_peer import Peer
 
-        peer = Peer(load(name), folder)
+        peer = Peer(load(name), folder, max(length, WINDOW))
         return Runner(
             peer.bytes,
             peer.decode_speed,
             lambda ids: peer.logits(ids.tolist()),
             lambda ids: torch.tensor(peer.logits(ids.tolist(), every=True)),
         )
-    if kind in ("ours", "ours-compiled"):
+    if kind in ("ours", "ours-compiled", "ours-no-replay"):
         if not (folder / "ours").exists():
             load(name, HqqExtConfig(lm_head_bits=8)).save_pretrained(folder / "ours")
         model = load(str(folder / "ours"))
+        if kind == "ours-no-replay":
+            replay.remove(model)
     elif kind.startswith("ours"):
         model = load(name, W8A8ExtConfig() if kind == "ours-w8a8" else HqqExtConfig())
     elif kind == "bitsandbytes":
@@ -97,7 +100,7 @@ def make(kind: str, name: str, folder: Path) -> Runner:
 
         compiling = CompileConfig(fullgraph=True, mode="default")
         compiling._compile_all_devices = True
-        model.generation_config.update(cache_implementation="static", max_cache_len=64, compile_config=compiling)
+        model.generation_config.update(cache_implementation="static", max_cache_len=length, compile_config=compiling)
     tensors = {tensor.data_ptr(): tensor.nbytes for tensor in model.state_dict().values() if isinstance(tensor, Tensor)}
     return Runner(
         sum(tensors.values()),
@@ -118,6 +121,7 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="gives the prompts, and one 512-token window for KL")
     parser.add_argument("--model", default=LARGE)
     parser.add_argument("--only", nargs="+", choices=ALL, default=ALL)
+    parser.add_argument("--prompt", type=int, default=PROMPT, help="tokens before those whose decoding is timed")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plot", type=Path)
     given = parser.parse_args()
@@ -126,27 +130,28 @@ def main() -> None:
         bandwidth(),
         load(given.model).num_parameters(),
     )
-    ids = judge.ids[0]
-    print(f"{given.model} on {machine()}. Memory reads at {speed:.1f} GB/s.")
+    ids, prompt = judge.ids[0], windows(given.model, given.text, -(-given.prompt // WINDOW)).flatten()[: given.prompt]
     figures: dict[str, tuple[list[float], list[float]]] = {kind: ([], []) for kind in given.only}
     facts = {}
 
     def measure(kind: str, runner: Runner) -> None:
-        figures[kind][0].append(runner.decode(ids[:PROMPT], 3 if kind in SLOW else 24))
+        figures[kind][0].append(runner.decode(prompt, 3 if kind in SLOW else DECODED))
         figures[kind][1].append(PREFILL / seconds(runner.prefill, ids[:PREFILL]))
 
     with tempfile.TemporaryDirectory() as folder:
         runners = {}
         for kind in given.only:
-            runner = make(kind, given.model, Path(folder))
+            runner = make(kind, given.model, Path(folder), given.prompt + 2 * DECODED)
             facts[kind] = runner.bytes, judge.score([runner.logits(ids)])[0]  # which also warms it up
             if kind in SLOW:
                 measure(kind, runner)
             else:
                 runners[kind] = runner
         for _ in range(given.rounds):
+            speed = max(speed, bandwidth())
             for kind, runner in runners.items():
                 measure(kind, runner)
+        print(f"{given.model} on {machine()}. Memory reads at {speed:.1f} GB/s.")
         header("", "bytes a weight", "KL", "decode, tokens/s", "share of bandwidth", f"prefill of {PREFILL}, tokens/s")
         medians = {kind: [statistics.median(found) for found in pair] for kind, pair in figures.items()}
         for kind, (decode, prefill) in medians.items():

@@ -14,7 +14,7 @@ from torch import Tensor
 
 def _write_float(model: Any, path: Path) -> None:
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(1024)
+    writer.add_context_length(config.max_position_embeddings)
     writer.add_vocab_size(config.vocab_size)
     writer.add_embedding_length(config.hidden_size)
     writer.add_block_count(config.num_hidden_layers)
@@ -44,7 +44,7 @@ def _quiet(level: int, text: bytes, data: Any) -> None:
 
 
 class Peer:
-    def __init__(self, model: Any, folder: Path) -> None:
+    def __init__(self, model: Any, folder: Path, length: int) -> None:
         llama_cpp.llama_log_set(_quiet, None)
         llama_cpp.llama_backend_init()
         wide, narrow = folder / "f16.gguf", folder / "q4_0.gguf"
@@ -57,13 +57,10 @@ class Peer:
         self.bytes, self.vocabulary = narrow.stat().st_size, model.config.vocab_size
         self.model = llama_cpp.llama_model_load_from_file(bytes(narrow), llama_cpp.llama_model_default_params())
         settings = llama_cpp.llama_context_default_params()
-        settings.n_ctx, settings.n_threads, settings.n_threads_batch = (
-            1024,
-            torch.get_num_threads(),
-            torch.get_num_threads(),
-        )
+        settings.n_ctx = settings.n_batch = length
+        settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
         self.context = llama_cpp.llama_init_from_model(self.model, settings)
-        self.batch = llama_cpp.llama_batch_init(1024, 0, 1)
+        self.batch = llama_cpp.llama_batch_init(length, 0, 1)
 
     def logits(self, ids: list[int], start: int = 0, every: bool = False) -> np.ndarray:
         if start == 0:

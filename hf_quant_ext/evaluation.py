@@ -54,7 +54,8 @@ def decode_speed(model: Any, prompt: Tensor, tokens: int = 32) -> float:
     ids = prompt[None].to(model.device)
     for count in (3, tokens + 1):  # the first run warms up
         times.clear()
-        options = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False, "pad_token_id": 0}
+        # No token ends the run. `min_new_tokens` would do that too, but takes a millisecond for each token.
+        options = {"max_new_tokens": count, "eos_token_id": 1 << 30, "do_sample": False, "pad_token_id": 0}
         model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), streamer=Clock(), **options)
     return (len(times) - 2) / (times[-1] - times[1])
 

@@ -38,11 +38,13 @@ static inline vf to_float(vi v) { return _mm256_cvtepi32_ps(v); }
 static inline vf fmadd(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
 static inline vf pick(const float *four, vi lanes) { return _mm256_permutevar_ps(_mm256_broadcast_ps((const void *)four), lanes); }
 static inline vi load_widened(const void *from) { return _mm256_cvtepu8_epi16(_mm_loadu_si128(from)); }
-/* Each lane gets three bytes, the middle one twice. */
+/* These two work within each 16 bytes. */
+static inline vi repeat_four(int32_t a, int32_t b, int32_t c, int32_t d) { return _mm256_setr_epi32(a, b, c, d, a, b, c, d); }
+static inline vi shuffle_bytes(vi v, vi places) { return _mm256_shuffle_epi8(v, places); }
+/* Each lane starts with three bytes of its own. */
 static inline vi load_triples(const uint8_t *from) {
-    vi both = _mm256_loadu2_m128i((const void *)(from + 8), (const void *)from);
-    return _mm256_shuffle_epi8(both, _mm256_setr_epi32(0x02010100, 0x05040403, 0x08070706, 0x0b0a0a09, 0x06050504, 0x09080807,
-                                                       0x0c0b0b0a, 0x0f0e0e0d));
+    vi places = _mm256_setr_epi32(0x020100, 0x050403, 0x080706, 0x0b0a09, 0x060504, 0x090807, 0x0c0b0a, 0x0f0e0d);
+    return shuffle_bytes(_mm256_loadu2_m128i((const void *)(from + 8), (const void *)from), places);
 }
 static inline uint64_t deposit_bits(uint64_t bits, uint64_t places) { return _pdep_u64(bits, places); }
 

@@ -38,10 +38,11 @@ static inline vf to_float(vi v) { return _mm512_cvtepi32_ps(v); }
 static inline vf fmadd(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
 static inline vf pick(const float *four, vi lanes) { return _mm512_permutevar_ps(_mm512_broadcast_f32x4(_mm_loadu_ps(four)), lanes); }
 static inline vi load_widened(const void *from) { return _mm512_cvtepu8_epi16(_mm256_loadu_si256(from)); }
-/* Each lane gets three bytes, the middle one twice. */
+static inline vi repeat_four(int32_t a, int32_t b, int32_t c, int32_t d) { return _mm512_set4_epi32(d, c, b, a); }
+static inline vi shuffle_bytes(vi v, vi places) { return _mm512_shuffle_epi8(v, places); }
 static inline vi load_triples(const uint8_t *from) {
     vi spaced = _mm512_permutexvar_epi32(_mm512_setr_epi32(0, 1, 2, 0, 3, 4, 5, 0, 6, 7, 8, 0, 9, 10, 11, 0), load_first(from, 12));
-    return _mm512_shuffle_epi8(spaced, _mm512_set4_epi32(0x0b0a0a09, 0x08070706, 0x05040403, 0x02010100));
+    return shuffle_bytes(spaced, repeat_four(0x020100, 0x050403, 0x080706, 0x0b0a09));
 }
 static inline uint64_t deposit_bits(uint64_t bits, uint64_t places) { return _pdep_u64(bits, places); }
 static inline float sum_lanes(vf v) { return _mm512_reduce_add_ps(v); }

@@ -38,8 +38,11 @@ SPECIALIZED void transpose_codes(const Problem *p, Tile tile, const uint8_t *cod
         }
 }
 
-/* A transposed tile times `count` inputs, at most GEMM_INPUTS. Each lane is one weight row. */
-SPECIALIZED void gemm(const Problem *p, Tile tile, const Scratch *s, const Pair *pairs, int count, int nibbles) {
+/* A transposed tile times `count` inputs, at most GEMM_INPUTS. With `fetches`, the next tile comes into the cache
+ * meanwhile. */
+SPECIALIZED void gemm(const Problem *p, Tile tile, const Scratch *s, const Pair *pairs, int count, int nibbles, int fetches) {
+    const void *ahead = past_by(tile.codes, (tile.first + TILE_ROWS) * row_bytes(p));
+    int64_t share = fetches ? TILE_ROWS * BLOCK * p->bits / 8 : 0;
     int64_t groups = p->k / p->group, blocks = p->group / BLOCK, block = 0;
     vf sums[GEMM_INPUTS][2];
     UNROLL for (int m = 0; m < count; m++) sums[m][0] = sums[m][1] = splat_f(0);
@@ -49,6 +52,7 @@ SPECIALIZED void gemm(const Problem *p, Tile tile, const Scratch *s, const Pair 
         for (int64_t end = block + blocks; block < end; block++) {
             const uint8_t *codes = s->transposed + block * BLOCK * TILE_ROWS;
             int64_t start = block_start(block, nibbles);
+            for (int64_t line = 0; line < share; line += 64) __builtin_prefetch(past_by(ahead, block * share + line));
             vi dots[GEMM_INPUTS][2];
             UNROLL for (int m = 0; m < count; m++) dots[m][0] = dots[m][1] = splat_i(0);
             UNROLL for (int step = 0; step < BLOCK / 4; step++) {
@@ -119,8 +123,8 @@ SPECIALIZED int64_t gemm_as(const Problem *p, Tile tile, const uint8_t *codes, c
     transpose_groups(s->scales, groups, tile.rows, s->tile_scales);
     transpose_groups(s->offsets, groups, tile.rows, s->tile_offsets);
     for (; !nibbles && p->rounds && done + WHOLE_INPUTS <= count; done += WHOLE_INPUTS) gemm_whole(p, tile, s, pairs + done, WHOLE_INPUTS);
-    for (; done + GEMM_INPUTS <= count; done += GEMM_INPUTS) gemm(p, tile, s, pairs + done, GEMM_INPUTS, nibbles);
-    for (; done + 2 <= count; done += 2) gemm(p, tile, s, pairs + done, 2, nibbles);
+    for (; done + GEMM_INPUTS <= count; done += GEMM_INPUTS) gemm(p, tile, s, pairs + done, GEMM_INPUTS, nibbles, !done);
+    for (; done + 2 <= count; done += 2) gemm(p, tile, s, pairs + done, 2, nibbles, !done);
     return done;
 }
 

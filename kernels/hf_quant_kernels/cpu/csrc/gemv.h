@@ -2,22 +2,26 @@
 
 enum { LONG_ROW = 2048 }; /* bytes */
 
-typedef uint16_t vh __attribute__((vector_size(BYTES)));
-
-/* A vector's worth of codes, of which `words` words exist once widened. Under 8 bits, each byte gets two codes in its
- * lowest bits, as nibbles have already. */
-SPECIALIZED vi load_codes(const uint8_t *from, int64_t words, int bits) {
-    if (bits >= 4) return load_up_to(from, words);
+/* A vector's worth of codes of up to 4 bits, of which `words` words exist once they are nibbles. Each byte of the two
+ * results has one code, in the order that round_input() gives the input. */
+SPECIALIZED void load_codes(const uint8_t *from, int64_t words, int bits, vi *first, vi *second) {
     uint8_t rest[BYTES];
-    if (words < LANES) store_i(rest, load_first(from, (int)words * bits / 4)), from = rest;
-    if (bits == 2) {
-        vh four = (vh)load_widened(from);
-        return (vi)(four | four << 4);
+    if (bits < 4 && words < LANES) store_i(rest, load_first(from, (int)words * bits / 4)), from = rest;
+    if (bits == 3) {
+        /* Eight codes fill three bytes. Four lie within a byte, and so do the others after a shift. A lane gathers the
+         * same code from four such runs, and leaves it where it is in its byte, which three_bit_scales() undoes. */
+        vi runs = load_triples(from), mask = repeat_four(0x07070707, 0x38383838, 0x0e0e0e0e, 0x1c1c1c1c);
+        *first = shuffle_bytes(runs, repeat_four(0x0c080400, 0x0c080400, 0x0d090501, 0x0e0a0602)) & mask;
+        *second = shuffle_bytes(shift_right(runs, 4), repeat_four(0x0d090501, 0x0d090501, 0x0e0a0602, 0x0c080400)) & mask;
+        return;
     }
-    /* The multiplication moves each half's twelve bits to its top. */
-    vh four = (vh)load_triples(from) * (vh)splat_i(0x10010);
-    return (vi)((four >> 4 & 0x3f) | (four >> 2 & 0x3f00));
+    vi pairs = bits == 4 ? load_up_to(from, words) : load_widened(from), mask = splat_i(0x01010101 * ((1 << bits) - 1));
+    if (bits == 2) pairs |= shift_left(pairs, 4);
+    KEEP_IN_REGISTER(pairs);
+    *first = pairs & mask, *second = shift_right(pairs, bits) & mask;
 }
+
+static inline vf three_bit_scales(void) { return to_float(repeat_four(8, 1, 4, 2)) * 0.125f; }
 
 /* GEMV_ROWS neighbouring rows. */
 typedef struct {
@@ -33,15 +37,20 @@ SPECIALIZED void gemv_step(Rows *rows, const Scratch *s, Input input, int64_t v,
     const int8_t *x = input.values + v * (nibbles ? 2 * BYTES : BYTES);
     const float *first = input.scales + (blocks ? v * blocks : v / 2);
     vf input_scales = blocks > 1 ? pick(first, shift_right(lane_numbers(), nibbles ? 2 : 3)) : splat_f(*first);
-    vi mask = splat_i(0x01010101 * ((1 << (nibbles ? bits : 1)) - 1)), even = load_i(x), odd = nibbles ? load_i(x + BYTES) : even;
+    if (bits == 3) input_scales *= three_bit_scales();
+    vi x_first = load_i(x), x_second = nibbles ? load_i(x + BYTES) : x_first;
     int64_t group = s->first_group[v];
     UNROLL for (int r = 0; r < GEMV_ROWS; r++) {
-        vi codes = load_codes(rows->codes + r * rows->stride + v * (bits < 4 ? LANES * bits : BYTES), words, bits), dot = splat_i(0);
-        KEEP_IN_REGISTER(codes);
-        if (nibbles)
-            dot = nibble_total(add_nibbles(add_nibbles(dot, codes & mask, even), shift_right(codes, bits) & mask, odd));
-        else
-            dot = add_bytes(dot, codes, even);
+        const uint8_t *from = rows->codes + r * rows->stride + v * (bits < 4 ? LANES * bits : BYTES);
+        vi dot = splat_i(0), one, two;
+        if (nibbles) {
+            load_codes(from, words, bits, &one, &two);
+            dot = nibble_total(add_nibbles(add_nibbles(dot, one, x_first), two, x_second));
+        } else {
+            one = load_up_to(from, words);
+            KEEP_IN_REGISTER(one);
+            dot = add_bytes(dot, one, x_first);
+        }
         const float *scales = rows->scales + r * s->groups + group;
         vf scale = one_group ? splat_f(*scales) : pick(scales, load_i(s->lane_groups + v * LANES));
         rows->sums[r] = fmadd(to_float(dot), scale * input_scales, rows->sums[r]);

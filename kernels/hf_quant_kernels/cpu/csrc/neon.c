@@ -38,13 +38,12 @@ static inline vi shift_right(vi v, int by) { return (vi)((uint32x4_t)v >> by); }
 static inline vi shift_left(vi v, int by) { return (vi)((uint32x4_t)v << by); }
 static inline vf to_float(vi v) { return vcvtq_f32_s32(v); }
 static inline vf fmadd(vf a, vf b, vf c) { return vfmaq_f32(c, a, b); }
-static inline vf pick(const float *four, vi lanes) {
-    return (vf)vqtbl1q_u8((uint8x16_t)load_f(four), (uint8x16_t)(lanes * 0x04040404 + 0x03020100));
-}
+static inline vi repeat_four(int32_t a, int32_t b, int32_t c, int32_t d) { return (vi){a, b, c, d}; }
+static inline vi shuffle_bytes(vi v, vi places) { return (vi)vqtbl1q_u8((uint8x16_t)v, (uint8x16_t)places); }
+static inline vf pick(const float *four, vi lanes) { return (vf)shuffle_bytes((vi)load_f(four), lanes * 0x04040404 + 0x03020100); }
 static inline vi load_widened(const void *from) { return (vi)vmovl_u8(vld1_u8(from)); }
-/* Each lane gets three bytes, the middle one twice. */
 static inline vi load_triples(const uint8_t *from) {
-    return (vi)vqtbl1q_u8(vcombine_u8(vld1_u8(from), vld1_u8(from + 4)), (uint8x16_t)(vi){0x02010100, 0x05040403, 0x0c070706, 0x0f0e0e0d});
+    return shuffle_bytes((vi)vcombine_u8(vld1_u8(from), vld1_u8(from + 4)), repeat_four(0x020100, 0x050403, 0x0c0706, 0x0f0e0d));
 }
 static inline float sum_lanes(vf v) { return vaddvq_f32(v); }
 static inline void sum_four(const vf *v, float *to) { vst1q_f32(to, vpaddq_f32(vpaddq_f32(v[0], v[1]), vpaddq_f32(v[2], v[3]))); }

@@ -1,7 +1,7 @@
-/* The kernels, written once over the vector primitives that avx2.c, avx512.c and neon.c define.
+/* The kernels, written once over the vector primitives that avx2.c, avx512.c and neon.c define. This file has what
+ * gemv.h and gemm.h share: the scratch memory, the rounded input, and a tile's scales and zeros.
  *
- * Codes of up to 4 bits are multiplied as nibbles, and wider ones as bytes. Both kernels start from the checkpoint's
- * layout: the GEMV reads it in place, and the GEMM transposes one tile at a time into the cache.
+ * Codes of up to 4 bits are multiplied as nibbles, and wider ones as bytes, starting from the checkpoint's layout.
  */
 #include "scalar.h"
 
@@ -30,6 +30,9 @@ typedef struct {
 } Scratch;
 
 static inline int as_nibbles(const Problem *p) { return p->bits <= 4; }
+/* Codes of 2 and 3 bits are read in place if no tile will be transposed. Otherwise they are first widened. */
+static inline int may_transpose(const Problem *p) { return p->tokens >= GEMM_FROM; }
+static inline int widens(const Problem *p) { return p->bits % 4 && (may_transpose(p) || p->bits < 2 || p->bits > 3); }
 static inline int64_t wide_row_bytes(const Problem *p) { return as_nibbles(p) ? p->k / 2 : p->k; }
 
 static inline void *take(Scratch *s, void *base, int64_t bytes) {
@@ -44,9 +47,9 @@ static inline Scratch lay_out(const Problem *p, void *base) {
     s.scales = take(&s, base, grid), s.zeros = take(&s, base, grid), s.offsets = take(&s, base, grid);
     s.tile_scales = take(&s, base, grid), s.tile_offsets = take(&s, base, grid);
     s.first_group = take(&s, base, p->k / LANES), s.lane_groups = take(&s, base, p->k);
-    s.widened = take(&s, base, p->bits % 4 ? TILE_ROWS * p->k : 0);
+    s.widened = take(&s, base, widens(p) ? TILE_ROWS * p->k : 0);
     s.last_rows = take(&s, base, GEMV_ROWS * p->k);
-    s.transposed = take(&s, base, p->tokens * p->slots >= GEMM_FROM ? TILE_ROWS * round_up(p->k, 2 * BYTES) : 0);
+    s.transposed = take(&s, base, may_transpose(p) ? TILE_ROWS * round_up(p->k, 2 * BYTES) : 0);
     return s;
 }
 
@@ -85,7 +88,10 @@ static void round_input(const Problem *p, const void *x, float static_scale, Inp
     for (int64_t block = 0; block < p->k / BLOCK; block++) {
         int8_t values[BLOCK], *to = input.values + block_start(block, nibbles);
         round_block(p, x, block, scale, input, nibbles ? values : to);
-        if (nibbles)
+        static const int first[] = {0, 1, 3, 6}, second[] = {4, 5, 7, 2}; /* as load_codes() gathers 3-bit codes */
+        if (p->bits == 3 && !widens(p))
+            UNROLL for (int i = 0; i < BLOCK / 2; i++) to[i] = values[i % 4 * 8 + first[i / 4]], to[BYTES + i] = values[i % 4 * 8 + second[i / 4]];
+        else if (nibbles)
             for (int i = 0; i < BLOCK / 2; i++) to[i] = values[2 * i], to[BYTES + i] = values[2 * i + 1];
     }
 }
@@ -148,8 +154,7 @@ static void widen(const Problem *p, const uint8_t *from, int64_t rows, uint8_t *
 
 static void multiply(const Problem *p, Tile all, const Pair *pairs, int64_t count, void *scratch) {
     Scratch s = p->fp8 ? (Scratch){0} : lay_out(p, scratch);
-    int widens = p->bits % 4 && (count >= GEMM_FROM || (p->bits != 2 && p->bits != 3));
-    Gemv *gemv = gemv_for(p, !widens ? p->bits : as_nibbles(p) ? 4 : 8);
+    Gemv *gemv = gemv_for(p, !widens(p) ? p->bits : as_nibbles(p) ? 4 : 8);
     for (int64_t start = 0; start < all.rows; start += TILE_ROWS) {
         Tile tile = part_of(all, start, TILE_ROWS);
         if (p->fp8) {
@@ -158,8 +163,8 @@ static void multiply(const Problem *p, Tile all, const Pair *pairs, int64_t coun
         }
         const uint8_t *codes = tile.codes + tile.first * row_bytes(p);
         read_groups(p, tile, &s);
-        if (widens) widen(p, codes, tile.rows, s.widened), codes = s.widened;
-        int64_t done = count < GEMM_FROM ? 0 : (as_nibbles(p) ? gemm_nibbles : gemm_bytes)(p, tile, codes, &s, pairs, count);
+        if (widens(p)) widen(p, codes, tile.rows, s.widened), codes = s.widened;
+        int64_t done = count < GEMM_FROM || !may_transpose(p) ? 0 : (as_nibbles(p) ? gemm_nibbles : gemm_bytes)(p, tile, codes, &s, pairs, count);
         for (; done < count; done++) gemv(p, tile, codes, &s, pairs + done);
     }
 }
