@@ -1,4 +1,7 @@
-"""Takes a shrunken random model of every causal-LM family in transformers through quantize, run, save and reload."""
+"""Takes a shrunken random model of every causal-LM family in transformers through quantize, run, save and reload.
+
+It then decodes with replayed blocks and with the blocks as written, and compares the two.
+"""
 
 import sys
 import tempfile
@@ -12,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from common import load
-from hf_quant_ext import HqqExtConfig
+from hf_quant_ext import HqqExtConfig, replay
 
 SIZES = {
     64: "hidden_size d_model n_embd emb_dim hidden_dim moe_intermediate_size embedding_size "
@@ -78,10 +81,27 @@ def check(folder: str, expected: torch.Tensor) -> str:
     return f"passed with a warning: {coverage[0]}" if coverage else "passed"
 
 
+def check_replay(folder: str) -> str:
+    model, plain = (load(f"{folder}/out") for _ in range(2))
+    replay.remove(plain)
+    options = {"max_new_tokens": 2, "eos_token_id": 1 << 30, "output_logits": True, "return_dict_in_generate": True}
+    try:
+        expected = plain.generate(IDS, do_sample=False, **options).logits[1]
+    except Exception:
+        return "does not generate at this size"
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "A recording")
+        found = model.generate(IDS, do_sample=False, **options).logits[1]
+    assert (found - expected).norm() <= 0.02 * expected.norm(), "it decodes otherwise when replayed"
+    replayed = ["were replayed" in note for note in replay.notes(model)]
+    return "not replayed" if not any(replayed) else "replayed" if all(replayed) else "partly replayed"
+
+
 def main() -> None:
     transformers.utils.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
     outcomes: Counter[str] = Counter()
+    decoding: Counter[str] = Counter()
     for family in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         torch.manual_seed(0)
         with tempfile.TemporaryDirectory() as folder:
@@ -95,12 +115,13 @@ def main() -> None:
             else:
                 try:
                     outcome = check(folder, expected)
+                    decoding[check_replay(folder)] += 1
                 except Exception as error:
                     outcome = f"FAILED: {error!r}"
         outcomes[outcome.split(":")[0]] += 1
         if outcome != "passed":
             print(f"{family}: {outcome[:300]}", flush=True)
-    print(dict(outcomes))
+    print(dict(outcomes), dict(decoding), sep="\n")
     sys.exit(bool(outcomes["FAILED"]))
 
 

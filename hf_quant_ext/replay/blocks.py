@@ -58,12 +58,12 @@ def _replayed_class(plain: Any) -> type[nn.Module]:
 
     @functools.wraps(plain.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        result = None
-        if is_plain_decoding(args[0] if args else kwargs.get(names[0])):
-            if not kernels.is_recorded():
-                result = self._replayer.step(self, take_apart(names, args, kwargs))
-            elif torch.compiler.is_dynamo_compiling():
-                result = trace_step(self, take_apart(names, args, kwargs))
+        result, recorded = None, kernels.is_recorded()
+        # Only torch.compile may hold a replay. An exported graph must run anywhere.
+        may_replay = not recorded or (torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting())
+        if may_replay and is_plain_decoding(args[0] if args else kwargs.get(names[0])):
+            call = take_apart(names, args, kwargs)
+            result = trace_step(self, call) if recorded else self._replayer.step(self, call)
         return plain.forward(self, *args, **kwargs) if result is None else result
 
     members = {"forward": forward, "plain_class": plain, "__module__": plain.__module__}
@@ -92,7 +92,7 @@ def install(model: nn.Module) -> None:
 
 def remove(model: nn.Module) -> None:
     for block in _blocks(model):
-        del block._replayer
+        vars(block).pop("_replayer").forget()
         change_class(block, block.plain_class)
 
 

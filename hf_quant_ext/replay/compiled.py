@@ -33,7 +33,7 @@ def _prepare(key: Tensor, signature: Signature, layer: int) -> tuple[str, Any] |
 def trace_step(block: Any, call: Call | str) -> Any:
     """The block's result, or None if the graph must hold the block's own operations."""
     owner = block._modules.get(block._replayer.cache_owner)
-    if isinstance(call, str) or owner is None or torch.compiler.is_exporting() or is_collecting():
+    if isinstance(call, str) or owner is None or is_collecting():
         return None
     index, layers = getattr(owner, "layer_idx", None), call.cache.layers
     layer: Any = layers[index] if isinstance(index, int) and index < len(layers) else None

@@ -26,7 +26,7 @@ def _home(function: Any) -> str:
         return _home(function.func if isinstance(function, partial) else function.__func__)
     if isinstance(function, FunctionType):
         return function.__globals__.get("__name__", "")
-    return function.__module__ or "" if isinstance(function, BuiltinFunctionType) else type(function).__module__
+    return (function if isinstance(function, BuiltinFunctionType) else type(function)).__module__ or ""
 
 
 def is_known(function: Any) -> bool:
@@ -58,7 +58,8 @@ class Watch:
         self.obstacle: str | None = None  # why the block cannot be recorded
         self.captures = False  # transformers has put its hooks for `output_*` inside the block
         self.tensors: list[Tensor] = []
-        self._root, self._containers = vars(block), []  # type: dict[str, Any], list[Any]
+        self._root = vars(block)  # a shallow copy of the block has another
+        self._containers: list[Any] = []
         self._inner = [module for module in block.modules() if module is not block]
         self._classes = list(map(type, self._inner))
         for name, module in block.named_modules():

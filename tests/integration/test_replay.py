@@ -382,3 +382,25 @@ def test_a_full_static_cache_is_an_error_when_compiled():
     model(tiny.token_ids(2, 5), past_key_values=cache)
     with pytest.raises(IndexError, match="outside a cache of 5"):
         forward(tiny.token_ids(2, 1), past_key_values=cache)
+
+
+def test_an_exported_graph_holds_no_replay_and_takes_any_batch():
+    layer, rotation = block(sharp()), (torch.rand(1, 1, 16), torch.rand(1, 1, 16))
+    shapes = {"hidden_states": {0: torch.export.Dim("batch", min=2, max=100)}, "position_embeddings": (None, None)}
+    given = {"position_embeddings": rotation}
+    program = torch.export.export(layer, (torch.randn(3, 1, 64),), given, dynamic_shapes=shapes, strict=True)
+    assert "replay" not in str(program.graph)
+    x = torch.randn(40, 1, 64)
+    torch.testing.assert_close(program.module()(x, **given), layer(x, **given))
+
+
+def test_decoding_does_not_change_what_is_saved(tmp_path):
+    model = sharp()
+    as_written(model).save_pretrained(tmp_path / "before")
+    decode(model)
+    model.save_pretrained(tmp_path / "after")
+    assert all(
+        path.read_bytes() == (tmp_path / "after" / path.name).read_bytes() or path.name == "README.md"
+        for path in (tmp_path / "before").iterdir()
+    )
+    assert "replay" not in (tmp_path / "after" / "README.md").read_text()
