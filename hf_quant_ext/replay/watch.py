@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
@@ -15,6 +15,7 @@ from hf_quant_kernels.cpu import native
 
 # Code from elsewhere may print, count or read a flag, none of which a recording would repeat.
 _KNOWN = {"transformers", "torch", "kernels", "peft", "hf_quant_ext", "hf_quant_kernels"}
+_WRAPPERS: Any = (staticmethod, type(cache(print)))
 _OWN_STATE = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _STANDARD = {*vars(nn.Module()), "_gradient_checkpointing_func"}
@@ -24,6 +25,8 @@ def _home(function: Any) -> str:
     """The Python module that has the code. A function's `__module__` may be that of one which it wraps."""
     if isinstance(function, MethodType | partial):
         return _home(function.func if isinstance(function, partial) else function.__func__)
+    if isinstance(function, _WRAPPERS):
+        return _home(function.__wrapped__)
     if isinstance(function, FunctionType):
         return function.__globals__.get("__name__", "")
     return (function if isinstance(function, BuiltinFunctionType) else type(function)).__module__ or ""
@@ -140,4 +143,4 @@ def _reached(kind: Any) -> Iterator[Any]:
             if isinstance(function, FunctionType):
                 spaces = [*own, function.__globals__] if _is_model_code(function) else own
                 waiting += [space.get(name) for space in spaces for name in function.__code__.co_names]
-                waiting.append(getattr(function, "__wrapped__", None))
+            waiting.append(getattr(function, "__wrapped__", None))
