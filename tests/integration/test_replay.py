@@ -125,7 +125,7 @@ def test_long_runs_leave_the_cache_as_transformers_would(family, changes, static
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda cache: pickle.loads(pickle.dumps(cache))])
-def test_a_cache_can_be_copied_cropped_and_reset(duplicate):
+def test_a_cache_can_be_copied_and_cropped(duplicate):
     model = sharp()
     cache, token = DynamicCache(config=model.config), tiny.token_ids(2, 1, seed=1)
     first = decode(model, cache)
@@ -404,3 +404,18 @@ def test_decoding_does_not_change_what_is_saved(tmp_path):
         for path in (tmp_path / "before").iterdir()
     )
     assert "replay" not in (tmp_path / "after" / "README.md").read_text()
+
+
+@pytest.mark.parametrize(("family", "changes"), [("llama", {}), ("mistral", {"sliding_window": 7})])
+def test_a_growing_cache_passes_between_eager_and_compiled_steps(family, changes):
+    torch.compiler.reset()
+    model, results = sharp(family=family, **changes), []
+    for each in (model, as_written(model)):
+        decode(each, cache := DynamicCache(config=model.config))
+        compiled = torch.compile(each.forward, fullgraph=True, backend="eager")
+        steps = enumerate((compiled, compiled, each, compiled))
+        results.append(
+            torch.cat([step(tiny.token_ids(2, 1, seed), past_key_values=cache).logits for seed, step in steps])
+        )
+        assert cache.get_seq_length() == 13
+    assert tiny.distance(*results) < 0.01
