@@ -55,7 +55,7 @@ def ours(scheme: Scheme) -> Callable[[tuple[int, int]], Layer]:
     def make(shape: tuple[int, int]) -> Layer:
         if shape not in made:
             made[shape] = random_weight(shape, scheme, torch.float16).to(DEVICE)
-            for count in (1, 16, 200):  # the very launches that are timed
+            for count in (1, 16, 200):  # on the timed shapes, whose tiles differ from those in `check`
                 x = torch.randn(count, shape[1], device=DEVICE, dtype=torch.float16)
                 found, expected = (
                     kernels.linear(x, made[shape], backend=name).float() for name in ("triton", "reference")

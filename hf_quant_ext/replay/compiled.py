@@ -10,6 +10,7 @@ from transformers.cache_utils import StaticLayer
 from hf_quant_kernels.cpu.program import Slots
 
 from .calls import UNREAD, Call, Signature, put_together
+from .recording import as_result
 from .replayer import BLOCKS, is_collecting
 
 _SIGNATURES: dict[str, Signature] = {}
@@ -54,7 +55,7 @@ def trace_step(block: Any, call: Call | str) -> Any:
         layer.cumulative_length,
     )
     layer.cumulative_length.add_(1)
-    return out if places is None else tuple(out if present else None for present in places)
+    return as_result(places, [out])
 
 
 class _OneLayer:

@@ -30,11 +30,13 @@ class Recording(NamedTuple):
     layer: int  # in the cache
     places: tuple[bool, ...] | None  # for a block that returns a tuple, which entries are not None
 
-    def result(self, outputs: list[Tensor]) -> Any:
-        if self.places is None:
-            return outputs[0]
-        rest = iter(outputs)
-        return tuple(next(rest) if present else None for present in self.places)
+
+def as_result(places: tuple[bool, ...] | None, outputs: list[Tensor]) -> Any:
+    """A program's outputs in the form that its block returns."""
+    if places is None:
+        return outputs[0]
+    rest = iter(outputs)
+    return tuple([next(rest) if present else None for present in places])
 
 
 class _Sealed(Tensor):

@@ -10,7 +10,7 @@ from transformers.utils.output_capturing import _active_collector
 
 from .cache import count_token, past_of
 from .calls import Call, Signature
-from .recording import Recording, record
+from .recording import Recording, as_result, record
 from .watch import Watch
 
 # With more sequences the matmuls take nearly all the time, and torch shares the rest among threads.
@@ -81,6 +81,6 @@ class Replayer:
             if (past := past_of(call.cache, found.layer, found.program.heads)) is not None:
                 outputs = found.program.run(call.inputs, call.mask, past)
                 count_token(call.cache, found.layer)
-                return found.result(outputs)
+                return as_result(found.places, outputs)
             self.outcome = "its cache is of another kind"
         return None

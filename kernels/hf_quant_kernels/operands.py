@@ -47,3 +47,10 @@ def checked(
             raise ValueError(f"expert ids {tuple(ids.shape)} on {ids.device} do not fit inputs {tuple(x.shape)}")
         ids = ids.long().contiguous()
     return x.contiguous(), weight, bias, ids
+
+
+def paired(x: Tensor, weight: QuantizedWeight, ids: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Where each expert rounds with its own scale, each (token, expert) pair is an input of its own."""
+    if weight.input_scale is None or ids is None:
+        return x, ids
+    return x[:, None].expand(*ids.shape, -1).contiguous().flatten(0, 1), ids.view(-1, 1)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from ..operands import FLOATS, checked
+from ..operands import FLOATS, checked, paired
 from ..weight import QuantizedWeight, Scheme
 from . import native
 from .native import BLOCK, DTYPES, ZEROS, instruction_sets
@@ -44,20 +44,13 @@ class CpuKernel:
         if native.extension is None or not x.is_cpu or scheme.axis != 1:
             raise ValueError(self.refusal(scheme, in_features, x.dtype, x.device))
         shape = x.shape[:-1] if ids is None else ids.shape
-        x, ids = self.paired(x, weight, ids)
+        x, ids = paired(x, weight, ids)
         out_features = codes.shape[-2]
         out = x.new_empty((*shape, out_features))
         tokens, slots = x.numel() // in_features, 1 if ids is None else ids.shape[1]
         settings = self.settings(weight, bias, ids, x.dtype)
         native.extension.matmul(x.data_ptr(), out.data_ptr(), tokens, slots, torch.get_num_threads(), *settings)
         return out
-
-    @staticmethod
-    def paired(x: Tensor, weight: QuantizedWeight, ids: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Where each expert rounds with its own scale, each (token, expert) pair is an input of its own."""
-        if weight.input_scale is None or ids is None:
-            return x, ids
-        return x[:, None].expand(*ids.shape, -1).contiguous().flatten(0, 1), ids.view(-1, 1)
 
     def settings(
         self, weight: QuantizedWeight, bias: Tensor | None, ids: Tensor | None, dtype: torch.dtype

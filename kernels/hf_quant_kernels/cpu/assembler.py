@@ -59,10 +59,10 @@ def _storage(tensor: Tensor) -> int:
 
 
 class Assembler:
-    def __init__(self, inputs: Sequence[Tensor], constants: Iterable[Tensor], path: int) -> None:
+    def __init__(self, inputs: Sequence[Tensor], constants: Iterable[Tensor]) -> None:
         self._places = {_storage(tensor): (_CONSTANT, _storage(tensor)) for tensor in constants}
         self._places |= {_storage(tensor): (_WORKING + 1 + at, 0) for at, tensor in enumerate(inputs)}
-        self._bases, self._path, self._memory_bytes = _WORKING + 1 + len(inputs), path, 0
+        self._bases, self._memory_bytes = _WORKING + 1 + len(inputs), 0
         self._steps: list[_Step] = []
         self._alive: list[Tensor] = []  # a freed tensor's address could come to name another
         self._constants: list[Tensor] = []
@@ -198,5 +198,4 @@ class Assembler:
             key,
             value,
             self._constants,
-            self._path,
         )

@@ -10,6 +10,7 @@ from torch import Tensor
 from . import native
 
 _NO_MASK = (0, 0, 0, 0, 0, 0)
+_FASTEST_PATH = 0  # of `native.instruction_sets`
 
 
 class Heads(NamedTuple):
@@ -90,23 +91,18 @@ class History:
 
 
 class Slots:
-    """Keys and values of a fixed length, in which `position` is the next to fill."""
+    """Keys and values of a fixed length, in which `position` is the next to fill. None: they are complete."""
 
-    def __init__(self, keys: Tensor, values: Tensor, position: int) -> None:
+    def __init__(self, keys: Tensor, values: Tensor, position: int | None) -> None:
         self.heads, self._keys, self._values, self._position = Heads.of(keys, values), keys, values, position
 
     def next_length(self) -> int:
         return self._keys.shape[2]
 
     def take_position(self) -> tuple[tuple[int, ...], int]:
-        if not 0 <= self._position < self._keys.shape[2]:
+        if self._position is not None and not 0 <= self._position < self._keys.shape[2]:
             raise IndexError(f"position {self._position} is outside a cache of {self._keys.shape[2]} positions")
-        return (*_view(self._keys), *_view(self._values)), self._position
-
-
-class _Complete(Slots):
-    def take_position(self) -> tuple[tuple[int, ...], int]:
-        return (*_view(self._keys), *_view(self._values)), -1
+        return (*_view(self._keys), *_view(self._values)), -1 if self._position is None else self._position
 
 
 Past = History | Slots | Callable[[Tensor, Tensor], Sequence[Tensor]]
@@ -124,7 +120,6 @@ class Program:
     new_key: Place
     new_value: Place
     constants: list[Tensor]  # keeps valid the addresses in the steps
-    path: int
 
     def takes(self, mask: Tensor | None) -> bool:
         """Whether it can apply the mask: one for all heads, boolean or added to the scores."""
@@ -144,9 +139,9 @@ class Program:
         else:
             memory = inputs[0].new_empty(self.memory_bytes, dtype=torch.uint8)
             steps, bases, needed = self.steps[self.split :], (0, memory.data_ptr(), *addresses), 0
-            native.extension.run(self.steps[: self.split], bases, 0, (), threads, self.path)
+            native.extension.run(self.steps[: self.split], bases, 0, (), threads, _FASTEST_PATH)
             keys, values = past(self.new_key.within(memory), self.new_value.within(memory))
-            past = _Complete(keys, values, 0)
+            past = Slots(keys, values, None)
         if past.heads != self.heads:
             raise ValueError(f"the cache's keys and values do not fit the layer's, which are {self.heads}")
         length, masking = past.next_length(), _NO_MASK
@@ -164,5 +159,5 @@ class Program:
             )
         views, position = past.take_position()
         described = (*views, *masking, length, position, mask is not None and mask.dtype == torch.bool)
-        native.extension.run(steps, bases, needed, described, threads, self.path)
+        native.extension.run(steps, bases, needed, described, threads, _FASTEST_PATH)
         return outputs

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ..dispatch import choose
-from ..operands import checked
+from ..operands import checked, paired
 from ..ops import unflatten
 from . import CpuKernel
 from .assembler import Assembler, Op, Unsupported
@@ -75,9 +75,9 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
 class Recorder(TorchDispatchMode):
     """Raises `Unsupported` before it runs an operation that C does not have."""
 
-    def __init__(self, inputs: Sequence[Tensor], constants: Iterable[Tensor], path: int = 0) -> None:
+    def __init__(self, inputs: Sequence[Tensor], constants: Iterable[Tensor]) -> None:
         super().__init__()
-        self.assembler = Assembler(inputs, constants, path)
+        self.assembler = Assembler(inputs, constants)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         with _disable_current_modes():
@@ -141,7 +141,7 @@ class Recorder(TorchDispatchMode):
         shape = x.shape[:-1] if ids is None else ids.shape
         with self:
             x, weight, bias, ids = checked(x, weight, bias, ids)
-            x, ids = CpuKernel.paired(x, weight, ids)
+            x, ids = paired(x, weight, ids)
         out = self.assembler.new(x.new_zeros(*shape, weight.codes.shape[-2]))
         self.assembler.packed(out, x, weight, bias, ids)
         return out

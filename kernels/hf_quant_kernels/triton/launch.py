@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from triton import cdiv
 
+from ..operands import paired
 from ..weight import QuantizedWeight
 from . import eight_bit, kernels, plans
 from .plans import Case, Plan
@@ -43,9 +44,9 @@ def linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, plan: Plan |
 def experts(x: Tensor, weight: QuantizedWeight, ids: Tensor) -> Tensor:
     count, n, _ = weight.shape
     out = x.new_zeros(*ids.shape, n)
-    plan = plans.tiled(case_of(x, weight, cdiv(ids.numel(), count)), programs=1)
     if not ids.numel():
         return out
+    plan = plans.tiled(case_of(x, weight, cdiv(ids.numel(), count)), programs=1)
     if plan.kernel == "eight_bit":
         _eight_bit(x, weight, None, ids, out, plan)
     elif ids.numel() > _UNSORTED_PAIRS:
@@ -140,9 +141,8 @@ def _eight_bit(
     x: Tensor, weight: QuantizedWeight, bias: Tensor | None, ids: Tensor | None, out: Tensor, plan: Plan
 ) -> None:
     n, k = weight.shape[-2:]
+    x, ids = paired(x, weight, ids)
     m, count, slots = (len(x), 1, 1) if ids is None else (ids.numel(), weight.shape[0], ids.shape[1])
-    if ids is not None and weight.input_scale is not None:
-        x, slots = x.repeat_interleave(slots, 0), 1  # each expert rounds with its own scale
     fp8, group = weight.scheme.number == "fp8", min(weight.scheme.group_size or k, k)
     rounded = torch.empty_like(x, dtype=torch.float8_e4m3fn if fp8 else torch.int8)
     x_scales = x.new_empty(len(x), cdiv(k, group), dtype=torch.float32)

@@ -63,8 +63,8 @@ def _gemm(case: Case, bm: int, bn: int, programs: int, stages: int = 3) -> Plan:
     if case.dtype == torch.float32 or case.scheme.axis == 0:
         bk = width = 32
     else:
-        width = min(1024 // case.scheme.bits, 4096 // bm, 256) if light else 64
-        bk = max(32, math.gcd(group, 128, width := max(width, 64)))
+        width = max(64, min(1024 // case.scheme.bits, 4096 // bm, 256)) if light else 64
+        bk = max(32, math.gcd(group, 128, width))
     steps, split = -(-case.k // bk), 1
     while split < 8 and split * -(-case.rows // bm) * -(-case.n // bn) < programs and steps % (2 * split) == 0:
         split *= 2

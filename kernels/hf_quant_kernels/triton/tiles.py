@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-NO_ZEROS = tl.constexpr(0)
+# Values of ZEROS, where 0 means none.
 INT_ZEROS = tl.constexpr(1)
 FLOAT_ZEROS = tl.constexpr(2)
 FP8_CODES = tl.constexpr(3)

@@ -1,4 +1,4 @@
-/* One input times a tile, read in place. The loop is short enough that memory, not arithmetic, sets its pace. */
+/* One input times a tile, read in place. */
 
 enum { LONG_ROW = 2048 }; /* bytes */
 

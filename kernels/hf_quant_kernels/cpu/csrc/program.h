@@ -1,4 +1,4 @@
-/* A recorded run of tensor operations, as program.py writes it. */
+/* A recorded run of tensor operations, as assembler.py writes it. */
 #ifndef HFQ_PROGRAM_H
 #define HFQ_PROGRAM_H
 
