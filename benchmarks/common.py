@@ -80,6 +80,13 @@ def machine() -> str:
     )
 
 
+def gpu_machine() -> str:
+    import triton
+
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "No GPU, so the times mean nothing"
+    return f"{gpu}. {machine()}, Triton {triton.__version__}"
+
+
 def header(*cells: str) -> None:
     print()
     row(*cells)

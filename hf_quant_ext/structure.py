@@ -1,7 +1,7 @@
 """Finds a model's layers and what each is for, from module types, shapes and the model's own declarations."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -223,3 +223,17 @@ def _expert_count(module: Any, config: Any) -> int:
 def _scores_experts(heights: list[int], count: int) -> bool:
     """From the heights of a module's matrices. A lone matrix may score a few more choices than there are experts."""
     return heights[-1] in (count, 1) or (len(heights) == 1 and count < heights[0] <= 2 * count)
+
+
+def by_block(model: nn.Module, layers: Iterable[Layer]) -> dict[nn.Module, list[Layer]]:
+    """A block is the outermost member of a list of modules. Outside all lists, a layer is its own block."""
+    blocks: dict[nn.Module, list[Layer]] = {}
+    for layer in layers:
+        path = [module for _, module in ancestors(model, layer.name)]
+        members = (
+            module
+            for parent, module in zip([model, *path], path, strict=False)
+            if isinstance(parent, nn.ModuleList) and not isinstance(module, nn.ModuleList | nn.ModuleDict)
+        )
+        blocks.setdefault(next(members, layer.slot.module), []).append(layer)
+    return blocks

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import warnings
 from functools import cache
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -214,8 +216,9 @@ def inputs(model, seed=0):
 
 @torch.no_grad()
 def output(model, seed=0):
-    result = model(**inputs(model, seed))
-    return (result.text_embeds if model.config.model_type == "clip" else result[0]).float()
+    device = "cuda" if model.device.type == "cuda" else "cpu"
+    result = model(**{name: value.to(device) for name, value in inputs(model, seed).items()})
+    return (result.text_embeds if model.config.model_type == "clip" else result[0]).float().cpu()
 
 
 def distance(found, expected):
@@ -257,8 +260,15 @@ def python(code, *arguments, **options):
     return result.stdout
 
 
+def needs(package):
+    """Skips a test whose oracle is not installed. CI installs them all, so there it fails."""
+    if importlib.util.find_spec(package) is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"its oracle, {package}, is not installed")
+
+
 def autoawq_layer(version):
     """autoawq's linear layer. Its package's `__init__` is passed over, as it needs transformers 4."""
+    needs("awq")
     spec = importlib.util.find_spec("awq")
     sys.modules.setdefault("awq", importlib.util.module_from_spec(spec))
     module = importlib.import_module(f"awq.modules.linear.{version.lower()}")

@@ -1,12 +1,12 @@
 """Rounds one column at a time, and lets the columns still to come make up for its error (GPTQ, in LDL form)."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-_BLOCK = 64
+from hf_quant_kernels import gptq
+
 # Added to the Hessian's diagonal, as a share of its median. The mean would be all outlier.
 _DAMPING = 0.05
 # More is added where tokens are few beside the width, and most correlations are chance.
@@ -46,23 +46,28 @@ def prepare(hessian: Tensor, tokens: int, scales: Tensor | None = None) -> Feedb
     return Feedback(backwards.flip(0), lower.div_(pivots).T.flip(0, 1), cost)
 
 
+def _stacked(tensors: list[Tensor]) -> Tensor:
+    return tensors[0][None].contiguous() if len(tensors) == 1 else torch.stack(tensors)  # one may be large: no copy
+
+
 def round_columns(
-    weight: Tensor, scales: Tensor, zeros: Tensor, group: int, feedback: Feedback, nearest: Callable[[Tensor], Tensor]
-) -> Tensor:
-    """Codes [N, K] as floats, on the grids `scales` and `zeros` [N, groups]. `nearest` maps reals to codes."""
-    order, carry, _ = feedback
-    columns = weight.T[order].float().contiguous()
-    scales, zeros = scales.T.contiguous(), zeros.T.contiguous()
-    groups = (order // group).tolist()
+    weights: list[Tensor], grids: list[tuple[Tensor, Tensor]], group: int, feedbacks: list[Feedback], top: int | None
+) -> list[Tensor]:
+    """Codes [N, K] as floats, for matrices of one shape that are solved together.
+
+    `grids` has the scales and zeros [N, groups] of each. `top` is the largest code, or None for FP8.
+    """
+    columns = _stacked([weight.T[known.order].float() for weight, known in zip(weights, feedbacks, strict=True)])
+    scales, zeros = (_stacked([grid[part].T for grid in grids]) for part in (0, 1))
+    orders, carry = _stacked([known.order for known in feedbacks]), _stacked([known.carry for known in feedbacks])
+    matrices, groups = torch.arange(len(weights), device=columns.device)[:, None], orders // group
     codes = torch.empty_like(columns)
-    for first in range(0, len(columns), _BLOCK):
-        end = min(first + _BLOCK, len(columns))
+    for first in range(0, columns.shape[1], gptq.BLOCK):
+        block = slice(first, first + gptq.BLOCK)
         # Each finished row of `columns` holds its error in place of its weights.
-        targets = torch.addmm(columns[first:end], carry[first:end, :first], columns[:first])
-        errors = columns[first:end].T
-        for j, target, taken in zip(range(first, end), targets, carry[first:end, first:end], strict=True):
-            scale, zero = scales[groups[j]], zeros[groups[j]]
-            target.addmv_(errors[:, : j - first], taken[: j - first])
-            code = codes[j] = nearest(torch.addcdiv(zero, target, scale))
-            columns[j].addcmul_(zero - code, scale)
-    return columns.index_copy_(0, order, codes).T
+        targets = torch.baddbmm(columns[:, block], carry[:, block, :first], columns[:, :first])
+        at = matrices, groups[:, block]
+        gptq.round_block(targets, columns[:, block], carry[:, block, block], scales[at], zeros[at], top)
+        codes[:, block] = targets
+    columns[matrices, orders] = codes
+    return list(columns.mT)

@@ -1,6 +1,5 @@
 """Quantizes one matrix under any scheme, with or without statistics of its inputs."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from hf_quant_kernels import QuantizedWeight, Scheme
 from hf_quant_kernels.eight_bit import PEAK, nearest, peaks, spread
+from hf_quant_kernels.gptq import nearest_codes
 
 from . import grids
 from .feedback import Feedback, round_columns
@@ -30,22 +30,37 @@ def solve(
     weight: Tensor, scheme: Scheme, dtype: torch.dtype, feedback: Feedback | None = None, peak: float | None = None
 ) -> QuantizedWeight:
     """`weight` [N, K], with scales in `dtype`. `peak` lets siblings share a per-tensor scale."""
+    if feedback is not None and scheme.axis == 1:
+        return solve_together([weight], scheme, dtype, [feedback], peak)[0]
+    scales, zeros = _scales_and_zeros(weight, scheme, dtype, feedback, peak)
+    return QuantizedWeight.from_codes(_round(weight, scales, zeros, scheme), scales.to(dtype), zeros, scheme)
+
+
+@torch.no_grad()
+def solve_together(
+    weights: list[Tensor], scheme: Scheme, dtype: torch.dtype, feedbacks: list[Feedback], peak: float | None = None
+) -> list[QuantizedWeight]:
+    """GPTQ on matrices of one shape, such as experts, in one pass over the columns."""
+    found = [_scales_and_zeros(w, scheme, dtype, known, peak) for w, known in zip(weights, feedbacks, strict=True)]
+    codes = round_columns(weights, found, scheme.group_size or weights[0].shape[1], feedbacks, _top(scheme))
+    return [
+        QuantizedWeight.from_codes(_as_bytes(plain, scheme), scales.to(dtype), zeros, scheme)
+        for plain, (scales, zeros) in zip(codes, found, strict=True)
+    ]
+
+
+def _scales_and_zeros(
+    weight: Tensor, scheme: Scheme, dtype: torch.dtype, feedback: Feedback | None, peak: float | None
+) -> tuple[Tensor, Tensor]:
     check_finite(weight)
     importance = column_importance(weight) if feedback is None else feedback.cost
     if scheme.shared_rows != 1:
         scales = _shared_scales(weight, scheme, dtype, peak)
-        zeros = torch.full_like(scales, 0 if scheme.number == "fp8" else 128)
-    elif scheme.number == "fp8":
+        return scales, torch.full_like(scales, 0 if scheme.number == "fp8" else 128)
+    if scheme.number == "fp8":
         scales = torch.cat([_fp8_scales(rows.float(), importance, dtype) for rows in _chunks(weight)])
-        zeros = torch.zeros_like(scales)
-    else:
-        scales, zeros = _grids(weight, importance, scheme, dtype, coarse=feedback is not None)
-    if feedback is not None and scheme.axis == 1:
-        group = scheme.group_size or weight.shape[1]
-        codes = _as_bytes(round_columns(weight, scales, zeros, group, feedback, _rounder(scheme)), scheme)
-    else:
-        codes = _round(weight, scales, zeros, scheme)
-    return QuantizedWeight.from_codes(codes, scales.to(dtype), zeros, scheme)
+        return scales, torch.zeros_like(scales)
+    return _grids(weight, importance, scheme, dtype, coarse=feedback is not None)
 
 
 def each_matrix(solver: Callable[..., QuantizedWeight], weight: Tensor, *args: Any, **kwargs: Any) -> QuantizedWeight:
@@ -114,11 +129,8 @@ def _fp8_scales(rows: Tensor, importance: Tensor, dtype: torch.dtype) -> Tensor:
     return scales.gather(0, torch.stack(errors).argmin(0)[None, :, None])[0]
 
 
-def _rounder(scheme: Scheme) -> Callable[[Tensor], Tensor]:
-    if scheme.number == "fp8":
-        return functools.partial(nearest, number="fp8")
-    top = (1 << scheme.bits) - 1
-    return lambda values: values.round_().clamp_(0, top)
+def _top(scheme: Scheme) -> int | None:
+    return None if scheme.number == "fp8" else (1 << scheme.bits) - 1
 
 
 def _as_bytes(codes: Tensor, scheme: Scheme) -> Tensor:
@@ -131,6 +143,7 @@ def _round(weight: Tensor, scales: Tensor, zeros: Tensor, scheme: Scheme) -> Ten
         at = torch.arange(done, done + len(rows), device=weight.device) % len(scales)
         group = scheme.group_size if scheme.axis == 1 else None
         scale, zero = spread(scales[at], group, weight.shape[1]), spread(zeros[at], group, weight.shape[1])
-        codes[done : done + len(rows)] = _as_bytes(_rounder(scheme)(torch.addcdiv(zero, rows.float(), scale)), scheme)
+        plain = nearest_codes(torch.addcdiv(zero, rows.float(), scale), _top(scheme))
+        codes[done : done + len(rows)] = _as_bytes(plain, scheme)
         done += len(rows)
     return codes

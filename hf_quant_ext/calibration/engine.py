@@ -1,7 +1,6 @@
 """The calibration of a whole model, for every method."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,13 +10,15 @@ from transformers.utils import logging
 from hf_quant_kernels import QuantizedWeight
 
 from .. import workspace
-from ..messages import listed, warn
+from ..devices import ieee_float32
+from ..messages import listed, size, warn
 from ..nn import make_packed, packed_modules
-from ..structure import Layer, ancestors
+from ..structure import Layer, by_block
 from . import cache_scales, samples, sensitivity
 from .blocks import BlockSolver
 from .lockstep import Call, visits
 from .sources import Records
+from .streaming import Streaming
 
 if TYPE_CHECKING:
     from ..configs import ExtConfig
@@ -44,16 +45,24 @@ class Calibration:
         self.idle_experts = 0
 
     def run(self, devices: dict[Layer, torch.device]) -> dict[str, Any]:
-        """Quantizes the layers, whose float weights are on the CPU, onto their devices. Returns what to record."""
+        """Quantizes the layers, whose float weights may be on the CPU, onto their devices. Returns what to record."""
+        with ieee_float32():
+            return self._run(devices)
+
+    def _run(self, devices: dict[Layer, torch.device]) -> dict[str, Any]:
         model, config, source = self.model, self.config, "given" if self.batches else "self"
-        with _streamed(devices):
+        blocks = by_block(model, devices)
+        with Streaming(blocks, devices) as streaming:
+            if streaming.bytes and not self.batches:
+                warn(
+                    f"{size(streaming.bytes)} of float weights do not fit on the GPU, and are copied there for each "
+                    "token that the model writes to calibrate on. A file of text as calibration_data is much quicker."
+                )
             written = [] if self.batches else list(samples.self_written(model, config.calib_size, config.seed))
             batches = [samples.completed(model, batch) for batch in self.batches or samples.batched(written)]
             if getattr(config, "target_bits", None) is not None:
-                sensitivity.choose_widths(model, config, self.plan, list(devices), batches)
-        blocks: dict[nn.Module, list[Layer]] = {}
-        for layer in devices:
-            blocks.setdefault(_block_of(model, layer), []).append(layer)
+                with streaming.saving_for_backward(model):
+                    sensitivity.choose_widths(model, config, self.plan, list(devices), batches)
         tokens, names = (
             sum(map(samples.count_tokens, batches)),
             {module: name for name, module in model.named_modules()},
@@ -111,33 +120,3 @@ class Calibration:
         for note in notes:
             warn(note)
         return notes + ["Only part of the data was needed; calib_size sets how much is used."] * self.left_over
-
-
-def _block_of(model: nn.Module, layer: Layer) -> nn.Module:
-    """The outermost member of a list of modules that holds the layer. Outside all lists, a layer is its own block."""
-    path = [module for _, module in ancestors(model, layer.name)]
-    for parent, module in zip([model, *path], path, strict=False):
-        if isinstance(parent, nn.ModuleList) and not isinstance(module, nn.ModuleList | nn.ModuleDict):
-            return module
-    return layer.slot.module
-
-
-@contextlib.contextmanager
-def _streamed(devices: dict[Layer, torch.device]) -> Iterator[None]:
-    """Lets the whole float model run: each waiting weight visits its device only for its own layer's forward."""
-    with contextlib.ExitStack() as stack:
-        for layer, device in devices.items():
-            module, name = layer.slot
-            if device.type == "cpu":
-                continue
-            home = module._parameters[name]
-
-            def bring(module: Any, _: Any, name: str = name, home: Any = home, device: Any = device) -> None:
-                module._parameters[name] = home.to(device)
-
-            def leave(module: Any, *_: Any, name: str = name, home: Any = home) -> None:
-                module._parameters[name] = home
-
-            stack.enter_context(module.register_forward_pre_hook(bring))
-            stack.enter_context(module.register_forward_hook(leave, always_call=True))
-        yield

@@ -50,6 +50,9 @@ def _sources(before: Tensor, after: Tensor | None, factors: Tensor) -> Tensor | 
     """Each column's channel, if the column was simply multiplied by that channel's factor."""
     if after is None or after.shape != before.shape:
         return None
+    if before.is_mps:  # which has no float64
+        found = _sources(before.cpu(), after.cpu(), factors.cpu())
+        return None if found is None else found.to(before.device)
     before, after = before.double(), after.double()
     energy = before.square().sum(0)
     live, ratio = energy > 0, (before * after).sum(0) / energy.clamp(min=1e-300)

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import AutoTokenizer, GenerationConfig
 from transformers.utils import logging
 
+from ..devices import input_device, seeded
 from .sources import Records
 
 Batch = dict[str, Any]
@@ -148,17 +149,14 @@ def self_written(model: Any, count: int | None, seed: int, length: int = SELF_TO
         suppress_tokens=[token for token in media if isinstance(token, int) and token < config.vocab_size] or None,
     )
     own, model.generation_config = model.generation_config, settings  # or its stop tokens and penalties would apply
-    devices = [model.device] if model.device.type == "cuda" else []
+    device = input_device(model)
     bar, written = logging.tqdm(total=count * length, desc="Writing calibration text", unit="token"), []
     try:
-        with torch.random.fork_rng(devices), torch.no_grad():
-            torch.random.default_generator.manual_seed(seed)
-            for device in devices:
-                torch.cuda.default_generators[device.index].manual_seed(seed)
+        with seeded(device, seed), torch.no_grad():
             prompts = common[torch.randint(len(common), (count, 1))]
             if isinstance(start, int) and 0 <= start < config.vocab_size:
                 prompts = torch.cat([torch.full_like(prompts, start), prompts], 1)
-            for part in prompts.to(model.device).split(SELF_SAMPLES):
+            for part in prompts.to(device).split(SELF_SAMPLES):
                 written.append(
                     model.generate(input_ids=part, attention_mask=torch.ones_like(part), streamer=_Ticker(bar))
                 )
@@ -173,7 +171,7 @@ def completed(model: Any, batch: Batch) -> Batch:
     batch = {name: value for name, value in batch.items() if name != "labels" or model.config.is_encoder_decoder}
     for name, value in batch.items():
         if isinstance(value, Tensor):
-            batch[name] = value.to(model.device, model.dtype if value.is_floating_point() else None, copy=True)
+            batch[name] = value.to(input_device(model), model.dtype if value.is_floating_point() else None, copy=True)
     if model.config.is_encoder_decoder and not batch.keys() & {"decoder_input_ids", "labels"}:
         if not model.can_generate():
             raise ValueError(f"Calibration batches for {type(model).__name__} need decoder_input_ids.")

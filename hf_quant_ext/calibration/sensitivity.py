@@ -50,7 +50,7 @@ def measure(model: Any, layers: list[Layer], batches: list[Batch], seed: int) ->
     ]
     generator = torch.Generator().manual_seed(seed)
     try:
-        with torch.enable_grad(), torch.autograd.graph.save_on_cpu():
+        with torch.enable_grad():
             for batch in logging.tqdm((texts or batches)[:_PASSES], desc="Measuring sensitivity"):
                 _noise(model(**batch), generator).backward()
     finally:

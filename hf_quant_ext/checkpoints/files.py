@@ -48,6 +48,10 @@ class Files:
             for key, tensor in torch.load(path, "cpu", weights_only=True, mmap=True).items():
                 self._sources[key], self.headers[key] = tensor, Header(tuple(tensor.shape), tensor.dtype)
 
+    def mapped(self, key: str) -> Tensor:
+        """On the CPU, and backed by its file."""
+        return self._sources[key][...]
+
     def peek(self, key: str) -> Tensor | None:
         """A small tensor itself, a larger one on the meta device, or None if there is none."""
         if key not in self.headers:
@@ -57,4 +61,4 @@ class Files:
             raise CheckpointError(f"{key} has the dtype {dtype}, which we do not read")
         if torch.Size(shape).numel() > _SETTING:
             return torch.empty(shape, dtype=dtype, device="meta")
-        return self._sources[key][...]
+        return self.mapped(key)

@@ -151,3 +151,12 @@ def tune(
     from .tune import run
 
     run(model, again, device, trust_remote_code)
+
+
+@app.command()
+def doctor(as_json: AsJson = False) -> None:
+    """Check and time this machine's kernels. Exits with 1 only if one gives wrong numbers."""
+    from .doctor import run
+
+    if not run(as_json):
+        raise typer.Exit(1)

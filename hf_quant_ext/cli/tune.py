@@ -25,12 +25,14 @@ def run(name: str, again: bool, device: str | None, trust: bool) -> None:
     # Only shapes matter, so the weights stay mapped on the CPU.
     layers = [layer for _, layer in packed_modules(folders.load(folder, trust, device_map="cpu"))]
     kinds = dict.fromkeys(
-        (m.packed.shape, m.scheme, m.dtype) for m in layers if isinstance(m, QuantLinear | QuantConv1D)
+        (m.packed.shape, m.scheme, m.dtype, m.packed.scales.dtype)
+        for m in layers
+        if isinstance(m, QuantLinear | QuantConv1D)
     )
     if not kinds:
         raise ValueError(f"{name} has no linear layer that hf-quant-ext runs. Experts are not tuned.")
-    for shape, scheme, dtype in kinds:
-        for case, plan, speedup in tuning.tune(shape, scheme, dtype, where, again=again):
+    for shape, scheme, dtype, scale_dtype in kinds:
+        for case, plan, speedup in tuning.tune(shape, scheme, dtype, where, again=again, scale_dtype=scale_dtype):
             print(
                 f"{case}: {plan} ({'saved earlier' if speedup is None else f'{speedup:.2f} times the default'})",
                 flush=True,

@@ -19,7 +19,7 @@ from ..nn import make_packed
 from ..nn.packed import PARAMETERS
 from ..structure import Layer, output_head
 from . import parallel
-from .placement import check_backends, share_with_embeddings
+from .placement import check_backends, check_schemes, share_with_embeddings
 
 _FACTS = ("kept", "calibration", "quality")
 
@@ -82,12 +82,12 @@ class _Decoder(WeightConverter):
 
 
 class LoadJob:
-    def __init__(self, model: Any, config: ExtConfig, paths: list[str] | None) -> None:
+    def __init__(self, model: Any, config: ExtConfig, paths: list[str] | None, device_map: Any = None) -> None:
         if config.stored is None or not paths:
             raise CheckpointError(
                 "A quantized model loads from the files of a saved checkpoint, not from a state dict."
             )
-        self.model, self.config, self.files = model, config, Files(paths)
+        self.model, self.config, self.files, self.device_map = model, config, Files(paths), device_map
         self.reader: Reader = reader_for(config.stored)
         self.section = config.stored.get(OUR_KEY, {})
         self.targets: dict[str, str] = {}  # each stored key, once renamed, to the first key that it fills
@@ -107,7 +107,13 @@ class LoadJob:
             self.targets.update(dict.fromkeys(map(locator.renamed, entry.tensors), target))
         if expanded := [entry.key for entry in entries if entry.layer is None]:
             warn(f"These quantized weights are not linear layers here, so they are expanded: {listed(expanded)}.")
+        if isinstance(self.device_map, dict):
+            self.accept(self.device_map)
         return [_Decoder(self), *transforms]
+
+    def accept(self, device_map: dict[str, Any]) -> None:
+        """Called with the final map, before any weight is read."""
+        check_schemes({entry.key: entry.scheme for entry in self.entries.values()}, device_map)
 
     def _swap(self, entry: Entry, layer: Layer) -> str:
         model = self.model

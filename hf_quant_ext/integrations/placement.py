@@ -1,15 +1,26 @@
-"""Steps that end every load."""
+"""Steps that every load shares."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hf_quant_kernels import BackendError, choose
+from hf_quant_kernels import BackendError, Scheme, prepare
+from hf_quant_kernels.reference import REFERENCE
 
+from ..devices import accelerators_in, placed_on
 from ..messages import warn
 from ..nn import Slot, make_packed, packed_modules
 from ..structure import output_head
+
+
+def check_schemes(schemes: dict[str, Scheme], device_map: dict[str, Any]) -> None:
+    """Refuses a weight, named by its key, on a device where not even plain torch can run it."""
+    for key, scheme in schemes.items() if any(device.type != "cuda" for device in accelerators_in(device_map)) else ():
+        # Offloaded layers run on the first accelerator.
+        device = placed_on(device_map, key) or accelerators_in(device_map)[0]
+        if refusal := REFERENCE.refusal(scheme, 0, torch.float32, device):
+            raise BackendError(f"{key.removesuffix('.weight')}: {refusal}.")
 
 
 def check_backends(model: nn.Module, backend: str | None = None) -> None:
@@ -20,7 +31,7 @@ def check_backends(model: nn.Module, backend: str | None = None) -> None:
         waiting = wanted == "triton" and device.type == "cpu" and torch.cuda.is_available()
         if device.type != "meta" and not waiting and not isinstance(module, nn.Embedding):
             try:
-                choose(wanted, module.scheme, module.packed_width, module.dtype, device)
+                prepare(module.packed, module._parameters.get("bias"), module.dtype, wanted)
             except BackendError as error:
                 raise BackendError(f"{name}: {error}") from None
 

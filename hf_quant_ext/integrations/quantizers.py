@@ -37,11 +37,20 @@ class ExtQuantizer(HfQuantizer):
         self.facts: dict[str, Any] = {}  # saved in our key: reasons for skips, calibration, measured quality
         self.prepared: dict[str, torch.Tensor] | None = None  # the tensors of a save in progress
 
+    def adjust_max_memory(self, max_memory: dict[Any, int]) -> dict[Any, int]:
+        room = self.job.room if isinstance(self.job, QuantizeJob) else None
+        return max_memory if room is None else room.leave_in(max_memory)
+
+    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
+        # First called before there is a model, and again once a map such as "auto" has been worked out.
+        if self.job is not None and isinstance(device_map, dict):
+            self.job.accept(device_map)
+
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         files = kwargs.get("checkpoint_files")
         self.origin = find_origin(model.config, files, self.quantization_config.stored if self.pre_quantized else None)
         if self.pre_quantized:
-            self.job = LoadJob(model, self.quantization_config, files)
+            self.job = LoadJob(model, self.quantization_config, files, kwargs.get("device_map"))
         else:
             self.job = QuantizeJob(model, self.quantization_config, files, kwargs.get("device_map"))
 

@@ -25,10 +25,12 @@ from ..selection import Plan, by_reason, select
 from ..structure import Layer, fused_sets
 from .loading import named_tensors, placeholder
 from .placement import check_backends, share_with_embeddings
+from .room import Room, offloaded
+from .waiting import Waiting
 
 
 class QuantizeJob(ConversionOps):
-    """Calibrated and per-tensor methods must see many layers at once. Their float weights wait on the CPU."""
+    """Calibrated and per-tensor methods must see many layers at once. Their float weights wait until all are read."""
 
     def __init__(self, model: Any, config: ExtConfig, paths: list[str] | None, device_map: Any) -> None:
         if getattr(model.config, "distributed_config", None) is not None:
@@ -37,7 +39,8 @@ class QuantizeJob(ConversionOps):
         self.paths = [path for path in paths or () if str(path).endswith(".safetensors")]
         self.plan = Plan([])
         self.pending: dict[str, Layer] = {}  # by the key of the float weight
-        self.waiting: dict[Layer, Tensor] = {}
+        self.waiting = Waiting()
+        self.room: Room | None = None
         self.defers = False
         self.calibration: Calibration | None = None
         self.error: Exception | None = None
@@ -45,22 +48,31 @@ class QuantizeJob(ConversionOps):
 
     def begin(self, transforms: list[Any]) -> list[Any]:
         config = self.config
-        self.plan = plan = select(self.model, config, StoredNames(self._used(transforms)))
+        files, locator = Files(self.paths), Locator(self.model, transforms)
+        self.plan = plan = select(self.model, config, StoredNames(self._used(transforms, files, locator)))
         self._check_backend()
         self.defers = config.needs_data or any(scheme.shared_rows is None for scheme in plan.schemes.values())
         # Whether a head is really tied is known only after loading.
         tied_head = plan.head is not None and plan.head.key in self.model.all_tied_weights_keys
         self.pending = {x.key: x for x in plan.chosen() if not (tied_head and x is plan.head)}
-        if self.defers and isinstance(self.device_map, dict) and "disk" in self.device_map.values():
-            raise _offloaded("Calibration and per-tensor scales")
+        self.waiting = Waiting(files, locator) if self.defers else self.waiting
+        packed = {layer: self._packed_bytes(layer) for layer in self.pending.values()}
+        self.room = Room(self.model, plan, packed, self.defers, config.needs_data)
+        if isinstance(self.device_map, dict):
+            self.accept(self.device_map)
         if config.needs_data:
             self.calibration = Calibration(self.model, config, plan)
         return transforms
 
-    def _used(self, transforms: list[Any]) -> list[Any]:
+    def accept(self, device_map: dict[str, Any]) -> None:
+        """Called with the final map, before any weight is read."""
+        assert self.room is not None
+        self.room.check(device_map)
+        self.waiting.roomy = self.room.devices_that_hold_floats(device_map)
+
+    def _used(self, transforms: list[Any], files: Files, locator: Locator) -> list[Any]:
         """Those that this checkpoint needs. A model may list several for the different layouts that it reads."""
-        locator = Locator(self.model, transforms)
-        for key in sorted(Files(self.paths).headers, key=dot_natural_key):
+        for key in sorted(files.headers, key=dot_natural_key):
             locator.converted(key)
         return [transform for transform in transforms if transform.was_used() or not self.paths]
 
@@ -74,11 +86,13 @@ class QuantizeJob(ConversionOps):
             if all(refusals):
                 raise BackendError(f"{layer.name}: the {self.config.backend} backend cannot run here: {refusals[0]}")
 
-    def element_size(self, key: str) -> float | None:
-        if (layer := self.pending.get(key)) is None:
-            return None
+    def _packed_bytes(self, layer: Layer) -> int:
         weight = placeholder(layer.shape, self.plan.schemes[layer.name], self.model.config.dtype)
-        return sum(tensor.nbytes for tensor in weight.tensors().values()) / layer.numel
+        return sum(tensor.nbytes for tensor in weight.tensors().values())
+
+    def element_size(self, key: str) -> float | None:
+        layer = self.pending.get(key)
+        return None if layer is None else self._packed_bytes(layer) / layer.numel
 
     def convert(
         self, input_dict: dict[str, Any], missing_keys: set[str] | None = None, **kwargs: Any
@@ -107,9 +121,7 @@ class QuantizeJob(ConversionOps):
         if self.defers and layer is not self.plan.head:
             with naming_errors(layer.name):
                 check_finite(tensor)
-            if layer.is_experts or workspace.current().holds_floats:  # experts are merged as they load
-                tensor = workspace.current().spill(f"float.{layer.name}", {"weight": tensor})["weight"]
-            self.waiting[layer] = tensor.cpu()
+            self.waiting.add(layer, tensor)
             return {}
         weight = self._solve(layer, tensor.mT if layer.slot.transposed else tensor)
         holder = make_packed(layer.slot, weight.to("meta"), tensor.dtype, self.config.backend)
@@ -142,6 +154,7 @@ class QuantizeJob(ConversionOps):
                 raise self.error
             facts = self._finish_layers()
         finally:
+            self.waiting.close()
             if self.progress is not None:
                 self.progress.close()
         check_backends(self.model)
@@ -154,7 +167,7 @@ class QuantizeJob(ConversionOps):
                 continue
             parameter = self.model.get_parameter(layer.key)
             if parameter.is_meta:
-                raise _offloaded("Calibration, per-tensor scales and a tied head")
+                raise offloaded("Calibration, per-tensor scales and a tied head", layer.name)
             if layer not in self.waiting and not getattr(parameter, "_is_hf_initialized", False):
                 if layer.is_experts:
                     raise ValueError(f"The checkpoint has no weights for {layer.name}")
@@ -189,9 +202,3 @@ class QuantizeJob(ConversionOps):
         if tied and not share_with_embeddings(self.model, weight):
             for config in tie_flags(self.model.config):
                 config.tie_word_embeddings = False
-
-
-def _offloaded(what: str) -> ValueError:
-    return ValueError(
-        f"{what} cannot work on offloaded layers. Quantize and save first, then load with this device_map."
-    )

@@ -19,8 +19,8 @@ class QuantExperts(Packed):
 
     _is_hf_initialized = True  # transformers' initializers pass over anything marked so
 
-    def forward(self, x: Tensor, ids: Tensor) -> Tensor:
-        return kernels.experts(x, self.packed, ids, self.backend)
+    def forward(self, x: Tensor, ids: Tensor, order: Tensor | None = None) -> Tensor:
+        return self.multiply(x, ids, order)
 
     @property
     def shape(self) -> torch.Size:
@@ -52,8 +52,8 @@ def activate(module: Any, hidden: Tensor) -> Tensor:
     return module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden)
 
 
-def _project(module: Any, name: str, x: Tensor, ids: Tensor) -> Tensor:
-    out = getattr(module, name)(x, ids)
+def _project(module: Any, name: str, x: Tensor, ids: Tensor, order: Tensor | None) -> Tensor:
+    out = getattr(module, name)(x, ids, order)
     if module.has_bias:
         bias = getattr(module, f"{name}_bias")
         out = out + bias[ids.clamp(max=len(bias) - 1)]
@@ -63,8 +63,9 @@ def _project(module: Any, name: str, x: Tensor, ids: Tensor) -> Tensor:
 def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     x = hidden_states.reshape(-1, hidden_states.shape[-1])
     ids = top_k_index.reshape(len(x), top_k_index.shape[-1])
-    hidden = activate(module, _project(module, "gate_up_proj" if module.has_gate else "up_proj", x, ids))
-    out = _project(module, "down_proj", hidden, ids.reshape(-1, 1))
+    order = kernels.route(ids, module.down_proj.packed.codes.shape[0], module.down_proj.backend)
+    hidden = activate(module, _project(module, "gate_up_proj" if module.has_gate else "up_proj", x, ids, order))
+    out = _project(module, "down_proj", hidden, ids.reshape(-1, 1), order)
     if getattr(module, "has_post_expert_norm", False):
         out = module._apply_post_expert_norm(out, ids.flatten())
     out = (out.unflatten(0, ids.shape) * top_k_weights.reshape(*ids.shape, 1)).sum(1)

@@ -14,20 +14,10 @@ from .lazy_weight import LazyWeight
 from .packed import PARAMETERS, Packed
 
 
-class _Shortcut:
-    """Holds what `kernels.bind` gave. It changes in place, so that running a layer does not look like editing it."""
-
-    call: Any = None
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Shortcut, ()  # a copy of the layer has other addresses
-
-
 class PackedMatrix(Packed):
     """A module whose `weight` is packed."""
 
     float_class: type[nn.Module]
-    bound: _Shortcut | None = None
     loading = False  # transformers initializes by writing to `.weight`, which must do nothing here
 
     @property
@@ -38,8 +28,6 @@ class PackedMatrix(Packed):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
-            if self.bound is not None:
-                self.bound.call = None  # such as on a new backend
             super().__setattr__(name, value)
         elif isinstance(value, LazyWeight) and isinstance(value.layer, PackedMatrix) and not value.views:
             self.store(value.layer.packed, value.dtype, self.backend)  # tying
@@ -70,16 +58,11 @@ def change_class(module: nn.Module, kind: type[nn.Module]) -> None:
 
 class _PackedLinear(PackedMatrix):
     def forward(self, input: Tensor) -> Tensor:
-        if torch.is_autocast_enabled(input.device.type if not input.is_meta else "cpu"):
-            input = input.to(torch.get_autocast_dtype(input.device.type))
-        # accelerate's hooks may load and drop the weights around each call, so nothing may hold on to them.
-        if not (kernels.is_recorded() or torch.is_grad_enabled() or "_hf_hook" in self.__dict__) and input.is_cpu:
-            if self.bound is None:
-                self.bound = _Shortcut()
-            if (call := self.bound.call) is not None and (out := call(input, self._parameters.values())) is not None:
-                return out
-            self.bound.call = kernels.bind(input, self.packed, self._parameters.get("bias"), self.backend)
-        return kernels.linear(input, self.packed, self._parameters.get("bias"), self.backend)
+        # Reading `device.type` is slow, and this runs for each layer of each token.
+        kind = "cuda" if input.is_cuda else "cpu" if input.is_cpu or input.is_meta else input.device.type
+        if torch.is_autocast_enabled(kind):
+            input = input.to(torch.get_autocast_dtype(kind))
+        return self.multiply(input)
 
 
 class QuantLinear(_PackedLinear, nn.Linear):  # type: ignore[override]

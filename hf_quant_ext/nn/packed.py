@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+import hf_quant_kernels as kernels
 from hf_quant_kernels import QuantizedWeight, Scheme, dequantize
 
 # A weight's fields, and the parameters that hold them.
@@ -17,12 +18,45 @@ PARAMETERS = {
 }
 
 
+class _Shortcut:
+    """Holds what `kernels.bind` gave. It changes in place, so that running a layer does not look like editing it."""
+
+    call: Any = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Shortcut, ()  # a copy of the layer has other addresses
+
+
 class Packed(nn.Module):
     scheme: Scheme
     packed_width: int  # the weight's columns, before packing
     dtype: torch.dtype  # of the float weight that this stands for
     backend: str
     transposed = False  # the float weight is [K, N]
+    bound: _Shortcut | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self.bound is not None:
+            self.bound.call = None  # such as on a new backend
+        super().__setattr__(name, value)
+
+    def multiply(self, x: Tensor, ids: Tensor | None = None, order: Tensor | None = None) -> Tensor:
+        """Without gradients, calls after the first go straight to the kernel."""
+        repeatable = not (kernels.is_recorded() or torch.is_grad_enabled())
+        call = self.bound.call if repeatable and self.bound is not None else None
+        if call is not None and (out := call(x, self._parameters.values(), ids, order)) is not None:
+            return out
+        weight, bias = self.packed, self._parameters.get("bias")
+        if ids is None:
+            out = kernels.linear(x, weight, bias, self.backend)
+        else:
+            out = kernels.experts(x, weight, ids, self.backend, order)
+        # accelerate's hooks may load and drop the weights around each call, and the C kernels would hold on to them.
+        if repeatable and not x.is_meta and not (x.is_cpu and "_hf_hook" in self.__dict__):
+            if self.bound is None:
+                self.bound = _Shortcut()
+            self.bound.call = kernels.bind(x, weight, bias, self.backend)
+        return out
 
     @property
     def packed(self) -> QuantizedWeight:

@@ -1,7 +1,8 @@
 """Matmul kernels for packed weights. Internal to hf-quant-ext: these names may change between releases."""
 
-from .dispatch import BACKENDS, BackendError, check_backend, choose
-from .ops import bind, experts, is_recorded, linear
+from .dispatch import BACKENDS, check_backend, choose
+from .faults import BackendError
+from .ops import bind, experts, is_recorded, linear, prepare, route
 from .reference import dequantize, dequantize_rows
 from .weight import QuantizedWeight, Scheme
 
@@ -18,4 +19,6 @@ __all__ = [
     "experts",
     "is_recorded",
     "linear",
+    "prepare",
+    "route",
 ]

@@ -1,22 +1,30 @@
 """Chooses a kernel from one ordered list, and checks it against the reference before trusting it."""
 
 import functools
-import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from .cpu import CpuKernel
+from .faults import BackendError, warn_once
 from .reference import REFERENCE
 from .selfcheck import disagreement
 from .triton import TritonKernel
 from .weight import QuantizedWeight, Scheme
 
 
+class Bound(Protocol):
+    def __call__(
+        self, x: Tensor, tensors: Iterable[Tensor | None], ids: Tensor | None = None, order: Tensor | None = None
+    ) -> Tensor | None:
+        """`tensors` are the layer's own now. None means that this call must take the ordinary way."""
+
+
 class Kernel(Hashable, Protocol):
     name: str
+    checks_itself: bool  # at each first launch, raising KernelFault. Others get a small problem when they are chosen.
 
     def serves(self, device: torch.device) -> bool:
         """Whether `backend="auto"` considers this kernel on `device`."""
@@ -27,16 +35,25 @@ class Kernel(Hashable, Protocol):
     def linear(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
         """x [..., K] to [..., N]."""
 
-    def experts(self, x: Tensor, weight: QuantizedWeight, ids: Tensor) -> Tensor:
+    def experts(self, x: Tensor, weight: QuantizedWeight, ids: Tensor, order: Tensor | None = None) -> Tensor:
         """x [T, K] through the experts ids [T, S] to [T, S, N]. An id outside the stack gives zeros."""
+
+    def expand(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+        """The dense matrix."""
+
+    def bind(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Bound | None:
+        """A quicker way to repeat a call that has just succeeded, on inputs like `x`, if there is one."""
 
 
 KERNELS: tuple[Kernel, ...] = (TritonKernel(), CpuKernel(), REFERENCE)
 BACKENDS = ("auto", *(kernel.name for kernel in KERNELS))
+_QUICKER = (
+    ' That expands every weight for every token. The CPU is usually quicker (device="cpu" or device_map="cpu"), and'
+    " so is model.dequantize() if the float model fits."
+)
 
-
-class BackendError(RuntimeError):
-    """The backend that was asked for cannot run here."""
+# What is wrong with a kernel for a scheme, dtype and device, or None if it passed its check.
+_verdicts: dict[tuple[Kernel, Scheme, torch.dtype, torch.device], str | None] = {}
 
 
 class Choice(NamedTuple):
@@ -57,26 +74,34 @@ def choose(backend: str, scheme: Scheme, in_features: int, dtype: torch.dtype, d
     for kernel in KERNELS:
         if not (kernel.serves(device) if backend == "auto" else kernel.name == backend):
             continue
-        refusal = kernel.refusal(scheme, in_features, dtype, device) or _first_use(kernel, scheme, dtype, device)
-        if refusal is None:
-            return Choice(kernel, reason)
-        reason = f"the {kernel.name} backend cannot run here: {refusal}"
-        if backend == "auto":
-            _warn_once(f"{reason}. Using the slower torch kernels instead.")
+        refusal = kernel.refusal(scheme, in_features, dtype, device) or _verdict(kernel, scheme, dtype, device)
+        if refusal is not None:
+            reason = f"the {kernel.name} backend cannot run here: {refusal}"
+            continue
+        if reason is not None:
+            warn_once(f"{reason}. Using the slower torch kernels instead.{_QUICKER * (device.type != 'cpu')}")
+        elif kernel is REFERENCE and backend == "auto":
+            reason = f"there are no fast kernels for {device.type}"
+            warn_once(f"hf-quant-ext has no fast kernels for {device.type}, so it uses plain torch there.{_QUICKER}")
+        return Choice(kernel, reason)
     raise BackendError(reason)
 
 
-@functools.cache
-def _first_use(kernel: Kernel, scheme: Scheme, dtype: torch.dtype, device: torch.device) -> str | None:
-    return None if kernel is REFERENCE else disagreement(kernel, scheme, dtype, device)
+def _verdict(kernel: Kernel, scheme: Scheme, dtype: torch.dtype, device: torch.device) -> str | None:
+    key = kernel, scheme, dtype, device
+    if key not in _verdicts:
+        _verdicts[key] = None if kernel.checks_itself else disagreement(kernel, scheme, dtype, device)
+    return _verdicts[key]
 
 
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+def reject(kernel: Kernel, scheme: Scheme, dtype: torch.dtype, device: torch.device, reason: str) -> None:
+    """From now on, `choose` passes over the kernel for such layers."""
+    _verdicts[kernel, scheme, dtype, device] = reason
+    choose.cache_clear()
 
 
 def forget_choices() -> None:
     """Choose, check and warn afresh."""
-    for cached in (choose, _first_use, _warn_once):
-        cached.cache_clear()
+    _verdicts.clear()
+    choose.cache_clear()
+    warn_once.cache_clear()

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from . import routing
 from .weight import QuantizedWeight
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -13,7 +14,7 @@ _checked: set[tuple[object, ...]] = set()
 def checked(
     x: Tensor, weight: QuantizedWeight, bias: Tensor | None, ids: Tensor | None
 ) -> tuple[Tensor, QuantizedWeight, Tensor | None, Tensor | None]:
-    """The same operands, contiguous, with the bias in x's dtype and ids as int64. Raises if they do not fit."""
+    """The same operands, contiguous, with ids as int64. Raises if they do not fit."""
     codes, scales, zeros, scheme, in_features, input_scale = weight
     device = x.device
     # The full check costs more than a small matmul, so it runs once for each signature.
@@ -37,16 +38,35 @@ def checked(
     if not (codes.is_contiguous() and scales.is_contiguous() and (zeros is None or zeros.is_contiguous())):
         weight = weight.map(Tensor.contiguous)
     if input_scale is not None:
-        weight = weight._replace(input_scale=input_scale.float().contiguous())
+        weight = weight._replace(input_scale=input_scale.contiguous())
     if bias is not None:
         if bias.shape != codes.shape[:1] or bias.device != device:
             raise ValueError(f"a weight of {weight.shape} cannot take a bias of {tuple(bias.shape)} on {bias.device}")
-        bias = bias.to(x.dtype).contiguous()
+        bias = bias.contiguous()
     if ids is not None:
         if x.dim() != 2 or ids.dim() != 2 or len(ids) != len(x) or ids.device != device:
             raise ValueError(f"expert ids {tuple(ids.shape)} on {ids.device} do not fit inputs {tuple(x.shape)}")
         ids = ids.long().contiguous()
     return x.contiguous(), weight, bias, ids
+
+
+def checked_for_c(
+    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, ids: Tensor | None
+) -> tuple[Tensor, QuantizedWeight, Tensor | None, Tensor | None]:
+    """Also with the bias in x's dtype, and a static scale in float32."""
+    x, weight, bias, ids = checked(x, weight, bias, ids)
+    if weight.input_scale is not None:
+        weight = weight._replace(input_scale=weight.input_scale.float())
+    return x, weight, None if bias is None else bias.to(x.dtype), ids
+
+
+def check_order(order: Tensor | None, ids: Tensor, weight: QuantizedWeight) -> None:
+    if order is not None:
+        wanted = (routing.order_length(ids.numel(), weight.shape[0]),), torch.int32, ids.device, True
+        if (order.shape, order.dtype, order.device, order.is_contiguous()) != wanted:
+            raise ValueError(
+                f"an order of {tuple(order.shape)} was not made for these ids and a weight of {weight.shape}"
+            )
 
 
 def paired(x: Tensor, weight: QuantizedWeight, ids: Tensor | None) -> tuple[Tensor, Tensor | None]:

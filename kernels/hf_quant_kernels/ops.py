@@ -1,14 +1,15 @@
 """The calls that layers make. Custom ops serve autograd and `torch.compile`; eager inference skips them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .cpu import BoundLinear, CpuKernel
-from .dispatch import choose
-from .reference import dequantize
+from . import routing
+from .dispatch import Bound, Kernel, choose, reject
+from .faults import KernelFault
+from .triton import TritonKernel, obstacle
 from .weight import QuantizedWeight, Scheme
 
 
@@ -19,19 +20,51 @@ def linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None, backe
     return _run(x, weight, bias, None, backend)
 
 
-def experts(x: Tensor, weight: QuantizedWeight, ids: Tensor, backend: str = "auto") -> Tensor:
-    """Send each row of x [T, K] through its experts ids [T, S] of a stack [E, N, K], giving [T, S, N]."""
+def experts(
+    x: Tensor, weight: QuantizedWeight, ids: Tensor, backend: str = "auto", order: Tensor | None = None
+) -> Tensor:
+    """Send each row of x [T, K] through its experts ids [T, S] of a stack [E, N, K], giving [T, S, N].
+
+    Projections with the same pairs can share an `order` from `route`.
+    """
     if _traced(x):
-        return _op(x, None)(x, None, ids, *_flatten(weight), backend)
-    return _run(x, weight, None, ids, backend)
+        return _op(x, None)(x, None, ids, *_flatten(weight), backend, order)
+    return _run(x, weight, None, ids, backend, order)
 
 
-def bind(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, backend: str) -> BoundLinear | None:
-    """A quicker way to repeat `linear` without gradients on inputs like `x`, where the kernel has one."""
-    kernel = choose(backend, weight.scheme, weight.in_features, x.dtype, x.device).kernel
-    # A static scale or a bias that must be cast is copied on each call, so it has no fixed address.
-    fixed = weight.input_scale is None and (bias is None or bias.dtype == x.dtype)
-    return BoundLinear(kernel, x, weight, bias) if isinstance(kernel, CpuKernel) and fixed else None
+def route(ids: Tensor, count: int, backend: str = "auto") -> Tensor | None:
+    """The order of the pairs in `ids` among `count` experts, or None if the kernel has no use for one."""
+    on_triton = backend == "triton" or (backend == "auto" and ids.is_cuda)
+    if not (on_triton and routing.is_sorted(ids.numel(), count)):
+        return None
+    return _route(ids, count) if is_recorded() or ids.is_meta else _sort(ids, count)
+
+
+def _sort(ids: Tensor, count: int) -> Tensor:
+    if obstacle(ids.device):
+        return routing.sort_pairs(ids, count)
+    from .triton.sorting import sorter
+
+    plain = ids.dtype == torch.int64 and ids.is_contiguous()
+    return sorter(ids.device).get()(ids if plain else ids.long().contiguous(), count)
+
+
+_route = torch.library.custom_op("hf_quant_kernels::route", _sort, mutates_args=())
+_route.register_fake(lambda ids, count: ids.new_empty(routing.order_length(ids.numel(), count), dtype=torch.int32))
+
+
+def prepare(weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype, backend: str) -> None:
+    """Choose a layer's kernel, and have one that checks itself at first launch do so for one row."""
+    device = weight.codes.device
+    kernel = choose(backend, weight.scheme, weight.in_features, dtype, device).kernel
+    # Which binary experts run depends on how they are called.
+    if isinstance(kernel, TritonKernel) and weight.codes.dim() == 2:
+        _run(torch.zeros(1, weight.in_features, dtype=dtype, device=device), weight, bias, None, backend)
+
+
+def bind(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, backend: str) -> Bound | None:
+    """A quicker way to repeat a call that has just succeeded, without gradients, where the kernel has one."""
+    return choose(backend, weight.scheme, weight.in_features, x.dtype, x.device).kernel.bind(x, weight, bias)
 
 
 def _op(x: Tensor, bias: Tensor | None) -> Any:
@@ -48,9 +81,30 @@ def _traced(x: Tensor) -> bool:
     return is_recorded() or (x.requires_grad and torch.is_grad_enabled()) or x.is_meta
 
 
-def _run(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, ids: Tensor | None, backend: str) -> Tensor:
-    kernel = choose(backend, weight.scheme, weight.in_features, x.dtype, x.device).kernel
-    return kernel.linear(x, weight, bias) if ids is None else kernel.experts(x, weight, ids)
+def _on_a_kernel(
+    work: Callable[[Kernel], Tensor], weight: QuantizedWeight, dtype: torch.dtype, device: torch.device, backend: str
+) -> Tensor:
+    """If the kernel fails at its first launch, the next one does the work, or `choose` raises."""
+    while True:
+        kernel = choose(backend, weight.scheme, weight.in_features, dtype, device).kernel
+        try:
+            return work(kernel)
+        except KernelFault as fault:
+            reject(kernel, weight.scheme, dtype, device, str(fault))
+
+
+def _run(
+    x: Tensor,
+    weight: QuantizedWeight,
+    bias: Tensor | None,
+    ids: Tensor | None,
+    backend: str,
+    order: Tensor | None = None,
+) -> Tensor:
+    def multiply(kernel: Kernel) -> Tensor:
+        return kernel.linear(x, weight, bias) if ids is None else kernel.experts(x, weight, ids, order)
+
+    return _on_a_kernel(multiply, weight, x.dtype, x.device, backend)
 
 
 # A custom op takes tensors and integers, so the scheme's words travel as their places in these.
@@ -83,8 +137,9 @@ def _multiply(
     input_scale: Tensor | None,
     layout: list[int],
     backend: str,
+    order: Tensor | None = None,
 ) -> Tensor:
-    return _run(x, unflatten((codes, scales, zeros, input_scale), layout), bias, ids, backend)
+    return _run(x, unflatten((codes, scales, zeros, input_scale), layout), bias, ids, backend, order)
 
 
 def _fake(x: Tensor, bias: Tensor | None, ids: Tensor | None, codes: Tensor, *_: Any) -> Tensor:
@@ -102,35 +157,46 @@ torch.library.register_fake("hf_quant_kernels::infer", _fake, lib=_library)
 
 @torch.library.custom_op("hf_quant_kernels::input_gradient", mutates_args=())
 def _input_gradient(
-    grad: Tensor, ids: Tensor | None, codes: Tensor, scales: Tensor, zeros: Tensor | None, layout: list[int]
+    grad: Tensor,
+    ids: Tensor | None,
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    layout: list[int],
+    backend: str,
 ) -> Tensor:
     # Expanded again here, so that training never keeps a dense weight between the two passes.
     # The rounding of activations counts as the identity.
     weight = unflatten((codes, scales, zeros, None), layout)
+    weight = weight._replace(scheme=weight.scheme._replace(activations=None))
+
+    def dense(matrix: QuantizedWeight) -> Tensor:
+        return _on_a_kernel(lambda kernel: kernel.expand(matrix, grad.dtype), matrix, grad.dtype, grad.device, backend)
+
     if ids is None:
-        return (grad @ dequantize(weight, grad.dtype)).to(grad.dtype)
+        return (grad @ dense(weight)).to(grad.dtype)
     out = grad.new_zeros(len(ids), weight.in_features)
     for number in ids.unique().tolist():
         if 0 <= number < len(codes):
             tokens, slots = torch.where(ids == number)
-            out.index_add_(0, tokens, (grad[tokens, slots] @ dequantize(weight.expert(number), grad.dtype)).to(out))
+            out.index_add_(0, tokens, (grad[tokens, slots] @ dense(weight.expert(number))).to(out))
     return out
 
 
 @_input_gradient.register_fake
-def _(grad: Tensor, ids: Tensor | None, *weight: Any) -> Tensor:
-    return grad.new_empty(*(grad.shape[:-1] if ids is None else ids.shape[:1]), weight[-1][0])
+def _(grad: Tensor, ids: Tensor | None, codes: Any, scales: Any, zeros: Any, layout: list[int], backend: str) -> Tensor:
+    return grad.new_empty(*(grad.shape[:-1] if ids is None else ids.shape[:1]), layout[0])
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[2:6])
-    ctx.layout = inputs[7]
+    ctx.layout, ctx.backend = inputs[7:9]
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    to_x = _input_gradient(grad, *ctx.saved_tensors, ctx.layout) if ctx.needs_input_grad[0] else None
+    to_x = _input_gradient(grad, *ctx.saved_tensors, ctx.layout, ctx.backend) if ctx.needs_input_grad[0] else None
     to_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[1] else None
-    return to_x, to_bias, *[None] * 7
+    return to_x, to_bias, *[None] * (len(ctx.needs_input_grad) - 2)
 
 
 _matmul.register_autograd(_backward, setup_context=_remember)

@@ -1,4 +1,4 @@
-"""Plain torch: the definition that every other kernel is checked against. Runs anything, anywhere."""
+"""Plain torch: the definition that every other kernel is checked against. It runs on any device."""
 
 from collections.abc import Iterator
 
@@ -12,6 +12,8 @@ from .weight import QuantizedWeight, Scheme
 
 # Rows are expanded in slabs of this many weights, so a large head never exists whole in float32.
 _SLAB = 1 << 22
+# On an accelerator each torch call costs more, and no cache is to be gained.
+_LARGE_SLAB = 1 << 25
 
 
 def dequantize_rows(weight: QuantizedWeight, rows: Tensor, dtype: torch.dtype) -> Tensor:
@@ -43,7 +45,7 @@ def _integer_zeros(words: Tensor, rows: Tensor, bits: int) -> Tensor:
 
 def _slabs(weight: QuantizedWeight, dtype: torch.dtype) -> Iterator[Tensor]:
     rows = torch.arange(weight.codes.shape[0], device=weight.codes.device)
-    for part in rows.split(max(1, _SLAB // weight.in_features)):
+    for part in rows.split(max(1, (_SLAB if rows.is_cpu else _LARGE_SLAB) // weight.in_features)):
         yield dequantize_rows(weight, part, dtype)
 
 
@@ -56,11 +58,14 @@ def dequantize(weight: QuantizedWeight, dtype: torch.dtype | None = None) -> Ten
 
 class ReferenceKernel:
     name = "reference"
+    checks_itself = True  # by definition
 
     def serves(self, device: torch.device) -> bool:
         return True
 
     def refusal(self, scheme: Scheme, in_features: int, dtype: torch.dtype, device: torch.device) -> str | None:
+        if device.type == "mps" and scheme.number == "fp8":
+            return 'Apple\'s GPU (mps) has no float8 type. Run FP8 models on the CPU, with device="cpu"'
         return None
 
     def linear(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
@@ -72,13 +77,19 @@ class ReferenceKernel:
             done += len(slab)
         return torch.cat(outputs, -1).to(dtype)
 
-    def experts(self, x: Tensor, weight: QuantizedWeight, ids: Tensor) -> Tensor:
+    def experts(self, x: Tensor, weight: QuantizedWeight, ids: Tensor, order: Tensor | None = None) -> Tensor:
         out = x.new_zeros(*ids.shape, weight.codes.shape[1])
         for number in ids.unique().tolist():
             if 0 <= number < weight.codes.shape[0]:
                 tokens, slots = torch.where(ids == number)
                 out[tokens, slots] = self.linear(x[tokens], weight.expert(number), None)
         return out
+
+    def expand(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+        return dequantize(weight, dtype)
+
+    def bind(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> None:
+        return None
 
 
 REFERENCE = ReferenceKernel()

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from .eight_bit import PEAK
+from .faults import failure_of, mismatch
 from .reference import REFERENCE
 from .weight import QuantizedWeight, Scheme
 
@@ -13,23 +14,23 @@ if TYPE_CHECKING:
 
 # One row count for each path that a kernel takes by batch size.
 _ROWS = (1, 9, 70, 260)
-# Rounding costs under 1%, and leaving FP8 activations unrounded 3%; a wrong kernel is off by tens of percent.
-TOLERANCE = 0.06
 
 
-def random_weight(shape: tuple[int, ...], scheme: Scheme, dtype: torch.dtype, seed: int = 0) -> QuantizedWeight:
-    """Uniform codes and zeros on the CPU, scaled so that outputs are about as large as inputs."""
-    generator = torch.Generator().manual_seed(seed)
+def random_weight(
+    shape: tuple[int, ...], scheme: Scheme, dtype: torch.dtype, seed: int = 0, device: torch.device | str = "cpu"
+) -> QuantizedWeight:
+    """Uniform codes and zeros, scaled so that outputs are about as large as inputs."""
+    generator = torch.Generator(device).manual_seed(seed)
     levels = 1 << scheme.bits
     grid = scheme.shapes(shape)[1]
-    codes = torch.randint(levels, shape, generator=generator, dtype=torch.uint8, device="cpu")
+    codes = torch.randint(levels, shape, generator=generator, dtype=torch.uint8, device=device)
     if scheme.number == "fp8":
-        codes = (torch.randn(shape, generator=generator, device="cpu") * 64).to(torch.float8_e4m3fn).view(torch.uint8)
-    scales, zeros = torch.rand(2, *grid, generator=generator, dtype=torch.float32, device="cpu")
+        codes = (torch.randn(shape, generator=generator, device=device) * 64).to(torch.float8_e4m3fn).view(torch.uint8)
+    scales, zeros = torch.rand(2, *grid, generator=generator, dtype=torch.float32, device=device)
     scales = (scales + 0.5) * 2 / (levels * shape[-1] ** 0.5)
     weight = QuantizedWeight.from_codes(codes, scales.to(dtype), zeros * (levels - 0.01), scheme)
     if scheme.activations == "static":
-        ranges = 3 + torch.rand(*shape[:-2], 1, generator=generator, device="cpu")
+        ranges = 3 + torch.rand(*shape[:-2], 1, generator=generator, device=device)
         weight = weight._replace(input_scale=(ranges / PEAK[scheme.number]).to(dtype))
     return weight
 
@@ -38,8 +39,7 @@ def random_weight(shape: tuple[int, ...], scheme: Scheme, dtype: torch.dtype, se
 def disagreement(kernel: "Kernel", scheme: Scheme, dtype: torch.dtype, device: torch.device) -> str | None:
     """What goes wrong when `kernel` runs `scheme`, or None if it matches the reference."""
     group = scheme.group_size or 32
-    # A GPU kernel splits and unrolls its loop only over a long row.
-    grouped = group * -(-(96 if device.type == "cpu" or scheme.axis == 0 else 4096) // group)
+    grouped = group * -(-96 // group)
     rows, columns = (40, grouped) if scheme.axis == 1 else (grouped, 96)
     stack = random_weight((2, rows, columns), scheme, dtype).to(device)
     generator = torch.Generator().manual_seed(0)
@@ -49,11 +49,11 @@ def disagreement(kernel: "Kernel", scheme: Scheme, dtype: torch.dtype, device: t
     cases = [("linear", (x[:count], stack.expert(1), bias)) for count in _ROWS]
     cases += [("experts", (x[:count], stack, ids[:count])) for count in (1, len(ids))]
     for method, arguments in cases:
-        expected = getattr(REFERENCE, method)(*arguments).float()
+        expected = getattr(REFERENCE, method)(*arguments)
         try:
-            error = float((getattr(kernel, method)(*arguments).float() - expected).norm() / expected.norm())
-        except Exception as failure:  # compilers and drivers raise all kinds
-            return f"it failed to build or launch for {scheme} ({type(failure).__name__}: {failure})"
-        if not error < TOLERANCE:
-            return f"it differs from the reference by {error:.0%} for {scheme} in {dtype}"
+            problem = mismatch(getattr(kernel, method)(*arguments), expected)
+        except Exception as error:  # native code raises all kinds
+            problem = failure_of(error)
+        if problem is not None:
+            return f"{problem} for {scheme} in {dtype}"
     return None

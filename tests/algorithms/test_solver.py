@@ -1,6 +1,5 @@
 import pytest
 import torch
-from hqq.core.quantize import Quantizer
 
 import tiny
 from hf_quant_ext import HqqExtConfig
@@ -13,6 +12,9 @@ WIDTHS = [1, 2, 3, 4, 8]
 
 
 def library(weight, bits, axis, round_zero=False):
+    tiny.needs("hqq")
+    from hqq.core.quantize import Quantizer
+
     codes, meta = Quantizer.quantize(
         weight, bits, group_size=32, axis=axis, round_zero=round_zero, bitpack=False, device="cpu"
     )
@@ -44,6 +46,7 @@ def test_float_zeros_beat_the_library_and_integer_zeros_come_close(bits, axis):
 
 @pytest.mark.parametrize("axis", [0, 1])
 def test_the_reference_solver_is_the_library(axis):
+    tiny.needs("hqq")
     layers = [
         tiny.load(config).model.layers[0].mlp.up_proj
         for config in (None, HqqExtConfig(4, 32, axis, solver="reference"))

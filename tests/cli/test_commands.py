@@ -247,6 +247,7 @@ def test_generate_streams_the_greedy_answer_to_the_chat(run, source, tmp_path):
     ]
 
 
+@pytest.mark.gpu
 def test_tune(run, source, tmp_path, monkeypatch):
     plans = pytest.importorskip("hf_quant_kernels.triton.plans")
     monkeypatch.setattr(plans, "BUCKETS", (1,))
@@ -257,4 +258,4 @@ def test_tune(run, source, tmp_path, monkeypatch):
     assert first.count("times the default") == second.count("saved earlier") == 4
     [path] = (tmp_path / "cache").glob("*/*.json")
     assert str(path) in first and "64x128, 4-bit, group 64, int zeros, float16, 1 rows" in json.loads(path.read_text())
-    sys.modules["hf_quant_kernels.triton.tuned"].forget()
+    sys.modules["hf_quant_kernels.triton.matmul"].forget()

@@ -72,6 +72,7 @@ def test_to_plain_bf16(tmp_path):
 
 @pytest.mark.parametrize("family", ["llama", "gemma"])
 def test_a_qmodel_folder_that_the_hqq_library_wrote(family, tmp_path):
+    tiny.needs("hqq")
     from hqq.core.quantize import BaseQuantizeConfig
     from hqq.models.hf.base import AutoHQQHFModel
 

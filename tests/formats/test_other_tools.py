@@ -152,6 +152,7 @@ def rewritten(family, folder, config, encode, skip=("lm_head",), **changes):
     + [(4, 1, 128, False), (4, 1, 64, True), (3, 1, 64, True), (8, 1, None, False)],
 )
 def test_hqq_layers_from_the_library_itself(nbits, axis, group_size, as_float, tmp_path):
+    tiny.needs("hqq")
     from hqq.core.quantize import BaseQuantizeConfig, HQQLinear
 
     def encode(key, weight):
@@ -220,6 +221,7 @@ def test_the_fp8_method(kind, family, tmp_path):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_asymmetric_zero_points_mean_the_same_to_compressed_tensors(family, tmp_path):
+    tiny.needs("compressed_tensors")
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization import QuantizationScheme
 

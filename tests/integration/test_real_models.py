@@ -16,6 +16,7 @@ TEXT = (Path(__file__).parents[2] / "LICENSE").read_text()
 
 
 def test_smollm2_is_small_and_loses_less_than_the_hqq_library(tmp_path):
+    tiny.needs("hqq")
     from hqq.core.quantize import Quantizer
 
     AutoModelForCausalLM.from_pretrained(SMALL, quantization_config=HqqExtConfig()).save_pretrained(tmp_path)

@@ -134,6 +134,7 @@ def test_a_new_process_gets_the_same_logits_whichever_import_comes_first(tmp_pat
         )
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("data", [None, DATA])
 def test_every_backend_saves_the_same_bytes(data, tmp_path):
     files = set()

@@ -1,119 +1,152 @@
-"""Compiles every launch that our code would make, for a GPU that need not be present, and prints what came out."""
+"""Compiles our plans for a GPU that need not be present, and prints what came out, one JSON object for each binary.
 
+python tests/kernels/compile_for.py sm_90 [--all] [--only TEXT]
+"""
+
+import argparse
+import itertools
 import json
 import re
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import JITFunction
 
-from hf_quant_kernels import QuantizedWeight, Scheme
-from hf_quant_kernels.triton import launch, plans
+sys.path.insert(0, str(Path(__file__).parents[1]))
+import idle_driver
+from hf_quant_kernels import Scheme
+from hf_quant_kernels.triton import gptq, launcher, plans, programs, sorting
+from hf_quant_kernels.triton.plans import Case, Routed
 
-TARGET = {
-    "sm_80": GPUTarget("cuda", 80, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
-    "gfx942": GPUTarget("hip", "gfx942", 64),
-}[sys.argv[1]]
-TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.int32: "i32", torch.int64: "i64"}
-TYPES |= {torch.int8: "i8", torch.float8_e4m3fn: "fp8e4nv"}
+HALF, BRAIN, SINGLE = torch.float16, torch.bfloat16, torch.float32
+FOUR = Scheme(4, 64)
 INT8, FP8 = (Scheme(8, None, 1, "none", number, "dynamic") for number in ("int", "fp8"))
-# Every width and kind of zero at each tile size, and the other dtypes at 4 bits.
-CASES = [(Scheme(4, 64), dtype) for dtype in (torch.float16, torch.bfloat16, torch.float32)]
-CASES += [
-    (scheme, torch.bfloat16)
-    for scheme in (Scheme(1, 64, 1, "float"), Scheme(2, 32), Scheme(3, 64), Scheme(8, 128, 1, "none"))
+BLOCKS = FP8._replace(group_size=128, shared_rows=128)
+SCHEMES = [
+    *(Scheme(bits, 64) for bits in (1, 2, 3, 4)),
+    *(Scheme(4, group) for group in (32, 128, None)),
+    *(Scheme(8, group, 1, "none") for group in (64, None)),
+    *(Scheme(4, 64, 1, zeros) for zeros in ("none", "float")),
+    Scheme(4, 64, 0, "float"),
+    *(scheme._replace(activations=kind) for scheme in (INT8, FP8) for kind in ("dynamic", "static")),
+    BLOCKS,
 ]
-CASES += [(scheme, torch.float16) for scheme in (Scheme(4, 64, 0, "float"), INT8, FP8._replace(activations="static"))]
-CASES += [(FP8._replace(group_size=128, shared_rows=128), torch.bfloat16)]
-done = set()
+# For experts: the rows of a tile, and how they are called.
+ROUTES = [(1, Routed(64, 8, 8)), (16, Routed(64, 8, 0)), (32, Routed(64, 1, 0)), (64, Routed(64, 1, 0))]
 
 
-def longest_loop(listing):
-    """In instructions, each of which has its address before it."""
+def case(gpu, scheme, dtype, rows, routed=None, shape=(4096, 4096), scale_dtype=None):
+    static = dtype if scheme.activations == "static" else None
+    return Case(*shape, scheme, dtype, rows, gpu, scale_dtype or dtype, None if routed else dtype, static, routed)
+
+
+def some_cases(gpu):
+    """The default scheme at each size of tile, and each other path through the kernels at least once."""
+    yield from (case(gpu, FOUR, BRAIN, rows) for rows in (1, 16, 32, 64, 256, 4096))
+    yield from (case(gpu, Scheme(4, 128), HALF, rows, shape=(8192, 8192)) for rows in (1, 16))
+    yield case(gpu, Scheme(4, 128), BRAIN, 16, scale_dtype=HALF)
+    yield case(gpu, FOUR, SINGLE, 16)
+    yield from (case(gpu, Scheme(bits, 64), BRAIN, rows) for bits, rows in ((1, 16), (2, 16), (3, 1), (3, 32)))
+    yield case(gpu, Scheme(8, None, 1, "none"), BRAIN, 1)
+    yield case(gpu, Scheme(4, 64, 0, "float"), HALF, 16)
+    yield from (case(gpu, scheme, BRAIN, rows) for scheme in (INT8, BLOCKS) for rows in (1, 256))
+    yield case(gpu, FP8._replace(activations="static"), HALF, 16)
+    yield from (case(gpu, Scheme(4, 64, 1, "none"), BRAIN, *route) for route in (ROUTES[0], ROUTES[3]))
+
+
+def all_cases(gpu):
+    calls = [(rows, None) for rows in (1, 16, 32, 64, 128, 256, 4096)] + ROUTES
+    for scheme, (rows, routed) in itertools.product(SCHEMES, calls):
+        yield case(gpu, scheme, BRAIN, rows, routed)
+        if scheme in (FOUR, Scheme(4, 128), Scheme(8, 64, 1, "none"), INT8):  # float16 changes their code most
+            yield case(gpu, scheme, HALF, rows, routed)
+    for rows, routed in calls:
+        yield from (case(gpu, scheme, SINGLE, rows, routed) for scheme in (FOUR, INT8))
+        yield case(gpu, Scheme(4, 128), BRAIN, rows, routed, scale_dtype=HALF)
+        yield case(gpu, FOUR, BRAIN, rows, routed, shape=(1536, 576))
+
+
+def tool(path, option, binary):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(binary)
+        file.flush()
+        return subprocess.run([path, option, file.name], capture_output=True, text=True, check=True).stdout
+
+
+def main_loop(listing):
+    """The instructions of the longest loop that multiplies."""
     labels = {name: int(address, 16) for name, address in re.findall(r"(\.L_x_\d+):\s+/\*(\w+)\*/", listing)}
     jumps = re.findall(r"/\*(\w+)\*/.*BRA.*`\((\.L_x_\d+)\)", listing)
-    return max(int(address, 16) - labels.get(name, 1 << 30) for address, name in jumps) // 16
+    lines = [(int(at, 16), name) for at, name in re.findall(r"/\*(\w{4,})\*/\s+(?:@\S+ )?\s*([\w.]+)", listing)]
+    loops = [[name for at, name in lines if labels.get(to, 1 << 30) <= at <= int(end, 16)] for end, to in jumps]
+    return max((loop for loop in loops if any("MMA" in name or "FFMA" in name for name in loop)), key=len, default=[])
 
 
-def compile_only(self, *arguments, grid, warmup, **named):
-    options = {name: named.pop(name) for name in ("num_warps", "num_stages") if name in named}
-    values, signature, constants, attributes = dict(zip(self.arg_names, arguments, strict=False)) | named, {}, {}, {}
-    for place, parameter in enumerate(self.params):
-        name, value = parameter.name, values[parameter.name]
-        is_tensor, free = isinstance(value, torch.Tensor), not parameter.do_not_specialize
-        if parameter.is_constexpr or value is None or (not is_tensor and free and value == 1):
-            signature[name], constants[name] = "constexpr", value
-        else:
-            signature[name] = f"*{TYPES[value.dtype]}" if is_tensor else "i32"
-            if free and (is_tensor or value % 16 == 0):
-                attributes[place,] = [["tt.divisibility", 16]]
-    if (key := repr((self.fn, signature, constants, options))) in done:
-        return
-    done.add(key)
-    built = triton.compile(ASTSource(self, signature, constants, attributes), target=TARGET, options=options)
-    if TARGET.backend == "hip":
+def bytes_stored(instruction):
+    """To shared memory, by one thread."""
+    if instruction.startswith("STSM"):
+        return 4 * int(instruction[-1]) if instruction[-2:] in (".2", ".4") else 4
+    widths = {"128": 16, "64": 8, "U16": 2, "U8": 1}
+    return widths.get(instruction.rpartition(".")[2], 4) if instruction.startswith("STS") else 0
+
+
+def describe(built, plan, count):
+    """Counting instructions takes as long as compiling."""
+    if "amdgcn" in built.asm:
         code = built.asm["amdgcn"]
         spilled = int(re.search(r"\.vgpr_spill_count:\s*(\d+)", code)[1])
     else:
         code = built.asm["ptx"]
-        with tempfile.NamedTemporaryFile() as file:
-            file.write(built.asm["cubin"])
-            file.flush()
-            usage = subprocess.run(
-                [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], capture_output=True, text=True
-            )
-            listing = subprocess.run(
-                [triton.knobs.nvidia.nvdisasm.path, "-c", file.name], capture_output=True, text=True
-            )
-        spilled = int(re.search(r"STACK:(\d+)", usage.stdout)[1])
-    facts = {"kernel": self.fn.__name__, "case": case, "spilled": spilled, "shared": built.metadata.shared}
-    facts["tensor_cores"] = bool(re.search(r"mma\.sync|wgmma|v_mfma", code))
-    facts["wide_loads"] = bool(
-        re.search(r"ld\.global[.\w]*\.v4\.b32|cp\.async\.c[ag]\.shared\.global.*0x10|load_dwordx4", code)
-    )
+        usage = tool(triton.knobs.nvidia.cuobjdump.path, "-res-usage", built.asm["cubin"])
+        spilled = int(re.search(r"STACK:(\d+)", usage)[1])
+    facts = {"kernel": built.name, "spilled": spilled, "shared": built.metadata.shared}
+    facts["tensor_cores"] = bool(re.search(r"mma\.sync|wgmma|tcgen05\.mma|v_mfma", code))
+    wide = r"ld\.global[.\w]*\.v4\.b32|cp\.async\.c[ag]\.shared\.global.*0x10|load_dwordx4"
+    facts["wide_loads"] = bool(re.search(wide, code))
     facts["converts_integers"] = bool(re.search(r"cvt\.rn\.f32\.[us]|v_cvt_f32_(i32|ubyte)", code))
-    if TARGET.backend == "cuda" and "UNROLL" in constants:
-        weights = constants["BN"] * constants["BK"] * constants["UNROLL"] / (32 * options["num_warps"])
-        facts["instructions_a_weight"] = longest_loop(listing.stdout) / weights
-    print(json.dumps(facts), flush=True)
+    if "cubin" in built.asm and built.name in ("gemm", "gemv") and count:
+        loop = main_loop(tool(triton.knobs.nvidia.nvdisasm.path, "-c", built.asm["cubin"]))
+        threads = 32 * plan.warps
+        facts["instructions_a_weight"] = round(len(loop) * threads / (plan.bn * plan.bk), 2)
+        # A step's inputs may pass through once, to be reordered. Anything much more is the weight.
+        inputs, weights = 2 * plan.bk * plan.bm * (plan.run > 0), 2 * plan.bk * plan.bn
+        facts["stores_weights"] = sum(map(bytes_stored, loop)) * threads >= inputs + weights // 2
+    return facts
 
 
-JITFunction.run = compile_only
-launch.has_fp8_units = lambda device: sys.argv[1] == "sm_90"
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("target", choices=idle_driver.TARGETS)
+    parser.add_argument("--all", action="store_true", help="every scheme, dtype and bucket, which takes minutes")
+    parser.add_argument("--tuning", action="store_true", help="also the plans that tuning tries")
+    parser.add_argument("--only", default="", help="a regular expression that a case's description must match")
+    given = parser.parse_args()
+    gpu, cpu, made, seen = idle_driver.install(given.target).gpu, torch.device("cpu"), [], set()
+    plain = launcher.Launcher.__init__
+    launcher.Launcher.__init__ = lambda self, *a, **k: plain(self, *a, **k) or made.append(self.compiled)
+
+    def report(plan, /, **labels):
+        for built in (built for built in made if built.hash not in seen):
+            seen.add(built.hash)
+            print(json.dumps(labels | describe(built, plan, "4-bit" in labels["case"])), flush=True)
+        made.clear()
+
+    for one in (all_cases if given.all else some_cases)(gpu):
+        text = f"{one}, scales in {str(one.scale_dtype)[6:]}"
+        for plan in (plans.candidates(one) if given.tuning else [plans.default(one)]) * bool(
+            re.search(given.only, text)
+        ):
+            programs.build(one, plan, cpu)
+            report(plan, case=text, plan=str(plan), rows=one.rows, in_registers=plan.run > 0)
+    if not given.only:
+        sorting.build(cpu)
+        gptq.build(cpu, 15)
+        gptq.build(cpu, None)
+        report(None, case="no layer", plan="", rows=0, in_registers=False)
 
 
-def empty_weight(shape, scheme, dtype):
-    codes, scales, zeros = scheme.shapes(shape)
-    zeros = zeros and torch.empty(zeros, dtype=torch.int32 if scheme.zero_point == "int" else dtype)
-    static = torch.empty(*shape[:-2], 1) if scheme.activations == "static" else None
-    return QuantizedWeight(
-        torch.empty(codes, dtype=torch.int32), torch.empty(scales, dtype=dtype), zeros, scheme, shape[-1], static
-    )
-
-
-with torch.device("meta"):
-    for scheme, dtype in CASES:
-        for rows in (1, 16, 32, 64, 200, 1000):
-            case = f"{scheme}, {dtype}, {rows} rows"
-            launch.linear(
-                torch.empty(rows, 4096, dtype=dtype),
-                empty_weight((4096, 4096), scheme, dtype),
-                torch.empty(4096, dtype=dtype),
-            )
-        for rows in (1, 64, 1000) if scheme in (Scheme(4, 64), INT8) and dtype == torch.float16 else ():
-            case = f"{scheme}, {dtype}, experts on {rows} rows"
-            ids = torch.empty(rows, 2, dtype=torch.int64)
-            launch.experts(torch.empty(rows, 4096, dtype=dtype), empty_weight((8, 1024, 4096), scheme, dtype), ids)
-    # All that tuning may choose, on the layer that GPU kernels are usually compared on.
-    for scheme in (Scheme(4, 128), INT8) if sys.argv[1] == "sm_90" else ():
-        for rows in (1, 16, 64, 128, 1024):
-            case, x = f"{scheme}, tuning, {rows} rows", torch.empty(rows, 8192, dtype=torch.float16)
-            weight = empty_weight((8192, 8192), scheme, x.dtype)
-            for plan in plans.candidates(launch.case_of(x, weight, rows)):
-                launch.linear(x, weight, None, plan)
+if __name__ == "__main__":
+    main()

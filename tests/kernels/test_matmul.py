@@ -12,6 +12,9 @@ from hf_quant_kernels.cpu import CpuKernel, instruction_sets
 from hf_quant_kernels.reference import REFERENCE
 from hf_quant_kernels.selfcheck import random_weight
 from hf_quant_kernels.triton import TritonKernel
+from hf_quant_kernels.triton.gpus import gpu_of
+
+pytestmark = pytest.mark.filterwarnings("error:.*Using .* instead")  # a fallback must not pass for the kernel
 
 GPU = torch.cuda.is_available()
 KERNELS = {"reference": REFERENCE, **{name: CpuKernel(name) for name in instruction_sets()}}
@@ -35,7 +38,7 @@ SCHEMES = [
 ]
 
 
-@pytest.fixture(params=KERNELS)
+@pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.gpu] * (name == "triton")) for name in KERNELS])
 def kernel(request):
     return KERNELS[request.param]
 
@@ -45,8 +48,6 @@ def device_of(kernel):
 
 
 def runs(kernel, weight, dtype=torch.float32):
-    if kernel.name == "triton" and dtype == torch.bfloat16 and not GPU:
-        return False  # the interpreter's bfloat16 dot is wrong
     return kernel.refusal(weight.scheme, weight.in_features, dtype, device_of(kernel)) is None
 
 
@@ -74,8 +75,10 @@ def rounded(x, weight):
 
 
 def tolerance(kernel, scheme, dtype):
-    if kernel.name == "triton" and GPU and scheme.number == "fp8" and scheme.activations:
-        return 0.05  # weight-only where the GPU has no FP8 units
+    if kernel.name == "triton" and scheme.activations:
+        gpu = gpu_of(device_of(kernel))
+        if not (gpu.has_fp8_units if scheme.number == "fp8" else gpu.has_tensor_cores):
+            return 0.05  # weight-only
     if kernel.name == "cpu" and scheme.number == "int" and not scheme.activations:
         return 0.012  # int8 activations
     return {torch.float32: 2e-3 if scheme.activations else 1e-5, torch.float16: 2e-3, torch.bfloat16: 0.01}[dtype]
@@ -103,7 +106,7 @@ def test_linear_at_every_batch_size_and_dtype(kernel, scheme):
             for rows in (0, 1, 3, 17, 70, 261):
                 assert_linear(kernel, weight, rows, dtype, with_bias=rows != 3)
         else:
-            assert (kernel.name == "cpu" and scheme.axis == 0) or (kernel.name == "triton" and dtype == torch.bfloat16)
+            assert kernel.name == "cpu" and scheme.axis == 0
 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
@@ -112,7 +115,7 @@ def test_experts_run_only_their_tokens(kernel, scheme):
     if not runs(kernel, stack):
         pytest.skip("this kernel declines the scheme")
     device = device_of(kernel)
-    for tokens in (0, 1, 45):
+    for tokens in (0, 1, 9, 45, 70):
         x, ids = torch.randn(tokens, 192), torch.randint(4, (tokens, 3))
         ids[1::7, 0] = 5  # transformers marks a slot for another rank's expert this way
         expected = torch.zeros(tokens, 3, 24, dtype=torch.float64)
@@ -192,6 +195,7 @@ def test_native_kernels_refuse_tensors_that_do_not_fit(damage):
             run_linear(kernel, torch.randn(1, 64), weight)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("backend", sorted({kernel.name for kernel in KERNELS.values()}))
 def test_gradients_reach_inputs_and_bias(backend):
     device = "cuda" if GPU and backend == "triton" else "cpu"

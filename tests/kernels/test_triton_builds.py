@@ -1,4 +1,4 @@
-"""What the compiler makes of the Triton kernels. Needs no GPU."""
+"""What the compiler makes of the Triton kernels, and how they are launched. Needs no GPU."""
 
 import json
 import os
@@ -10,43 +10,64 @@ import pytest
 
 pytest.importorskip("triton")
 
+from idle_driver import TARGETS
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
-def test_every_launch_compiles_well(target):
+
+def run(script, *arguments):
+    """In a process of its own, since Triton either interprets or compiles."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).with_name("compile_for.py"), target]
+    command = [sys.executable, Path(__file__).with_name(script), *arguments]
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert result.returncode == 0, result.stderr[-3000:]
-    builds = [json.loads(line) for line in result.stdout.splitlines()]
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_default_plans_compile_well(target):
+    """A plan that needs too much shared memory raises as it is loaded."""
+    builds, gpu = run("compile_for.py", target), TARGETS[target][0]
 
     def cases(condition):
-        return [f"{build['kernel']}: {build['case']}" for build in builds if condition(build)]
+        return [f"{build['plan']}: {build['case']}" for build in builds if condition(build)]
 
-    assert {build["kernel"] for build in builds} == {"gemv", "gemm", "add_parts", "expand", "round_inputs"}
+    eight_bit = {"gemm_8bit", "round_inputs"} if gpu.has_tensor_cores else set()
+    assert {build["kernel"] for build in builds} == {"gemv", "gemm", "expand", "sort_pairs", "sweep"} | eight_bit
     assert not cases(lambda build: build["spilled"])
-    # The smallest limits among the GPUs that share each target.
-    assert not cases(lambda build: build["shared"] > {"sm_80": 99, "sm_90": 227, "gfx942": 64}[target] * 1024)
-    assert not cases(
-        lambda build: build["kernel"] == "gemm" and "float32" not in build["case"] and not build["tensor_cores"]
-    )
+    matmuls = [build for build in builds if build["kernel"].startswith("gem")]
+    if gpu.has_tensor_cores:
+        tiled = [build for build in matmuls if build["kernel"] != "gemv" and "float32" not in build["case"]]
+        assert not cases(lambda build: build in tiled and not build["tensor_cores"])
     # Under 4 bits, 16 bytes of codes a thread would not fit its registers once they are floats.
     narrow = ("1-bit", "2-bit", "3-bit")
-    assert not cases(
-        lambda build: (
-            build["kernel"] in ("gemv", "gemm") and not build["wide_loads"] and build["case"][:5] not in narrow
-        )
-    )
-    assert not cases(
-        lambda build: build["converts_integers"] and "activations" not in build["case"] and target != "gfx942"
-    )
-    if target == "sm_90":
-        # At five, an H100 issues an 8192x8192 layer's instructions about as fast as its memory delivers the codes.
-        few_rows = [
-            b
-            for b in builds
-            if b["case"].startswith("4-bit") and "float32" not in b["case"] and "axis" not in b["case"]
-        ]
-        counts = [
-            b["instructions_a_weight"] for b in few_rows if b["kernel"] == "gemm" and b["case"].endswith(" 1 rows")
-        ]
-        assert len(counts) > 3 and max(counts) < 5
+    assert not cases(lambda b: b in matmuls and not b["wide_loads"] and not any(bits in b["case"] for bits in narrow))
+    if gpu.is_amd:
+        return
+    assert not cases(lambda build: build in matmuls and build["converts_integers"] and "8bit" not in build["kernel"])
+    four = [b for b in matmuls if "4-bit" in b["case"] and "float32" not in b["case"] and "axis" not in b["case"]]
+    decoding = [build for build in four if build["rows"] <= 16]
+    assert len(decoding) > 3
+    assert not cases(lambda build: build in (four if gpu.has_tensor_cores else decoding) and build["stores_weights"])
+    # At 4.7, an H100 issues a layer's instructions as fast as its memory delivers the codes.
+    most = 4 if gpu.has_tensor_cores else 7
+    paired = [build for build in decoding if "bfloat16" not in build["case"] or build["case"].endswith("bfloat16")]
+    assert not cases(lambda build: build in paired and build["instructions_a_weight"] > most)
+
+
+def test_what_tuning_tries_compiles():
+    builds = run("compile_for.py", "sm_90", "--tuning", "--only", "8192x8192.* 16 rows")
+    assert len(builds) > 5 and not any(build["spilled"] or build["stores_weights"] for build in builds)
+
+
+@pytest.mark.parametrize("call", ["direct", "public"])
+def test_compiled_launches_are_given_the_right_arguments(call):
+    [found] = run("launch_on.py", call)
+    assert found.pop("streams") == [7]
+    assert {name: launches for name, (launches, _) in found.items()} == {
+        "4-bit": ["gemm"],
+        "4-bit, many rows": ["expand"],
+        "3-bit": ["gemv"],
+        "static FP8": ["gemm_8bit"],
+        "int8, many rows": ["round_inputs", "gemm_8bit"],
+        "experts": ["sort_pairs", "gemm"],
+    }
+    assert all(error < 0.01 for _, error in found.values())

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from ..operands import FLOATS, checked, paired
+from ..operands import FLOATS, checked_for_c, paired
+from ..reference import dequantize
 from ..weight import QuantizedWeight, Scheme
 from . import native
 from .native import BLOCK, DTYPES, ZEROS, instruction_sets
@@ -13,6 +14,7 @@ from .native import BLOCK, DTYPES, ZEROS, instruction_sets
 
 class CpuKernel:
     name = "cpu"
+    checks_itself = False
 
     def __init__(self, instruction_set: str | None = None) -> None:
         self._path = instruction_sets().index(instruction_set) if instruction_set else 0
@@ -34,10 +36,18 @@ class CpuKernel:
         return None
 
     def linear(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
-        return self._run(*checked(x, weight, bias, None))
+        return self._run(*checked_for_c(x, weight, bias, None))
 
-    def experts(self, x: Tensor, weight: QuantizedWeight, ids: Tensor) -> Tensor:
-        return self._run(*checked(x, weight, None, ids))
+    def experts(self, x: Tensor, weight: QuantizedWeight, ids: Tensor, order: Tensor | None = None) -> Tensor:
+        return self._run(*checked_for_c(x, weight, None, ids))
+
+    def expand(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+        return dequantize(weight, dtype)
+
+    def bind(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> "BoundLinear | None":
+        # A static scale or a bias that must be cast is copied on each call, so it has no fixed address.
+        fixed = weight.input_scale is None and (bias is None or bias.dtype == x.dtype)
+        return BoundLinear(self, x, weight, bias) if fixed and weight.codes.dim() == 2 else None
 
     def _run(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None, ids: Tensor | None) -> Tensor:
         codes, _, _, scheme, in_features, _ = weight
@@ -77,13 +87,15 @@ class BoundLinear:
     """One layer's call with its checks already made. On a small layer they cost more than the matmul."""
 
     def __init__(self, kernel: CpuKernel, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> None:
-        _, weight, bias, _ = checked(x, weight, bias, None)
+        _, weight, bias, _ = checked_for_c(x, weight, bias, None)
         # Aliases, so that the memory stays valid even if the layer's own tensors are given other data.
         self._held = [tensor.detach() for tensor in (*weight.tensors().values(), bias) if tensor is not None]
         self._addresses = sorted(tensor.data_ptr() for tensor in self._held)
         self._settings, self._dtype, self._shape = kernel.settings(weight, bias, None, x.dtype), x.dtype, weight.shape
 
-    def __call__(self, x: Tensor, tensors: Iterable[Tensor | None]) -> Tensor | None:
+    def __call__(
+        self, x: Tensor, tensors: Iterable[Tensor | None], ids: Tensor | None = None, order: Tensor | None = None
+    ) -> Tensor | None:
         """`tensors` are the layer's own now. None means that this call must take the ordinary way."""
         (rows, width), shape = self._shape, x.shape
         if (

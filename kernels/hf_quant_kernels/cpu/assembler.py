@@ -139,7 +139,7 @@ class Assembler:
         self._add(Op.DENSE, (len(x), *weight.shape), [self._operand(t, t.stride()) for t in (out, x, weight)])
 
     def packed(self, out: Tensor, x: Tensor, weight: QuantizedWeight, bias: Tensor | None, ids: Tensor | None) -> None:
-        """The operands are as `operands.checked` gives them. Layers that read one input share a step."""
+        """The operands are as `operands.checked_for_c` gives them. Layers that read one input share a step."""
         codes, scales, zeros, scheme, width, input_scale = weight
         places = [(_CONSTANT, 0) if tensor is None else self._locate(tensor) for tensor in (codes, scales, zeros)]
         if any(base != _CONSTANT for base, _ in places):

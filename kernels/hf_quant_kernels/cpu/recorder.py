@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ..dispatch import choose
-from ..operands import checked, paired
+from ..operands import checked_for_c, paired
 from ..ops import unflatten
 from . import CpuKernel
 from .assembler import Assembler, Op, Unsupported
@@ -140,7 +140,7 @@ class Recorder(TorchDispatchMode):
             raise Unsupported("not all of its layers run on the cpu kernel")
         shape = x.shape[:-1] if ids is None else ids.shape
         with self:
-            x, weight, bias, ids = checked(x, weight, bias, ids)
+            x, weight, bias, ids = checked_for_c(x, weight, bias, ids)
             x, ids = paired(x, weight, ids)
         out = self.assembler.new(x.new_zeros(*shape, weight.codes.shape[-2]))
         self.assembler.packed(out, x, weight, bias, ids)

@@ -1,24 +1,29 @@
-"""The matmuls for 16- and 32-bit activations. All accumulate in float32, and none uses atomics."""
+"""The matmuls for 16- and 32-bit activations. All accumulate in float32, in a fixed order.
+
+Each takes the arguments that change from call to call first, and then those of the layer.
+"""
 
 import triton
 import triton.language as tl
 
-from .tiles import is_spare, load_weight, load_within, tile_inputs
+from .fragments import as_fragments, match_fragments, restore_rows
+from .outputs import is_spare, own_rows, own_steps, peek_counter, store_sums
+from .tiles import load_weight, load_within, tile_rows
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["ids"])
 def gemv(
     x,
-    bias,
-    ids,
     out,
-    slots,
-    experts,
+    ids,
+    bias,
     codes,
     scales,
     zeros,
     n,
     scale_rows,
+    slots,
+    experts,
     K: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -28,9 +33,8 @@ def gemv(
     BK: tl.constexpr,
 ):
     """One input row times BN weight rows, without tensor cores. With `ids`, each output row names its expert."""
-    pair = tl.program_id(1).to(tl.int64)
-    wanted = tl.program_id(0).to(tl.int64) * BN + tl.arange(0, BN)
-    rows = tl.minimum(wanted, n - 1)
+    pair = tl.program_id(0).to(tl.int64)
+    first = tl.program_id(1).to(tl.int64) * BN
     expert = 0
     if ids is not None:
         named = tl.load(ids + pair)
@@ -40,31 +44,34 @@ def gemv(
         columns = step * BK + tl.arange(0, BK)[None, :]
         inputs = load_within(x + pair // slots * K + columns, columns, K, K % BK == 0).to(tl.float32)
         tile = load_weight(
-            codes, scales, zeros, expert, rows, step, n, scale_rows, K, BITS, GROUP, SPAN, ZEROS, BN, BK, tl.float32
+            codes, scales, zeros, expert, first, step, n, scale_rows, K, BITS, GROUP, SPAN, ZEROS, BN, BK, tl.float32
         )
         sums += tile * inputs
     total = tl.sum(sums, 1)
     if bias is not None:
-        total += tl.load(bias + rows).to(tl.float32)
+        total += tl.load(bias + tile_rows(first, n, BN)).to(tl.float32)
     if ids is not None:
         total = tl.where(named == expert, total, 0.0)
+    wanted = first + tl.arange(0, BN)
     tl.store(out + pair * n + wanted, total.to(out.dtype.element_ty), mask=wanted < n)
 
 
-@triton.jit(do_not_specialize=["m"])
+@triton.jit(do_not_specialize=["m", "ids"])
 def gemm(
     x,
-    bias,
-    order,
-    routes,
     out,
+    scratch,
+    ids,
+    order,
     m,
-    slots,
+    bias,
     codes,
     scales,
     zeros,
     n,
     scale_rows,
+    slots,
+    experts,
     K: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -74,69 +81,56 @@ def gemm(
     BK: tl.constexpr,
     BM: tl.constexpr,
     SPLIT: tl.constexpr,
-    UNROLL: tl.constexpr,
+    PAIRS: tl.constexpr,
+    RUN: tl.constexpr,
+    WARPS: tl.constexpr,
 ):
-    """BM input rows times BN weight rows over one of SPLIT parts of K, into out [SPLIT, m, n].
-
-    A turn takes UNROLL tiles, so that a tile can be as narrow as a group and loads are still long.
-    """
-    if routes is not None:
-        if is_spare(routes):
+    """BM input rows times BN weight rows, over one of SPLIT parts of K. With a RUN, see fragments.py."""
+    if order is not None:
+        if is_spare(order, BM):
             return
-    expert, pairs, live = tile_inputs(order, routes, m, BM)
-    wanted = tl.program_id(1).to(tl.int64) * BN + tl.arange(0, BN)
-    rows = tl.minimum(wanted, n - 1)
+    seen = peek_counter(scratch, SPLIT)
+    expert, exists, pairs, live = own_rows(ids, order, m, experts, BM)
+    first = tl.program_id(1).to(tl.int64) * BN
     starts = x + (pairs // slots * K)[None, :]
     sums = tl.zeros((BN, BM), tl.float32)
-    STEPS: tl.constexpr = (K + BK - 1) // BK // SPLIT
-    for turn in range(STEPS // UNROLL):
-        for part in tl.static_range(UNROLL):
-            step = tl.program_id(2) * STEPS + turn * UNROLL + part
-            columns = step * BK + tl.arange(0, BK)[:, None]
-            inputs = load_within(starts + columns, columns, K, K % BK == 0)
-            tile = load_weight(
-                codes,
-                scales,
-                zeros,
-                expert,
-                rows,
-                step,
-                n,
-                scale_rows,
-                K,
-                BITS,
-                GROUP,
-                SPAN,
-                ZEROS,
-                BN,
-                BK,
-                inputs.dtype,
-            )
-            # The weight goes on the left, the one operand that Hopper's tensor cores take from registers.
-            sums = tl.dot(tile, inputs, sums, input_precision="ieee")
-    if bias is not None:
-        sums += tl.load(bias + rows).to(tl.float32)[:, None]
-    at = (tl.program_id(2) * m.to(tl.int64) + pairs[None, :]) * n + wanted[:, None]
-    tl.store(out + at, sums.to(out.dtype.element_ty), mask=live[None, :] & (wanted < n)[:, None])
+    begin, end = own_steps(K, BK, SPLIT)
+    for step in range(begin, end):
+        columns = step * BK + tl.arange(0, BK)[:, None]
+        inputs = load_within(starts + columns, columns, K, K % BK == 0)
+        tile = load_weight(
+            codes,
+            scales,
+            zeros,
+            expert,
+            first,
+            step,
+            n,
+            scale_rows,
+            K,
+            BITS,
+            GROUP,
+            SPAN,
+            ZEROS,
+            BN,
+            BK,
+            inputs.dtype,
+            PAIRS,
+            RUN > 0,
+        )
+        if RUN > 0:
+            tile, inputs = as_fragments(tile, BITS, RUN, WARPS), match_fragments(inputs, BITS, RUN, PAIRS)
+        # The weight goes on the left, the one operand that Hopper's tensor cores take from registers.
+        sums = tl.dot(tile, inputs, sums, input_precision="ieee")
+    if RUN > 0:
+        sums = restore_rows(sums, WARPS)
+    store_sums(sums, bias, out, scratch, seen, exists, pairs, live, m, n, SPLIT)
 
 
-@triton.jit(do_not_specialize=["m"])
-def add_parts(parts, bias, out, m, n, SPLIT: tl.constexpr, BN: tl.constexpr):
-    """Sums a split GEMM's parts in a fixed order, so that results repeat exactly."""
-    row = tl.program_id(1).to(tl.int64)
-    columns = tl.program_id(0) * BN + tl.arange(0, BN)
-    total = tl.zeros((BN,), tl.float32)
-    for part in tl.static_range(SPLIT):
-        total += tl.load(parts + (part * m + row) * n + columns, mask=columns < n, other=0.0)
-    if bias is not None:
-        total += tl.load(bias + columns, mask=columns < n, other=0.0).to(tl.float32)
-    tl.store(out + row * n + columns, total.to(out.dtype.element_ty), mask=columns < n)
-
-
-@triton.jit
+@triton.jit(do_not_specialize=["start", "end"])
 def expand(
     out,
-    first,
+    start,
     end,
     codes,
     scales,
@@ -150,14 +144,15 @@ def expand(
     ZEROS: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
+    PAIRS: tl.constexpr,
 ):
-    """Dequantizes rows [first, end) into `out`."""
-    wanted = first + tl.program_id(0).to(tl.int64) * BN + tl.arange(0, BN)
-    rows = tl.minimum(wanted, end - 1)
+    """Dequantizes rows [start, end) into `out`."""
+    first = start + tl.program_id(0).to(tl.int64) * BN
     step = tl.program_id(1)
+    DTYPE: tl.constexpr = out.dtype.element_ty
     tile = load_weight(
-        codes, scales, zeros, 0, rows, step, n, scale_rows, K, BITS, GROUP, SPAN, ZEROS, BN, BK, out.dtype.element_ty
+        codes, scales, zeros, 0, first, step, n, scale_rows, K, BITS, GROUP, SPAN, ZEROS, BN, BK, DTYPE, PAIRS
     )
+    wanted = first + tl.arange(0, BN)[:, None]
     columns = step * BK + tl.arange(0, BK)[None, :]
-    inside = (wanted < end)[:, None] & (columns < K)
-    tl.store(out + (wanted - first)[:, None] * K + columns, tile, mask=inside)
+    tl.store(out + (wanted - start) * K + columns, tile, mask=(wanted < end) & (columns < K))

@@ -1,4 +1,4 @@
-"""Which kernel runs a layer, with which tiles. Row counts share a plan by bucket, and nothing is timed here."""
+"""Which kernel runs a layer on which GPU, with which tiles. Row counts share a plan by bucket."""
 
 import math
 from typing import NamedTuple
@@ -6,40 +6,83 @@ from typing import NamedTuple
 import torch
 
 from ..weight import Scheme
+from .gpus import Gpu
 
 BUCKETS = (1, 16, 32, 64, 128, 256, 512, 1024, 4096)
-# Past this many rows the weight is reused so often that expanding it for the vendor's matmul should win.
-_FUSED_ROWS = 256
-# K is split until about two programs run on each multiprocessor of a large GPU.
-_PROGRAMS = 256
+# Up to this many rows a layer is one launch, whatever its scheme.
+DECODING_ROWS = 16
+_MOST_PARTS = 8
+
+
+class Routed(NamedTuple):
+    """How a stack of experts is called."""
+
+    experts: int
+    slots: int  # experts for each input row
+    lone_pairs: int  # about how many (token, expert) pairs there are, each with a tile to itself; 0 if they are sorted
 
 
 class Case(NamedTuple):
+    """All that decides which binaries a call runs."""
+
     n: int
     k: int
     scheme: Scheme
     dtype: torch.dtype
-    rows: int  # a bucket
-    rounds_inputs: bool
+    rows: int  # a bucket; for experts, the rows of one expert
+    gpu: Gpu
+    scale_dtype: torch.dtype
+    bias_dtype: torch.dtype | None = None
+    static_dtype: torch.dtype | None = None
+    routed: Routed | None = None
 
     def __str__(self) -> str:
-        return f"{self.n}x{self.k}, {self.scheme}, {str(self.dtype).removeprefix('torch.')}, {self.rows} rows"
+        shape = f"{self.routed.experts} experts of " if self.routed else ""
+        return f"{shape}{self.n}x{self.k}, {self.scheme}, {str(self.dtype).removeprefix('torch.')}, {self.rows} rows"
+
+    @property
+    def group(self) -> int:
+        """How many neighbours in a row share a scale."""
+        return min(self.scheme.group_size or self.k, self.k) if self.scheme.axis == 1 else 1
+
+    @property
+    def rounds_inputs(self) -> bool:
+        """If not, an 8-bit scheme runs weight-only, which is a little more accurate."""
+        if self.scheme.number == "fp8" and (not self.gpu.has_fp8_units or (self.scheme.group_size or 0) % 32):
+            return False
+        return self.scheme.activations is not None and self.gpu.has_tensor_cores
+
+    @property
+    def in_pairs(self) -> bool:
+        """Whether codes fit the mantissa of the inputs' dtype, in which the scales are too."""
+        bits, _, _, zero_point, number, *_ = self.scheme
+        widths = {torch.float16: (1, 2, 4, 8), torch.bfloat16: (1, 2, 4) * self.gpu.has_tensor_cores}
+        plain = zero_point != "float" and number == "int" and self.scale_dtype == self.dtype
+        return bits in widths.get(self.dtype, ()) and plain and self.has_wide_groups
+
+    @property
+    def has_wide_groups(self) -> bool:
+        """Whether all codes of a word share a scale, at any width."""
+        return self.group % 32 == 0
 
 
 class Plan(NamedTuple):
-    kernel: str  # gemv, gemm, expand or eight_bit
+    kernel: str  # gemv, gemm, expand, gemm_8bit, or round_8bit, which rounds the inputs in a launch of its own
     bm: int = 1
     bn: int = 16
     bk: int = 256
-    unroll: int = 1
+    run: int = 0  # if not 0, the tile stays in registers: see fragments.py
     split: int = 1
     warps: int = 4
     stages: int = 3
 
     def __str__(self) -> str:
-        return f"{self.kernel} {self.bm}x{self.bn}x{self.bk}, " + ", ".join(
-            f"{k} {v}" for k, v in self._asdict().items() if k in self._fields[4:]
-        )
+        settings = ", ".join(f"{name} {getattr(self, name)}" for name in self._fields[4:])
+        return f"{self.kernel} {self.bm}x{self.bn}x{self.bk}, {settings}"
+
+    @property
+    def rounds_inputs(self) -> bool:
+        return self.kernel.endswith("8bit")
 
 
 GEMV, EXPAND = Plan("gemv", bn=8, bk=512), Plan("expand")
@@ -49,55 +92,99 @@ def bucket(rows: int) -> int:
     return next((most for most in BUCKETS if rows <= most), BUCKETS[-1])
 
 
-def _is_light(case: Case) -> bool:
-    """Whether tiles.py dequantizes pairs of 16-bit values. Otherwise a weight needs twice the registers, or more."""
-    bits, group_size, axis, zero_point, number, *_ = case.scheme
-    widths = {torch.float16: (1, 2, 4, 8), torch.bfloat16: (1, 2, 4)}.get(case.dtype, ())
-    return bits in widths and axis == 1 and (group_size or 32) % 32 == 0 and zero_point != "float" and number == "int"
+def _tile_height(case: Case, most: int) -> int:
+    return min(max(case.rows, 16 if case.gpu.is_amd else 8), most)
 
 
-def _gemm(case: Case, bm: int, bn: int, programs: int, stages: int = 3) -> Plan:
-    """With K split to make about `programs`."""
-    group, light = case.scheme.group_size or 128, _is_light(case)
-    # A tile is as wide as a group if it can be, and a turn reads up to 128 bytes of each row.
-    if case.dtype == torch.float32 or case.scheme.axis == 0:
-        bk = width = 32
-    else:
-        width = max(64, min(1024 // case.scheme.bits, 4096 // bm, 256)) if light else 64
-        bk = max(32, math.gcd(group, 128, width))
-    steps, split = -(-case.k // bk), 1
-    while split < 8 and split * -(-case.rows // bm) * -(-case.n // bn) < programs and steps % (2 * split) == 0:
-        split *= 2
-    return Plan("gemm", bm, bn, bk, math.gcd(steps // split, width // bk, 4), split, bn // 16, stages)
+def _in_registers(case: Case) -> Plan | None:
+    """Tiles that never leave registers. Each warp must own its weight rows, which limits a tile's input rows."""
+    bits, capability = case.scheme.bits, case.gpu.capability
+    if capability < 80 or case.dtype == torch.float32 or bits not in (2, 4, 8) or not case.has_wide_groups:
+        return None
+    narrowest = 512 // bits  # 16 words
+    if capability == 90:  # wgmma
+        bm = _tile_height(case, 64 if bits > 2 else 32)
+        if bm <= 16:
+            return Plan("gemm", bm, 64, min(2 * narrowest, 256), run=2)
+        return Plan("gemm", bm, 128, max(narrowest, 128), run=2, warps=8)
+    # mma.sync. Given four warps, Blackwell would use tcgen05, which cannot read an operand from registers.
+    bm = _tile_height(case, 32)
+    if bm <= 16 and not case.gpu.has_tensor_memory:
+        return Plan("gemm", bm, 64, min(2 * narrowest, 256), run=4)
+    # At 2 bits a thread's share of even the narrowest tile would not fit its registers.
+    return Plan("gemm", bm, 64, narrowest, run=4, warps=2) if bits > 2 else None
 
 
-def _eight_bit(case: Case, bm: int, bn: int, stages: int = 3) -> Plan:
-    group = min(case.scheme.group_size or case.k, case.k)
-    return Plan("eight_bit", bm, bn, 128 if group == case.k else math.gcd(group, 128), warps=bn // 16, stages=stages)
+def _through_shared_memory(case: Case) -> Plan:
+    bm = max(16, _tile_height(case, 64 if case.in_pairs and case.gpu.has_tensor_cores else 32))
+    if not case.gpu.has_tensor_cores or case.dtype == torch.float32 or not case.has_wide_groups:
+        return Plan("gemm", bm, 64, 32)
+    return Plan("gemm", bm, 64, 128 if case.in_pairs and bm <= 32 and not case.gpu.has_tensor_memory else 64)
 
 
-def tiled(case: Case, programs: int = _PROGRAMS) -> Plan:
-    """The usual tiles on tensor cores."""
-    if case.rounds_inputs:
-        return _eight_bit(case, *(16, 64) if case.rows <= 16 else (64, 64) if case.rows <= 128 else (128, 128))
-    bm = min(max(case.rows, 16), 128 if _is_light(case) else 32)
-    return _gemm(case, bm, max(bm, 64), programs)
+def _eight_bit(case: Case) -> Plan:
+    bm = _tile_height(case, 128 if case.rows > 128 and case.group == case.k else 64)  # groups need a second sum
+    bn, bk = max(bm, 64), 128 if case.group == case.k else math.gcd(case.group, 128)
+    # Experts with static scales each round the same token in their own way.
+    own_rounding = case.routed is not None and case.scheme.activations == "static"
+    inside = own_rounding or (case.rows <= DECODING_ROWS and case.group in (case.k, bk))
+    return Plan("gemm_8bit" if inside else "round_8bit", min(bm, 32) if inside else bm, bn, bk, warps=bn // 16)
+
+
+def _split(case: Case, plan: Plan, occupancy: float) -> Plan:
+    """With K split until each multiprocessor has about `occupancy` programs, as long as a part has two steps."""
+    row_tiles = case.routed.lone_pairs if case.routed else -(-case.rows // plan.bm)
+    if not row_tiles or case.rows == BUCKETS[-1]:  # any number of rows, so no bound on the parts' memory
+        return plan
+    wanted = int(occupancy * case.gpu.multiprocessors / (row_tiles * -(-case.n // plan.bn)))
+    return plan._replace(split=max(1, min(wanted, _MOST_PARTS, -(-case.k // plan.bk) // 2)))
+
+
+def _occupancy(case: Case, plan: Plan) -> int:
+    """Programs on a multiprocessor at once. Few rows wait on memory, which wants many loads in flight."""
+    fits_three = case.gpu.capability in (80, 90, 100, 103)  # the others have 64 to 100 kB of shared memory
+    warps = (12 if fits_three else 8) if plan.bm <= 32 else 8
+    return warps // plan.warps
+
+
+def _tiles(case: Case) -> Plan:
+    plan = _eight_bit(case) if case.rounds_inputs else _in_registers(case) or _through_shared_memory(case)
+    # AMD's and the oldest copy through registers, so a third stage would only take shared memory.
+    return plan._replace(stages=2) if case.gpu.capability < 80 else plan
+
+
+def _fused_rows(case: Case) -> int:
+    """Past this many rows the weight is reused so often that expanding it for the vendor's matmul should win."""
+    return DECODING_ROWS if not case.gpu.has_tensor_cores else 256 if case.in_pairs else 64
 
 
 def default(case: Case) -> Plan:
-    if not case.rounds_inputs and case.rows > _FUSED_ROWS:
-        return EXPAND
-    # Even for one row, pairs on tensor cores take fewer instructions for each weight than the GEMV does.
-    return GEMV if case.rows == 1 and not (case.rounds_inputs or _is_light(case)) else tiled(case)
+    tiles = _tiles(case)
+    if not case.rounds_inputs:
+        if case.routed is None and case.rows > _fused_rows(case):
+            return EXPAND
+        if not case.gpu.has_tensor_cores and (case.routed is None or case.routed.lone_pairs):
+            return GEMV
+        # Even for one row, tensor cores take fewer instructions a weight, unless floats go through shared memory.
+        if case.rows == 1 and not (tiles.run or case.in_pairs):
+            return GEMV
+    return _split(case, tiles, _occupancy(case, tiles))
+
+
+def plainest(case: Case) -> Plan:
+    """What runs if the chosen plan fails. It asks the least of the compiler and the GPU."""
+    return GEMV if case.routed else EXPAND
 
 
 def candidates(case: Case) -> list[Plan]:
     """What tuning tries, from the default on."""
-    usual = tiled(case)
-    if case.rounds_inputs:
-        others = [_eight_bit(case, usual.bm, bn, stages) for bn in (64, 128) for stages in (3, 4)]
-    else:
-        shapes = [(usual.bn, 3), (usual.bn, 2 if case.rows > 64 else 4), *[(192 - usual.bn, 3)] * _is_light(case)]
-        others = [_gemm(case, usual.bm, bn, count, stages) for bn, stages in shapes for count in (128, 256, 512)]
-        others += [GEMV] * (case.rows == 1) + [EXPAND] * (case.rows > 64)
+    usual = _tiles(case)
+    shapes = [usual, usual._replace(stages=2 if case.rows > 64 else usual.stages + 1)]
+    if usual.bn == 64 and (case.rounds_inputs or case.in_pairs) and not case.gpu.has_tensor_memory:
+        shapes.append(usual._replace(bn=128, warps=2 * usual.warps))
+    if usual.run and case.rows > 32:  # it dequantizes less often, which may pay for the shared memory
+        shapes.append(_through_shared_memory(case))
+    others = [_split(case, plan, share * _occupancy(case, plan)) for plan in shapes for share in (0.5, 1, 2)]
+    if not case.rounds_inputs:
+        others += [GEMV] * (case.rows == 1) + [EXPAND] * (case.rows >= min(_fused_rows(case), 128))
     return list(dict.fromkeys([default(case), *others]))

@@ -1,4 +1,4 @@
-"""Device code that finds a program's tile, and reads it in the checkpoint's own layout."""
+"""Device code that reads a tile of a weight in the checkpoint's own layout, and dequantizes it."""
 
 import triton
 import triton.language as tl
@@ -20,9 +20,28 @@ def load_within(pointers, index, LENGTH: tl.constexpr, EVEN: tl.constexpr):
 
 
 @triton.jit
+def tile_rows(first, n, BN: tl.constexpr):
+    """BN rows from `first` on. Past the matrix's end the last one repeats, so that no load needs a mask."""
+    return tl.minimum(first + tl.arange(0, BN), n - 1)
+
+
+@triton.jit
 def load_words(codes, rows, index, K: tl.constexpr, BITS: tl.constexpr, BK: tl.constexpr):
     WORDS: tl.constexpr = (K * BITS + 31) // 32
     return load_within(codes + rows[:, None] * WORDS + index, index, WORDS, K % BK == 0).to(tl.uint32, bitcast=True)
+
+
+@triton.jit
+def load_in_chunks(
+    codes, expert, first, step, n, K: tl.constexpr, BITS: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr
+):
+    """A tile's words, read 16 to a row. Four threads then share a row, as they do on tensor cores."""
+    CHUNKS: tl.constexpr = BK * BITS // 512
+    lines = tl.arange(0, CHUNKS * BN)
+    rows = expert * n + tl.minimum(first + lines % BN, n - 1)
+    index = (step * CHUNKS + lines // BN)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    words = tl.reshape(load_words(codes, rows, index, K, BITS, BK), (CHUNKS, BN, 16))
+    return tl.reshape(tl.permute(words, (1, 0, 2)), (BN, CHUNKS * 16))
 
 
 @triton.jit
@@ -36,14 +55,11 @@ def halve(fields, WIDTH: tl.constexpr, BITS: tl.constexpr):
 
 
 @triton.jit
-def load_codes(codes, rows, step, n, K: tl.constexpr, BITS: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
-    """Columns [step * BK, (step + 1) * BK) of `rows`, as uint32 [BN, BK]."""
+def load_straddling(codes, rows, step, K: tl.constexpr, BITS: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
+    """Unmasked fields [BN, BK], for the widths at which a code may lie across two words."""
     # 32 codes fill BITS words.
     first = (step * (BK // 32) + tl.arange(0, BK // 32)[None, :]) * BITS
-    if 32 % BITS == 0:
-        index = step * (BK * BITS // 32) + tl.arange(0, BK * BITS // 32)[None, :]
-        spread = halve(load_words(codes, rows, index, K, BITS, BK), 32, BITS)
-    elif BITS == 3:
+    if BITS == 3:
         low = load_words(codes, rows, first, K, BITS, BK)
         middle = load_words(codes, rows, first + 1, K, BITS, BK)
         high = load_words(codes, rows, first + 2, K, BITS, BK)
@@ -56,7 +72,7 @@ def load_codes(codes, rows, step, n, K: tl.constexpr, BITS: tl.constexpr, BN: tl
             shift = tl.arange(0, 32)[None, None, :] * BITS - 32 * word
             moved = tl.where(shift >= 0, words >> (shift & 31).to(tl.uint32), words << (-shift & 31).to(tl.uint32))
             spread |= tl.where((shift > -BITS) & (shift < 32), moved, 0).to(tl.uint32)
-    return tl.reshape(spread & hidden((1 << BITS) - 1, n), (BN, BK))
+    return tl.reshape(spread, (BN, BK))
 
 
 @triton.jit
@@ -86,13 +102,35 @@ def load_zeros(zeros, expert, rows, groups, scale_rows, GROUPS: tl.constexpr, BI
 
 
 @triton.jit
-def across(values, SPAN: tl.constexpr):
-    """Repeats each column SPAN times."""
-    if values.shape[1] > 1:
-        for level in tl.static_range(10):
-            if SPAN >> level > 1:
-                values = tl.interleave(values, values)
-    return values
+def in_spans(tile, SPAN: tl.constexpr):
+    """[BN, BK] as [BN, spans, SPAN], over which a scale or zero broadcasts in whatever layout the tile has."""
+    return tl.reshape(tile, (tile.shape[0], tile.shape[1] // SPAN, SPAN))
+
+
+@triton.jit
+def dequantize_pairs(words, zero, scale, n, BITS: tl.constexpr, SPAN: tl.constexpr, IN_ORDER: tl.constexpr):
+    """Two codes that are 16 bits apart become two 16-bit floats at once, and are then computed on as a pair.
+
+    Unless IN_ORDER, they stay neighbours: a word of eight codes gives its columns as 0 4 1 5 2 6 3 7.
+    """
+    DTYPE: tl.constexpr = scale.dtype
+    BN: tl.constexpr = words.shape[0]
+    WORDS: tl.constexpr = words.shape[1]
+    BK: tl.constexpr = WORDS * 32 // BITS
+    # The float whose last bit counts 1. A code in its mantissa is added to it.
+    MAGIC: tl.constexpr = 0x6400 if DTYPE == tl.float16 else 0x4300
+    pairs = halve(words, 16, BITS) & (((1 << BITS) - 1) * 0x10001) | hidden(MAGIC * 0x10001, n)
+    if IN_ORDER:
+        halves = tl.permute(tl.reshape(tl.join(pairs, pairs >> 16), (BN, WORDS, 16 // BITS, 2)), (0, 1, 3, 2))
+    else:
+        halves = tl.join(pairs >> 16, pairs)  # ptxas packs the second of two operations into the low half
+    values = tl.reshape(halves, (BN, BK)).to(tl.uint16).to(DTYPE, bitcast=True)
+    offset = (zero | MAGIC).to(tl.uint16).to(DTYPE, bitcast=True)
+    tile = tl.reshape((in_spans(values, SPAN) - offset[:, :, None]) * scale[:, :, None], (BN, BK))
+    if not IN_ORDER:
+        high, low = tl.split(tl.reshape(tile, (BN, BK // 2, 2)))
+        tile = tl.interleave(low, high)
+    return tile
 
 
 @triton.jit
@@ -101,7 +139,7 @@ def load_weight(
     scales,
     zeros,
     expert,
-    rows,
+    first,
     step,
     n,
     scale_rows,
@@ -113,10 +151,19 @@ def load_weight(
     BN: tl.constexpr,
     BK: tl.constexpr,
     DTYPE: tl.constexpr,
+    PAIRS: tl.constexpr = False,
+    CHUNKED: tl.constexpr = False,
 ):
-    """A dequantized [BN, BK] tile. `rows` are int64 and all exist. SPAN divides both GROUP and BK."""
+    """A dequantized tile: BN rows from `first` (an int64), and columns [step * BK, (step + 1) * BK).
+
+    Each run of SPAN columns has one scale. With both PAIRS and CHUNKED, columns come in `dequantize_pairs`'s order.
+    """
     GROUPS: tl.constexpr = (K + GROUP - 1) // GROUP
-    groups = (step * BK + tl.arange(0, BK // SPAN)[None, :] * SPAN) // GROUP
+    rows = tile_rows(first, n, BN)
+    if GROUPS == 1 and K % BK == 0:
+        groups = tl.zeros((1, 1), tl.int32)  # the same at every step, so it is loaded once
+    else:
+        groups = (step * BK + tl.arange(0, BK // SPAN)[None, :] * SPAN) // GROUP
     grid_rows = rows % scale_rows if GROUP == 1 else rows  # on axis 0 the rows of scales repeat
     at = (expert * scale_rows + grid_rows[:, None]) * GROUPS + groups
     scale = load_within(scales + at, groups, GROUPS, K % BK == 0)
@@ -124,19 +171,19 @@ def load_weight(
         zero = load_zeros(zeros, expert, grid_rows, groups, scale_rows, GROUPS, BITS, K % BK == 0)
     else:
         zero = tl.full(scale.shape, 1 << (BITS - 1), tl.uint32)
-    # A code must fit below the magic number's leading bit, and the product must round as the reference's does.
-    FITS: tl.constexpr = 32 % BITS == 0 and BITS <= DTYPE.fp_mantissa_width and DTYPE.primitive_bitwidth == 16
-    if FITS and ZEROS <= INT_ZEROS and scale.dtype == DTYPE:
-        # Two codes that are 16 bits apart become two halves at once, and are then computed on as a pair.
-        MAGIC: tl.constexpr = 0x6400 if DTYPE == tl.float16 else 0x4300
+    if CHUNKED:
+        words = load_in_chunks(codes, expert, first, step, n, K, BITS, BN, BK)
+    elif 32 % BITS == 0:
         index = step * (BK * BITS // 32) + tl.arange(0, BK * BITS // 32)[None, :]
-        fields = halve(load_words(codes, expert * n + rows, index, K, BITS, BK), 16, BITS)
-        pairs = fields & (((1 << BITS) - 1) * 0x10001) | hidden(MAGIC * 0x10001, n)
-        halves = tl.reshape(tl.join(pairs, pairs >> 16), (BN, BK * BITS // 32, 16 // BITS, 2))
-        values = tl.reshape(tl.permute(halves, (0, 1, 3, 2)), (BN, BK)).to(tl.uint16).to(DTYPE, bitcast=True)
-        tile = (values - across((zero | MAGIC).to(tl.uint16).to(DTYPE, bitcast=True), SPAN)) * across(scale, SPAN)
+        words = load_words(codes, expert * n + rows, index, K, BITS, BK)
+    if PAIRS:
+        tile = dequantize_pairs(words, zero, scale, n, BITS, SPAN, not CHUNKED)
     else:
-        plain = load_codes(codes, expert * n + rows, step, n, K, BITS, BN, BK)
+        if 32 % BITS == 0:
+            fields = halve(words, 32, BITS)
+        else:
+            fields = load_straddling(codes, expert * n + rows, step, K, BITS, BN, BK)
+        plain = in_spans(fields & hidden((1 << BITS) - 1, n), SPAN)
         wide_scale = scale.to(tl.float32)
         if ZEROS == FP8_CODES:
             # Moved into a half's places, an e4m3 code is its value over 256. This needs no FP8 unit.
@@ -144,33 +191,8 @@ def load_weight(
             wide, wide_scale = shifted.to(tl.float16, bitcast=True).to(tl.float32), wide_scale * 256.0
         elif ZEROS == FLOAT_ZEROS:
             float_zero = load_within(zeros + at, groups, GROUPS, K % BK == 0).to(tl.float32)
-            wide = (above_magic(plain) - 8388608.0) - across(float_zero, SPAN)
+            wide = (above_magic(plain) - 8388608.0) - float_zero[:, :, None]
         else:
-            wide = above_magic(plain) - across(above_magic(zero), SPAN)
-        tile = (wide * across(wide_scale, SPAN)).to(DTYPE)
+            wide = above_magic(plain) - above_magic(zero)[:, :, None]
+        tile = tl.reshape((wide * wide_scale[:, :, None]).to(DTYPE), (BN, BK))
     return tile
-
-
-@triton.jit
-def is_spare(routes):
-    return tl.load(routes + 3 * tl.program_id(0) + 1) >= tl.load(routes + 3 * tl.program_id(0) + 2)
-
-
-@triton.jit
-def tile_inputs(order, routes, m, BM: tl.constexpr):
-    """This program's expert, its BM output rows (the last one repeated to fill), and which of those are real.
-
-    For experts, a row of `routes` holds a tile's expert and the range of `order` that lists its output rows.
-    """
-    if routes is not None:
-        expert = tl.load(routes + 3 * tl.program_id(0))
-        places = tl.load(routes + 3 * tl.program_id(0) + 1) + tl.arange(0, BM)
-        end = tl.load(routes + 3 * tl.program_id(0) + 2)
-        live = places < end
-        pairs = tl.load(order + tl.minimum(places, end - 1))
-    else:
-        expert = tl.zeros((), tl.int64)
-        pairs = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM)
-        live = pairs < m
-        pairs = tl.minimum(pairs, m - 1)
-    return expert, pairs, live

@@ -4,7 +4,6 @@ import functools
 import json
 import os
 import re
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 import triton
 from filelock import FileLock
 
+from ..faults import warn_once
 from . import plans
 from .plans import Case, Plan
 
@@ -36,9 +36,8 @@ def _read(path: Path) -> dict[str, Any]:
     return {}
 
 
-@functools.cache
 def _warn(message: str) -> None:
-    warnings.warn(f"{message} `hf-quant-ext tune` makes new ones.", RuntimeWarning, stacklevel=2)
+    warn_once(f"{message} `hf-quant-ext tune` makes new ones.")
 
 
 @functools.cache
@@ -56,7 +55,6 @@ def saved_plan(case: Case, device: torch.device) -> Plan | None:
     return plan
 
 
-@functools.cache
 def plan_for(case: Case, device: torch.device) -> Plan:
     return saved_plan(case, device) or plans.default(case)
 
@@ -72,5 +70,4 @@ def save(case: Case, plan: Plan, device: torch.device) -> None:
 
 
 def forget() -> None:
-    for cached in (_saved, plan_for):
-        cached.cache_clear()
+    _saved.cache_clear()

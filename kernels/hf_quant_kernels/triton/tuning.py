@@ -1,17 +1,20 @@
 """Times each candidate plan for a layer, and saves the fastest that agrees with the reference."""
 
-import time
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from ..reference import REFERENCE
-from ..selfcheck import TOLERANCE, random_weight
-from ..weight import Scheme
-from . import launch, plans, tuned
+from ..selfcheck import random_weight
+from ..timing import seconds
+from ..weight import QuantizedWeight, Scheme
+from . import matmul, plans, programs, tuned
+from .launcher import on
 from .plans import Case, Plan
 
 # Copies of the weight are used in turn, up to this many bytes, as a model's layers never stay in the GPU's cache.
@@ -26,15 +29,15 @@ class Result(NamedTuple):
     speedup: float | None  # over the default; None if the plan was saved earlier
 
 
-def seconds(run: Callable[[], Any], device: torch.device) -> float:
-    """On a GPU it is timed under a graph, so that launches from Python do not count."""
-    if device.type == "cuda":
-        from triton.testing import do_bench_cudagraph
+def compile_ahead(work: Iterable[tuple[Case, Plan]], device: torch.device) -> None:
+    """Fills Triton's cache, on all cores. A plan that fails here is reported where it is used."""
 
-        return do_bench_cudagraph(run, rep=20, return_mode="median") / 1e3
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
+    def build(pair: tuple[Case, Plan]) -> None:
+        with contextlib.suppress(Exception):
+            programs.build(*pair, device)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:  # the compiler and ptxas run without the GIL
+        list(pool.map(build, dict.fromkeys(work)))
 
 
 @torch.no_grad()
@@ -45,30 +48,39 @@ def tune(
     device: torch.device,
     buckets: Iterable[int] | None = None,
     again: bool = False,
+    scale_dtype: torch.dtype | None = None,
 ) -> Iterator[Result]:
     """One result for each bucket of row counts, saved as it comes."""
-    weight = random_weight(shape, scheme, dtype).to(device)
+    weight = random_weight(shape, scheme, scale_dtype or dtype, device=device)
     count = min(64, 1 + _OUT_OF_CACHE // weight.codes.nbytes) if device.type == "cuda" else 1
     copies = [weight.map(Tensor.clone) for _ in range(count)]
-    for rows in buckets or plans.BUCKETS:
-        x = torch.randn(rows, shape[1], generator=torch.Generator().manual_seed(0), device="cpu").to(device, dtype)
-        case = launch.case_of(x, weight, rows)
-        if not again and (saved := tuned.saved_plan(case, device)):
-            yield Result(case, saved, None)
+    cases = [programs.case_of(weight, None, dtype, (rows,)) for rows in buckets or plans.BUCKETS]
+    saved = {case: None if again else tuned.saved_plan(case, device) for case in cases}
+    compile_ahead(((case, plan) for case in cases if not saved[case] for plan in plans.candidates(case)), device)
+    for case, earlier in saved.items():
+        if earlier is not None:
+            yield Result(case, earlier, None)
             continue
-        expected, times = REFERENCE.linear(x, weight, None).float(), {}
-        with torch.cuda.device_of(x):
-            for plan in plans.candidates(case):
-                try:
-                    error = float((launch.linear(x, weight, None, plan) - expected).norm() / expected.norm())
-                except OutOfResources:  # this GPU has less shared memory
-                    continue
-                if not error < TOLERANCE:
-                    raise RuntimeError(f"{plan} differs from the reference by {error:.0%} for {case}")
-                times[plan] = seconds(lambda x=x, plan=plan: [launch.linear(x, w, None, plan) for w in copies], device)  # type: ignore[misc]
+        with on(device):
+            times = {plan: time for plan in plans.candidates(case) if (time := _timed(case, plan, copies)) is not None}
         if not times:
             raise RuntimeError(f"no tiles for {case} fit this GPU")
         first = next(iter(times))
         best = min(times, key=lambda plan: times[plan] * (_MARGIN if plan == first else 1))
         tuned.save(case, best, device)
+        matmul.forget()
         yield Result(case, best, times[first] / times[best])
+
+
+def _timed(case: Case, plan: Plan, copies: list[QuantizedWeight]) -> float | None:
+    """None if this GPU has too little shared memory for the plan."""
+    device = copies[0].codes.device
+    try:
+        program = programs.build(case, plan, device)
+    except OutOfResources:
+        return None
+    if fault := matmul.fault_of(program, case, copies[0], None):
+        raise RuntimeError(f"{plan} cannot run {case}: {fault}")
+    x = torch.randn(case.rows, case.k, dtype=case.dtype, device=device)
+    calls = [program.bind(weight, None, (case.rows,)) for weight in copies]
+    return seconds(lambda: [call(x, None, None) for call in calls], device)

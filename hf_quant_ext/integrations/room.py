@@ -1,0 +1,131 @@
+"""How much of each GPU quantizing needs beside the finished model, and whether a `device_map` can work."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..calibration.experts import batch_size
+from ..devices import accelerators_in, as_device, free_memory, placed_on
+from ..messages import size, warn
+from ..selection import Plan
+from ..structure import Layer, by_block, fused_sets
+from .placement import check_schemes
+
+# The solver works on this many weights at once, with about this many float32 temporaries of each.
+_CHUNK, _TEMPORARIES = 1 << 24, 8
+# Float32 copies of one batch's widest activation, and the tokens of the longest batch and of all.
+_ACTIVATIONS, _BATCH_TOKENS, _ALL_TOKENS = 6, 1024, 16384
+
+
+def offloaded(what: str, name: str) -> ValueError:
+    return ValueError(
+        f"{what} cannot work on offloaded layers, and this device_map offloads {name}. Quantize and save first, with "
+        'device_map="cpu" or the quantize command, then load that with this device_map.'
+    )
+
+
+class Room:
+    """Made on the empty model. The sizes are estimates, from above unless they say otherwise."""
+
+    def __init__(self, model: Any, plan: Plan, packed: dict[Layer, int], defers: bool, calibrates: bool) -> None:
+        """`packed` has the bytes of each layer that is quantized as it arrives or, if the job `defers`, afterwards."""
+        self.model, self.plan, self.packed, self.defers, self.calibrates = model, plan, packed, defers, calibrates
+        self.blocks = by_block(model, (layer for layer in packed if layer is not plan.head))
+        self._offered: dict[torch.device, int] = {}  # each GPU's limit, if the map was left to transformers
+
+    def _float_bytes(self, layer: Layer) -> int:
+        return self.model.get_parameter(layer.key).nbytes
+
+    def _to_solve(self, layer: Layer) -> int:
+        # Experts arrive in pieces, which are stacked and then joined.
+        arriving = self._float_bytes(layer) * (3 if layer.is_experts else 1)
+        matrix = layer.shape[-2] * layer.shape[-1]
+        return arriving + 3 * matrix + 4 * _TEMPORARIES * min(matrix, _CHUNK)
+
+    def _to_calibrate(self, block: nn.Module, layers: list[Layer], device: torch.device) -> int:
+        sets = fused_sets(layers)
+        dense = [same for same in sets if not same[0].is_experts]
+        hessians = [same[0].shape[-1] ** 2 for same in dense]
+        joined = [sum(layer.numel for layer in same) for same in dense]
+        widest = max(max(layer.shape[-2:]) for layer in layers)
+        # The block, and a trial of it. Then one set of layers: its factored Hessian, and GPTQ's copies of its weights.
+        floats = 2 * sum(parameter.numel() for parameter in block.parameters()) + sum(hessians)
+        floats += max((2 * hessian + 3 * count for hessian, count in zip(hessians, joined, strict=True)), default=0)
+        floats += _ACTIVATIONS * _BATCH_TOKENS * widest
+        for pair in (same for same in sets if same[0].is_experts):
+            count, each = batch_size(pair, device)
+            floats += count * each // 4 + 2 * pair[0].numel + 2 * _ALL_TOKENS * pair[0].shape[-1]
+        return 4 * floats
+
+    def needed(self, device: torch.device) -> int:
+        most = max(map(self._to_solve, self.plan.chosen()))
+        if self.calibrates and self.blocks:
+            most += max(self._to_calibrate(block, layers, device) for block, layers in self.blocks.items())
+        return most
+
+    def leave_in(self, max_memory: dict[Any, int]) -> dict[Any, int]:
+        """The limits that a map is worked out from, lowered until the work fits beside the weights."""
+        gpus = {name: as_device(name) for name in max_memory if name not in ("cpu", "disk")}
+        self._offered = {device: max_memory[name] for name, device in gpus.items() if max_memory[name]}
+        spare = {name: max(0, free_memory(device) - self.needed(device)) for name, device in gpus.items()}
+        return {name: min(limit, spare.get(name, limit)) for name, limit in max_memory.items()}
+
+    def _finished_bytes(self, device_map: dict[str, Any]) -> Counter[torch.device | None]:
+        packed = {layer.key: count for layer, count in self.packed.items()}
+        sizes: Counter[torch.device | None] = Counter()
+        for key, parameter in self.model.named_parameters():
+            if key not in self.model.all_tied_weights_keys:
+                sizes[placed_on(device_map, key)] += packed.get(key, parameter.nbytes)
+        return sizes
+
+    def check(self, device_map: dict[str, Any]) -> None:
+        """Refuses a map that would fail only after the weights were read."""
+        check_schemes({layer.key: self.plan.schemes[layer.name] for layer in self.plan.chosen()}, device_map)
+        head = self.plan.head
+        if head is not None and head not in self.packed and placed_on(device_map, head.key) is None:
+            raise offloaded("Quantizing a tied head", head.name)
+        for layer in (layer for layers in self.blocks.values() for layer in layers) if self.defers else ():
+            if placed_on(device_map, layer.key) is None:
+                raise offloaded("Calibration and per-tensor scales", layer.name)
+        if self.calibrates and accelerators_in(device_map):
+            self._check_blocks(device_map)
+        if self._offered and not accelerators_in(device_map):
+            gpu = next(iter(self._offered))
+            warn(
+                f"The model stays on the CPU: {gpu} has {size(free_memory(gpu))} free, and quantizing there takes "
+                f"about {size(self.needed(gpu))} beside the weights. Once it is saved, it loads without that."
+            )
+
+    def _check_blocks(self, device_map: dict[str, Any]) -> None:
+        names, finished = {m: name for name, m in self.model.named_modules()}, self._finished_bytes(device_map)
+        for block, layers in self.blocks.items():
+            device = placed_on(device_map, layers[0].key)
+            assert device is not None
+            if any(placed_on(device_map, key) != device for key, _ in block.named_parameters(names[block])):
+                raise ValueError(
+                    f"Calibration needs each block on one device, and this device_map splits {names[block]}."
+                )
+            # From below: the model, and one block in float32. Apple's GPU can swap.
+            least = finished[device] + 4 * sum(layer.numel for layer in layers)
+            if device.type != "mps" and least > free_memory(device):
+                raise ValueError(
+                    f"{device} has {size(free_memory(device))} free. The model takes {size(finished[device])}, and "
+                    f'calibration about {size(self.needed(device))} more. Use more GPUs, or device_map="cpu".'
+                )
+
+    def devices_that_hold_floats(self, device_map: dict[str, Any]) -> set[torch.device]:
+        """Those on which the float weights can wait, with room left for the work."""
+        if not (self.defers and accelerators_in(device_map)):
+            return set()
+        sizes = self._finished_bytes(device_map)
+        for layer in self.packed:
+            sizes[placed_on(device_map, layer.key)] += self._float_bytes(layer)
+        # With several GPUs, transformers has replaced the user's limits by even shares of the model.
+        limits = self._offered if len(self._offered) == 1 else {}
+        return {
+            device
+            for device in accelerators_in(device_map)
+            if sizes[device] + self.needed(device) <= min(free_memory(device), limits.get(device, 1 << 62))
+        }

@@ -1,0 +1,104 @@
+"""Finds the program for a call, and checks it on the layer's own weight before its first use."""
+
+import functools
+import itertools
+import math
+
+import torch
+from torch import Tensor
+
+from .. import routing
+from ..faults import mismatch
+from ..reference import REFERENCE
+from ..selfcheck import random_weight
+from ..weight import QuantizedWeight, Shape
+from . import plans, programs, sorting, tuned
+from .first_launch import FirstLaunch
+from .plans import Case
+from .programs import Program
+
+
+def fault_of(program: Program, case: Case, weight: QuantizedWeight, bias: Tensor | None) -> str | None:
+    """What is wrong with the program's product of random inputs and this weight, if anything."""
+    device, generator = weight.codes.device, torch.Generator().manual_seed(0)
+    ids = order = None
+    if case.routed is None:
+        # A binary serves any number of rows, so one whole tile and a part of another are enough.
+        shape: Shape = (min(case.rows, program.plan.bm + 3),)
+    else:
+        count, slots, lone_pairs = case.routed
+        # The fewest tokens that give this case's kind of tile.
+        tokens = next(t for t in itertools.count(1) if routing.tile_for(t * slots, count) >= case.rows)
+        shape = (tokens, slots)
+        named = torch.tensor([count - 1, 0, count // 2, count], device="cpu")  # the last is outside the stack
+        ids = named[torch.arange(math.prod(shape), device="cpu") % 4].view(shape).to(device)
+        order = None if lone_pairs else routing.sort_pairs(ids, count)
+    x = torch.randn(shape[0], case.k, generator=generator, dtype=torch.float32, device="cpu").to(device, case.dtype)
+
+    def expected_of(probe: QuantizedWeight) -> Tensor:
+        if not program.plan.rounds_inputs:
+            probe = probe._replace(scheme=probe.scheme._replace(activations=None), input_scale=None)
+        return REFERENCE.linear(x, probe, bias) if ids is None else REFERENCE.experts(x, probe, ids)
+
+    expected = expected_of(weight)
+    if not (
+        expected.isfinite().all() and (expected != (0 if bias is None else bias)).any()
+    ):  # this weight can show nothing
+        stand_in = random_weight(weight.shape, case.scheme, case.scale_dtype, device=device)
+        static = None if stand_in.input_scale is None else stand_in.input_scale.to(case.static_dtype)
+        weight = stand_in._replace(input_scale=static)
+        expected = expected_of(weight)
+    return mismatch(program.bind(weight, bias, shape)(x, ids, order), expected)
+
+
+@functools.cache
+def program_for(case: Case, device: torch.device) -> FirstLaunch[Program]:
+    chosen = dict.fromkeys([tuned.plan_for(case, device), plans.plainest(case)])
+    options = {f"the plan {plan}": functools.partial(programs.build, case, plan, device) for plan in chosen}
+    return FirstLaunch(str(case), device, options, lambda program, *layer: fault_of(program, case, *layer))
+
+
+def is_aligned(tensor: Tensor) -> bool:
+    return tensor.data_ptr() % 16 == 0
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """Binaries count on it. torch's allocations are, so only a view into a larger tensor may need the copy."""
+    return tensor if is_aligned(tensor) else tensor.clone()
+
+
+def _aligned_weight(weight: QuantizedWeight) -> QuantizedWeight:
+    return weight if all(map(is_aligned, weight.tensors().values())) else weight.map(_aligned)
+
+
+def multiply(
+    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, ids: Tensor | None, order: Tensor | None
+) -> Tensor:
+    """The operands have been through `operands.checked`."""
+    shape = tuple(x.shape[:-1] if ids is None else ids.shape)
+    if 0 in shape:
+        return x.new_empty(*shape, weight.shape[-2])
+    weight, bias = _aligned_weight(weight), None if bias is None else _aligned(bias)
+    program = program_for(programs.case_of(weight, bias, x.dtype, shape), x.device).get(weight, bias)
+    if ids is not None and order is None and routing.is_sorted(ids.numel(), weight.shape[0]):
+        order = sorting.sorter(x.device).get()(ids, weight.shape[0])
+    return program.bind(weight, bias, shape)(_aligned(x), ids, order)
+
+
+@functools.cache
+def _expansion_for(case: Case, device: torch.device) -> FirstLaunch[programs.Expand]:
+    options = {"expansion": lambda: programs.Expand(case, plans.EXPAND, device)}
+    return FirstLaunch(str(case), device, options, lambda program, weight: fault_of(program, case, weight, None))
+
+
+def expand(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+    weight = _aligned_weight(weight)
+    program = _expansion_for(programs.case_of(weight, None, dtype, plans.BUCKETS[-1:]), weight.codes.device).get(weight)
+    return program.bind_rows(weight)(0, weight.shape[0])
+
+
+def forget() -> None:
+    """Plan, compile and check afresh. Layers that are bound already keep their programs."""
+    for cached in (program_for, _expansion_for, sorting.sorter):
+        cached.cache_clear()
+    tuned.forget()

@@ -1,0 +1,238 @@
+"""A plan, compiled. Binding it to a layer and an input shape settles everything but the addresses of one call.
+
+A call allocates what it needs from torch and keeps nothing, so it is safe on any stream or thread and in a CUDA graph.
+Nothing here waits for the device.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import routing
+from ..weight import QuantizedWeight, Shape
+from . import eight_bit, kernels
+from .gpus import gpu_of
+from .launcher import Launcher
+from .plans import Case, Plan, Routed, bucket
+
+# Takes x, and for experts the ids and their order. x is contiguous and starts on 16 bytes.
+Call = Callable[[Tensor, Tensor | None, Tensor | None], Tensor]
+
+# The most weights that are expanded at once.
+_SLAB = 1 << 26
+_ZEROS = {"none": 0, "int": 1, "float": 2}
+_FP8_CODES = 3
+_ANY_SIZE = 2  # an example of a size that a kernel is not specialized on
+
+
+class Program(Protocol):
+    plan: Plan
+
+    def bind(self, weight: QuantizedWeight, bias: Tensor | None, shape: Shape) -> Call:
+        """For outputs of [*shape, N]. The caller keeps the tensors alive."""
+
+
+def case_of(weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype, shape: Shape) -> Case:
+    """For outputs of [*shape, N]. For experts, `shape` is that of the ids."""
+    codes, scales, _, scheme, in_features, static = weight
+    count, routed = math.prod(shape), None
+    if codes.dim() == 2:
+        rows = bucket(count)
+    else:
+        rows = routing.tile_for(count, len(codes))
+        routed = Routed(len(codes), shape[1], 1 << (count - 1).bit_length() if rows == 1 else 0)
+    optional = [None if tensor is None else tensor.dtype for tensor in (bias, static)]
+    gpu = gpu_of(codes.device)
+    return Case(codes.shape[-2], in_features, scheme, dtype, rows, gpu, scales.dtype, optional[0], optional[1], routed)
+
+
+def build(case: Case, plan: Plan, device: torch.device) -> Program:
+    kinds: dict[str, Callable[..., Program]] = {
+        "gemv": Gemv,
+        "gemm": Gemm,
+        "gemm_8bit": Gemm8,
+        "round_8bit": RoundedGemm8,
+        "expand": Expand,
+    }
+    return kinds[plan.kernel](case, plan, device)
+
+
+def _ceil(count: int, unit: int) -> int:
+    return -(-count // unit)
+
+
+def _weight_types(case: Case) -> tuple[torch.dtype | None, ...]:
+    return torch.int32, case.scale_dtype, {"int": torch.int32, "float": case.scale_dtype}.get(case.scheme.zero_point)
+
+
+def _weight_sizes(case: Case) -> tuple[int, int]:
+    return case.n, case.scheme.grid(case.n, case.k)[0]
+
+
+def _routing_sizes(case: Case) -> tuple[int, int]:
+    return (case.routed.slots, case.routed.experts) if case.routed else (1, 1)
+
+
+def _weight_constants(case: Case, plan: Plan) -> dict[str, Any]:
+    return {
+        "K": case.k,
+        "BITS": case.scheme.bits,
+        "GROUP": case.group,
+        "SPAN": math.gcd(case.group, plan.bk),
+        "ZEROS": _FP8_CODES if case.scheme.number == "fp8" else _ZEROS[case.scheme.zero_point],
+        "PAIRS": case.in_pairs,
+        "BN": plan.bn,
+        "BK": plan.bk,
+        "warps": plan.warps,
+        "stages": plan.stages,
+    }
+
+
+class Gemv:
+    def __init__(self, case: Case, plan: Plan, device: torch.device) -> None:
+        self.case, self.plan = case, plan
+        types = (case.dtype, case.dtype, torch.int64 if case.routed else None, case.bias_dtype, *_weight_types(case))
+        sizes = (*_weight_sizes(case), *_routing_sizes(case))
+        self._launcher = Launcher(kernels.gemv, device, types, sizes, **_weight_constants(case, plan))
+
+    def bind(self, weight: QuantizedWeight, bias: Tensor | None, shape: Shape) -> Call:
+        launch = self._launcher.bind(bias, *weight[:3])
+        grid, out_shape = (math.prod(shape), _ceil(self.case.n, self.plan.bn), 1), (*shape, self.case.n)
+
+        def call(x: Tensor, ids: Tensor | None, order: Tensor | None) -> Tensor:
+            out = x.new_empty(*out_shape)
+            launch(grid, x, out, ids)
+            return out
+
+        return call
+
+
+class Gemm:
+    def __init__(self, case: Case, plan: Plan, device: torch.device) -> None:
+        self.case, self.plan = case, plan
+        self._sorted = case.routed is not None and not case.routed.lone_pairs
+        self._launcher = self._compile(device)
+
+    def _varying_types(self, input_dtype: torch.dtype) -> tuple[torch.dtype | int | None, ...]:
+        scratch = torch.int64 if self.plan.split > 1 else None
+        ids, order = torch.int64 if self.case.routed else None, torch.int32 if self._sorted else None
+        return input_dtype, self.case.dtype, scratch, ids, order, _ANY_SIZE
+
+    def _compile(self, device: torch.device) -> Launcher:
+        case, plan = self.case, self.plan
+        types = (*self._varying_types(case.dtype), case.bias_dtype, *_weight_types(case))
+        sizes = (*_weight_sizes(case), *_routing_sizes(case))
+        tiles = {"BM": plan.bm, "SPLIT": plan.split, "RUN": plan.run, "WARPS": plan.warps}
+        # Left to itself, ptxas spills a few registers of the smaller programs to fit one more of them.
+        registers = None if (plan.run and plan.warps > 2) or case.gpu.is_amd else 255
+        constants = _weight_constants(case, plan) | tiles
+        return Launcher(kernels.gemm, device, types, sizes, registers=registers, **constants)
+
+    def _tensors(self, weight: QuantizedWeight) -> tuple[Tensor | None, ...]:
+        return weight[:3]
+
+    def bind(self, weight: QuantizedWeight, bias: Tensor | None, shape: Shape) -> Call:
+        case, plan, m = self.case, self.plan, math.prod(shape)
+        if case.routed is None:
+            row_tiles = _ceil(m, plan.bm)
+        else:
+            row_tiles = routing.order_length(m, case.routed.experts) // plan.bm if self._sorted else m
+        grid = (row_tiles, _ceil(case.n, plan.bn), plan.split)
+        # As outputs.store_sums lays it out.
+        scratch_words = _ceil(grid[0] * grid[1], 16) * 16 + _ceil(plan.split * m * case.n, 2) if plan.split > 1 else 0
+        launch = self._launcher.bind(bias, *self._tensors(weight))
+        out_shape, dtype, device, empty = (*shape, case.n), case.dtype, weight.codes.device, torch.empty
+
+        def call(x: Tensor, ids: Tensor | None, order: Tensor | None) -> Tensor:
+            out = empty(*out_shape, dtype=dtype, device=device)
+            scratch = empty(scratch_words, dtype=torch.int64, device=device) if scratch_words else None
+            launch(grid, x, out, scratch, ids, order, m)
+            return out
+
+        return call
+
+
+class Gemm8(Gemm):
+    """Rounds its inputs as it goes."""
+
+    def _layout(self) -> dict[str, Any]:
+        case = self.case
+        scales_at = _ceil(case.k, 16) * 16
+        pitch = _ceil(scales_at + 4 * _ceil(case.k, case.group), 128) * 128
+        fp8 = case.scheme.number == "fp8"
+        return {"K": case.k, "GROUP": case.group, "FP8": fp8, "PITCH": pitch, "SCALES_AT": scales_at}
+
+    def _input_dtype(self) -> torch.dtype:
+        return self.case.dtype
+
+    def _compile(self, device: torch.device) -> Launcher:
+        case, plan = self.case, self.plan
+        weight_types = torch.int32, case.scale_dtype, case.static_dtype
+        types = (*self._varying_types(self._input_dtype()), case.bias_dtype, *weight_types)
+        tiles = {"BN": plan.bn, "BK": plan.bk, "BM": plan.bm, "SPLIT": plan.split, "ONE_ROW": case.rows == 1}
+        sizes = (case.n, *_routing_sizes(case))
+        return Launcher(eight_bit.gemm_8bit, device, types, sizes, plan.warps, plan.stages, **self._layout(), **tiles)
+
+    def _tensors(self, weight: QuantizedWeight) -> tuple[Tensor | None, ...]:
+        return weight.codes, weight.scales, weight.input_scale
+
+
+class RoundedGemm8(Gemm8):
+    """Rounds its inputs in a launch before."""
+
+    def __init__(self, case: Case, plan: Plan, device: torch.device) -> None:
+        super().__init__(case, plan, device)
+        types, width = (case.dtype, self._input_dtype(), case.static_dtype), 128 if case.group <= 128 else 1024
+        self._rounder = Launcher(eight_bit.round_inputs, device, types, **self._layout(), BK=width)
+
+    def _input_dtype(self) -> torch.dtype:
+        return torch.float8_e4m3fn if self.case.scheme.number == "fp8" else torch.int8
+
+    def bind(self, weight: QuantizedWeight, bias: Tensor | None, shape: Shape) -> Call:
+        multiply, launch = super().bind(weight, bias, shape), self._rounder.bind(weight.input_scale)
+        tokens, dtype = shape[0] if self.case.routed else math.prod(shape), self._input_dtype()
+        grid, rounded_shape = (tokens, _ceil(self.case.k, self.case.group), 1), (tokens, self._layout()["PITCH"])
+
+        def call(x: Tensor, ids: Tensor | None, order: Tensor | None) -> Tensor:
+            rounded = x.new_empty(*rounded_shape, dtype=dtype)
+            launch(grid, x, rounded)
+            return multiply(rounded, ids, order)
+
+        return call
+
+
+class Expand:
+    """Dequantizes the weight, a slab at a time, for the vendor's matmul."""
+
+    def __init__(self, case: Case, plan: Plan, device: torch.device) -> None:
+        self.case, self.plan = case, plan
+        types = (case.dtype, _ANY_SIZE, _ANY_SIZE, *_weight_types(case))
+        self._launcher = Launcher(kernels.expand, device, types, _weight_sizes(case), **_weight_constants(case, plan))
+
+    def bind_rows(self, weight: QuantizedWeight) -> Callable[[int, int], Tensor]:
+        """A function that gives the dense rows [start, end)."""
+        case, plan, device = self.case, self.plan, weight.codes.device
+        launch = self._launcher.bind(*weight[:3])
+
+        def dense_rows(start: int, end: int) -> Tensor:
+            dense = torch.empty(end - start, case.k, dtype=case.dtype, device=device)
+            launch((_ceil(end - start, plan.bn), _ceil(case.k, plan.bk), 1), dense, start, end)
+            return dense
+
+        return dense_rows
+
+    def bind(self, weight: QuantizedWeight, bias: Tensor | None, shape: Shape) -> Call:
+        dense_rows, n, height = self.bind_rows(weight), self.case.n, max(16, _SLAB // self.case.k // 16 * 16)
+
+        def call(x: Tensor, ids: Tensor | None, order: Tensor | None) -> Tensor:
+            outputs = []
+            for start in range(0, n, height):
+                part = None if bias is None else bias[start : start + height].to(x.dtype)
+                outputs.append(F.linear(x, dense_rows(start, min(start + height, n)), part).to(x.dtype))
+            return outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
+
+        return call

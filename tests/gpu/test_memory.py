@@ -1,0 +1,156 @@
+"""Where float weights wait, what a map leaves free, and which maps are refused."""
+
+import shutil
+import tempfile
+
+import pytest
+import torch
+import transformers.core_model_loading as loader
+
+import hf_quant_ext
+import tiny
+from hf_quant_ext import AwqExtConfig, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig
+from hf_quant_ext.integrations.room import Room
+from hf_quant_kernels import gptq
+
+pytestmark = pytest.mark.gpu
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+DATA = tiny.token_ids(3, 16, seed=1).tolist()
+PARTS = ["model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.layers.1", "model.norm", "lm_head"]
+DEEP = {"num_hidden_layers": 8}
+
+
+@pytest.fixture
+def no_room_for_floats(monkeypatch):
+    monkeypatch.setattr(Room, "devices_that_hold_floats", lambda *_: set())
+
+
+@pytest.fixture
+def reads_nothing(monkeypatch):
+    monkeypatch.setattr(loader, "_materialize_copy", lambda *_: pytest.fail("a weight was read"))
+
+
+def float_bytes(folder):
+    return sum(tensor.nbytes for tensor in tiny.stored(folder).values())
+
+
+def saved(model, folder):
+    model.save_pretrained(folder)
+    return tiny.stored(folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "config"),
+    [
+        ("llama", torch.float32, HqqExtConfig(target_bits=4, calibration_data=[DATA[0][:4]], backend="reference")),
+        # Cast or merged, and so not what the checkpoint holds.
+        ("llama", torch.float16, W8A8ExtConfig(weight_granularity="tensor", backend="reference")),
+        ("mixtral", torch.float32, W8A8ExtConfig(weight_granularity="tensor", backend="reference")),
+    ],
+    ids=["mapped", "cast", "merged"],
+)
+def test_floats_that_do_not_fit_take_no_host_memory(simulated, family, dtype, config, monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    folder = tiny.source(family, **DEEP)
+    with simulated() as sim:
+        resident = saved(tiny.load(config, family, folder, device_map="cuda", dtype=dtype), tmp_path / "resident")
+    size = float_bytes(folder) * dtype.itemsize / 4
+    assert sim.moved["cpu", "cuda"] < 1.3 * float_bytes(folder)
+    monkeypatch.setattr(Room, "devices_that_hold_floats", lambda *_: set())
+    with simulated() as sim:
+        model = tiny.load(config, family, folder, device_map="cuda", dtype=dtype)
+        assert sim.peak[CPU] < size / 5
+        assert tiny.same_tensors(saved(model, tmp_path / "streamed"), resident)
+    assert not list(tmp_path.glob("hf-quant-ext-*"))
+
+
+def test_a_full_disk_is_said_and_costs_only_memory(simulated, no_room_for_floats, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(1, 1, 0))
+    with simulated(), pytest.warns(UserWarning, match="TMPDIR can name a larger disk") as caught:
+        assert tiny.schemes(tiny.load(HqqExtConfig(calibration_data=DATA), "mixtral", device_map="cuda"))
+    assert sum("TMPDIR" in str(warning.message) for warning in caught) == 1
+
+
+@pytest.mark.parametrize(
+    "settings", [{"calibration_data": "self", "calib_size": 2}, {"target_bits": 4, "calibration_data": DATA}]
+)
+def test_mamba_calibrates_wherever_its_floats_wait(gpus, settings, monkeypatch, tmp_path, recwarn):
+    monkeypatch.setattr("hf_quant_ext.calibration.samples.longest", lambda model, wanted: 8)
+    config = HqqExtConfig(group_size=32, **settings)
+    with gpus():
+        resident = saved(tiny.load(config, "mamba", device_map="cuda"), tmp_path / "resident")
+        assert not any("for each token" in str(warning.message) for warning in recwarn)
+        monkeypatch.setattr(Room, "devices_that_hold_floats", lambda *_: set())
+        streamed = saved(tiny.load(config, "mamba", device_map="cuda"), tmp_path / "streamed")
+    assert tiny.same_tensors(streamed, resident)
+    slow = [
+        warning for warning in recwarn if "A file of text as calibration_data is much quicker" in str(warning.message)
+    ]
+    assert len(slow) == ("calib_size" in settings)
+
+
+def test_the_seed_decides_the_text_and_leaves_the_generators_alone(gpus, monkeypatch, tmp_path):
+    monkeypatch.setattr("hf_quant_ext.calibration.samples.longest", lambda model, wanted: 8)
+    with gpus():
+        runs = []
+        for number, seed in enumerate((0, 0, 1)):
+            torch.manual_seed(number)
+            model = tiny.load(HqqExtConfig(calibration_data="self", calib_size=2, seed=seed), device_map="cuda")
+            runs.append(saved(model, tmp_path / str(number)))
+    assert tiny.same_tensors(runs[0], runs[1]) and not tiny.same_tensors(runs[0], runs[2])
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_auto_leaves_room_for_calibration(simulated, family, monkeypatch):
+    """The first GPU could hold the whole model, but not the work as well."""
+    folder = tiny.source(family)
+    config = HqqExtConfig(calibration_data=tiny.token_ids(9, 128).tolist(), backend="reference")
+    needs, needed = [], Room.needed
+    monkeypatch.setattr(Room, "needed", lambda *given: needs.append(needed(*given)) or needs[-1])
+    with simulated() as sim:
+        finished = tiny.load(config, family, folder, device_map="cuda").get_memory_footprint()
+    assert max(needs) / 5 < sim.peak[GPU] - finished - float_bytes(folder) < max(needs)
+    with simulated(count=2, memory=int(max(needs) + 0.8 * finished)):
+        model = tiny.load(config, family, folder, device_map="sequential")
+        assert set(model.hf_device_map.values()) == {0, 1}
+
+
+@pytest.mark.usefixtures("reads_nothing")
+@pytest.mark.parametrize(
+    ("config", "changes", "said"),
+    [
+        (AwqExtConfig(group_size=32), {"model.layers.1": "cpu"}, "cannot work on offloaded layers.*model.layers.1"),
+        (Fp8ExtConfig(weight_granularity="tensor"), {"model.layers.0": "disk"}, "offloads model.layers.0"),
+        (AwqExtConfig(group_size=32), {"model.layers.1.input_layernorm": "cpu"}, "splits model.layers.1"),
+        (HqqExtConfig(lm_head_bits=8), {"lm_head": "cpu", "model.embed_tokens": "cpu"}, "tied head cannot work"),
+    ],
+)
+def test_a_map_that_cannot_work_is_refused_before_loading(gpus, config, changes, said):
+    folder = tiny.source(tie_word_embeddings=True)
+    with gpus(), pytest.raises(ValueError, match=said):
+        tiny.load(config, folder=folder, device_map=dict.fromkeys(PARTS, 0) | changes)
+
+
+@pytest.mark.usefixtures("reads_nothing")
+@pytest.mark.parametrize(("device_map", "said"), [("auto", "cannot work on offloaded"), ("cuda", "cuda:0 has .* free")])
+def test_a_gpu_that_is_too_small_is_refused_before_loading(simulated, device_map, said, monkeypatch):
+    monkeypatch.setattr(Room, "needed", lambda *_: 100_000)
+    with simulated(memory=400_000), pytest.raises(ValueError, match=said):
+        tiny.load(AwqExtConfig(group_size=32), folder=tiny.source(**DEEP), device_map=device_map)
+
+
+def test_auto_says_so_if_no_gpu_has_room(simulated):
+    with simulated(memory=300_000), pytest.warns(UserWarning, match="stays on the CPU: cuda:0 has 300.0 kB free"):
+        assert tiny.load(HqqExtConfig(calibration_data=DATA), device_map="auto").device == CPU
+
+
+def test_a_block_of_experts_is_one_batch_and_a_block_of_columns_one_launch(simulated):
+    folder = tiny.source("mixtral", num_hidden_layers=1, intermediate_size=64)
+    config = HqqExtConfig(calibration_data=DATA, modules_to_not_convert="self_attn", backend="reference")
+    with simulated(interpret_gptq=True) as sim:
+        gptq.round_block(*(torch.ones(1, 1, 1, device="cuda") for _ in range(5)), 15)  # the check's own launch
+        sim.launches.clear()
+        model = tiny.load(config, "mixtral", folder, device_map="cuda")
+        assert sim.launches == ["sweep", "sweep"]  # four experts' two projections, each of 64 columns
+        assert hf_quant_ext.summary(model).quantized_bytes

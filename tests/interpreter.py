@@ -1,0 +1,59 @@
+"""Makes Triton's interpreter right for bfloat16, which it computes on as if it were uint16, and quicker."""
+
+import types
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+
+def _is_brain(handle):
+    return handle.dtype.scalar == tl.bfloat16
+
+
+def _widened(handle):
+    if not _is_brain(handle):
+        return handle
+    return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _narrowed(handle):
+    with torch._C.DisableTorchFunction():
+        rounded = torch.from_numpy(handle.data.astype(np.float32)).bfloat16()
+        return TensorHandle(rounded.view(torch.int16).numpy().view(np.uint16), tl.bfloat16)
+
+
+def _patch_once_a_launch():
+    """It patches the language at each call of a device function, which is slow, and never undoes that."""
+    patch, launch, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_lang(function):
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch(function)
+        return types.SimpleNamespace(restore=lambda: None)
+
+    def launch_and_restore(*given, **named):
+        try:
+            launch(*given, **named)
+        finally:
+            while scopes:
+                scopes.popitem()[1].restore()
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_lang, launch_and_restore
+
+
+def install():
+    _patch_once_a_launch()
+    cast, binary, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op, InterpreterBuilder.create_dot
+
+    def cast_impl(self, source, kind):
+        return _narrowed(_widened(source)) if kind.scalar == tl.bfloat16 else cast(self, _widened(source), kind)
+
+    def binary_op(self, left, right, operation):
+        result = binary(self, _widened(left), _widened(right), operation)
+        return _narrowed(result) if _is_brain(left) else result
+
+    InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op = cast_impl, binary_op
+    InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, _widened(a), _widened(b), *rest)
