@@ -7,6 +7,7 @@ shows that the script works.
 
 import argparse
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -54,16 +55,29 @@ def write(settings: dict[str, Any], folder: Path) -> None:
     model.save_pretrained(folder, max_shard_size="5GB")
 
 
+class Clock:
+    """A streamer that notes when each token reaches the host."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
 def tokens_a_second(models: list[Any], **options: Any) -> list[float]:
-    """The best of a few alternating rounds. The time for one token, which is the prompt's, is taken off."""
+    """The median of alternating rounds, after one to compile. Their first tokens, which record graphs, are cut."""
     prompt = torch.randint(3, 250, (1, PROMPT), generator=torch.Generator().manual_seed(0)).to(DEVICE)
 
-    def seconds(model: Any, count: int) -> float:
-        return timed(lambda: model.generate(prompt, max_new_tokens=count, do_sample=False, **options))[1]
+    def speed(model: Any) -> float:
+        model.generate(prompt, max_new_tokens=NEW_TOKENS + 8, do_sample=False, streamer=(clock := Clock()), **options)
+        return NEW_TOKENS / (clock.times[-1] - clock.times[-1 - NEW_TOKENS])
 
-    rounds = [[(seconds(model, NEW_TOKENS), seconds(model, 1)) for model in models] for _ in range(5)][2:]
-    best = [[min(part) for part in zip(*own, strict=True)] for own in zip(*rounds, strict=True)]
-    return [(NEW_TOKENS - 1) / (whole - first) for whole, first in best]
+    rounds = [[speed(model) for model in models] for _ in range(4)][1:]
+    return [statistics.median(own) for own in zip(*rounds, strict=True)]
 
 
 def generation(folder: Path) -> Iterator[tuple[Any, ...]]:

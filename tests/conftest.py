@@ -8,7 +8,8 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
     if importlib.util.find_spec("triton"):
         importlib.import_module("interpreter").install()
-os.environ.setdefault("USE_HUB_KERNELS", "0")  # or transformers fetches kernels for any GPU
+else:
+    os.environ.setdefault("USE_HUB_KERNELS", "0")  # or transformers needs a network to load onto a GPU
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)

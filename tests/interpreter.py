@@ -32,6 +32,7 @@ def _patch_once_a_launch():
     def patch_lang(function):
         if function.__module__ not in scopes:
             scopes[function.__module__] = patch(function)
+            tl.tensor.__index__ = lambda self: int(self.handle.data.item())  # Triton 3.6's fails on a new NumPy
         return types.SimpleNamespace(restore=lambda: None)
 
     def launch_and_restore(*given, **named):

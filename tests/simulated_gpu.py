@@ -155,7 +155,11 @@ class _Mode(TorchFunctionMode):
                 return sim.move(tensors[0], device, kwargs.get("dtype"))
         if device not in (CPU, META):
             args = self._on_a_gpu(name, args, kwargs, device)
-        result = func(*args, **kwargs)
+        if name == "linear" and device != CPU and args[0].dtype == args[1].dtype == torch.bfloat16:
+            # As a GPU adds up. Most CPUs are also several times as quick this way.
+            result = func(*(None if part is None else part.float() for part in args), **kwargs).bfloat16()
+        else:
+            result = func(*args, **kwargs)
         for tensor in _tensors_in(result):
             sim.label(tensor, device, name)
         return result
@@ -239,6 +243,7 @@ def _forget():
 def devices(kind="cuda", count=1, memory=1 << 30, interpret_gptq=False):
     """GPTQ's kernel takes the interpreter seconds for each matrix, so plain torch stands in unless it is asked for."""
     import transformers.modeling_utils as loader
+    from transformers.integrations import hub_kernels
 
     from hf_quant_kernels import gptq
     from hf_quant_kernels.triton import plans
@@ -263,6 +268,7 @@ def devices(kind="cuda", count=1, memory=1 << 30, interpret_gptq=False):
         mock.patch.object(loader, "safe_open", lambda file, **options: opener(file, **options | {"device": "cpu"})),
         # It asks for a block as large as the model, which torch's allocator would then hand out again.
         mock.patch.object(loader, "caching_allocator_warmup", lambda *_: None),
+        mock.patch.object(hub_kernels, "_kernels_kernelize", lambda *_, **__: None, create=True),  # they are binaries
         _interpreting(sim),
         mock.patch.object(plans, "GEMV", plans.GEMV._replace(bn=128, bk=128)),  # the interpreter pays by the program
         *[mock.patch.object(gptq, "obstacle", lambda _: "the interpreter is slow")] * (not interpret_gptq),

@@ -23,6 +23,8 @@ _LIMIT = 32.0
 
 def _pooled(values: Tensor, source: Tensor, how: str) -> Tensor:
     pools = values.new_zeros(int(source.max()) + 1)
+    if how == "sum" and values.is_cuda:  # there a scatter adds in any order, and a run would not repeat
+        return pools.index_put_((source,), values, accumulate=True)[source]
     return pools.scatter_reduce_(0, source, values, how, include_self=False)[source]
 
 

@@ -1,6 +1,7 @@
 """The calibration of a whole model, for every method."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,7 +11,7 @@ from transformers.utils import logging
 from hf_quant_kernels import QuantizedWeight
 
 from .. import workspace
-from ..devices import ieee_float32
+from ..devices import ieee_float32, input_device
 from ..messages import listed, size, warn
 from ..nn import make_packed, packed_modules
 from ..structure import Layer, by_block
@@ -46,7 +47,7 @@ class Calibration:
 
     def run(self, devices: dict[Layer, torch.device]) -> dict[str, Any]:
         """Quantizes the layers, whose float weights may be on the CPU, onto their devices. Returns what to record."""
-        with ieee_float32():
+        with ieee_float32(), _without_hub_kernels(self.model):
             return self._run(devices)
 
     def _run(self, devices: dict[Layer, torch.device]) -> dict[str, Any]:
@@ -120,3 +121,15 @@ class Calibration:
         for note in notes:
             warn(note)
         return notes + ["Only part of the data was needed; calib_size sets how much is used."] * self.left_over
+
+
+@contextlib.contextmanager
+def _without_hub_kernels(model: Any) -> Iterator[None]:
+    """On a GPU, newer transformers swaps some in. They may use TF32 whatever the setting, or have no gradient."""
+    swapped = hasattr(model, "reset_kernels") and model.use_kernels and input_device(model).type != "cpu"
+    mode = model.kernels_mode if swapped else None
+    if swapped:
+        model.reset_kernels()
+    yield
+    if swapped:
+        model.set_use_kernels(True, mode=mode)

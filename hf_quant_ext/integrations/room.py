@@ -26,6 +26,10 @@ def offloaded(what: str, name: str) -> ValueError:
     )
 
 
+def _solver_bytes(layer: Layer) -> int:
+    return 4 * _TEMPORARIES * min(layer.shape[-2] * layer.shape[-1], _CHUNK)
+
+
 class Room:
     """Made on the empty model. The sizes are estimates, from above unless they say otherwise."""
 
@@ -41,29 +45,29 @@ class Room:
     def _to_solve(self, layer: Layer) -> int:
         # Experts arrive in pieces, which are stacked and then joined.
         arriving = self._float_bytes(layer) * (3 if layer.is_experts else 1)
-        matrix = layer.shape[-2] * layer.shape[-1]
-        return arriving + 3 * matrix + 4 * _TEMPORARIES * min(matrix, _CHUNK)
+        return arriving + 3 * layer.shape[-2] * layer.shape[-1] + _solver_bytes(layer)
 
     def _to_calibrate(self, block: nn.Module, layers: list[Layer], device: torch.device) -> int:
-        sets = fused_sets(layers)
-        dense = [same for same in sets if not same[0].is_experts]
-        hessians = [same[0].shape[-1] ** 2 for same in dense]
-        joined = [sum(layer.numel for layer in same) for same in dense]
-        widest = max(max(layer.shape[-2:]) for layer in layers)
-        # The block, and a trial of it. Then one set of layers: its factored Hessian, and GPTQ's copies of its weights.
-        floats = 2 * sum(parameter.numel() for parameter in block.parameters()) + sum(hessians)
-        floats += max((2 * hessian + 3 * count for hessian, count in zip(hessians, joined, strict=True)), default=0)
-        floats += _ACTIVATIONS * _BATCH_TOKENS * widest
-        for pair in (same for same in sets if same[0].is_experts):
-            count, each = batch_size(pair, device)
-            floats += count * each // 4 + 2 * pair[0].numel + 2 * _ALL_TOKENS * pair[0].shape[-1]
-        return 4 * floats
+        """The block in float32 and its Hessians stay throughout. Of the steps, the largest counts."""
+        weights, hessians = sum(parameter.numel() for parameter in block.parameters()), 0
+        trial = weights + 2 * max(layer.numel for layer in layers)
+        steps = [trial, _ACTIVATIONS * _BATCH_TOKENS * max(max(layer.shape[-2:]) for layer in layers)]
+        for same in fused_sets(layers):
+            width = same[0].shape[-1]
+            if same[0].is_experts:
+                count, each = batch_size(same, device)
+                steps.append(count * each // 4 + 2 * _ALL_TOKENS * width)
+            else:
+                hessians += width**2
+                factoring, rounding = 2 * width**2, width**2 + 4 * sum(layer.numel for layer in same)
+                steps += [factoring, rounding]
+        return 4 * (weights + hessians + max(steps)) + max(map(_solver_bytes, layers))
 
     def needed(self, device: torch.device) -> int:
-        most = max(map(self._to_solve, self.plan.chosen()))
-        if self.calibrates and self.blocks:
-            most += max(self._to_calibrate(block, layers, device) for block, layers in self.blocks.items())
-        return most
+        needs = list(map(self._to_solve, self.plan.chosen()))
+        if self.calibrates:
+            needs += [self._to_calibrate(block, layers, device) for block, layers in self.blocks.items()]
+        return max(needs)
 
     def leave_in(self, max_memory: dict[Any, int]) -> dict[Any, int]:
         """The limits that a map is worked out from, lowered until the work fits beside the weights."""

@@ -63,6 +63,8 @@ def test_what_a_release_wrote_still_opens(folder):
 
 
 def test_the_import_takes_only_what_stock_transformers_cannot_open(monkeypatch):
+    tiny.needs("compressed_tensors")
+
     def opener(name):
         return type(tiny.load(folder=OTHERS / name).hf_quantizer).__module__.split(".")[0]
 
@@ -87,6 +89,8 @@ def test_older_names_of_compressed_tensors(method, tmp_path):
 
 
 def test_several_groups_with_patterns_and_class_names(tmp_path):
+    tiny.needs("compressed_tensors")
+
     def config(settings):
         other = json.loads((OTHERS / "ct-w4a16-asym/config.json").read_text())["quantization_config"]
         settings["config_groups"]["mlp"] = other["config_groups"]["group_0"] | {"targets": [r"re:.*\.mlp\."]}
@@ -122,6 +126,7 @@ def test_what_we_do_not_run_is_refused_by_name_where_stock_transformers_cannot_t
 
 
 def test_what_we_do_not_run_goes_to_the_stock_quantizer():
+    tiny.needs("compressed_tensors")
     from transformers.quantizers.auto import AutoQuantizationConfig
 
     config = json.loads((OTHERS / "ct-w8a8-static/config.json").read_text())["quantization_config"]

@@ -10,6 +10,8 @@ import hf_quant_ext
 import tiny
 from hf_quant_ext import AwqExtConfig, Fp8Cache, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig
 from hf_quant_ext.calibration import folding
+from hf_quant_ext.calibration.engine import Calibration
+from hf_quant_ext.cli.commands import app
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*Using .* instead")]
 
@@ -108,6 +110,20 @@ def test_a_saved_model_loads_onto_a_gpu_or_moves_there(gpus, tmp_path):
     assert tiny.same_tensors(tiny.stored(tmp_path / "again"), tiny.stored(tmp_path))
 
 
+@pytest.mark.parametrize("flags", [[], ["--method", "fp8", "--weight-granularity", "tensor", "--dtype", "float16"]])
+def test_the_command_on_a_gpu(gpus, flags, tmp_path):
+    def quantize(device):
+        app(
+            ["quantize", str(tiny.source("mixtral")), str(tmp_path / device), "--device", device, *flags],
+            standalone_mode=False,
+        )
+        return logits(tiny.load(None, "mixtral", tmp_path / device))
+
+    expected = quantize("cpu")
+    with gpus():
+        assert tiny.distance(quantize("cuda"), expected) < 0.02
+
+
 @pytest.fixture
 def folds(monkeypatch):
     """The producer of each fold that was proved."""
@@ -163,6 +179,16 @@ def test_tf32_changes_no_checkpoint_and_is_restored(gpus, folds, setting, tmp_pa
     assert tiny.same_tensors(tiny.stored(tmp_path / "tf32"), tiny.stored(tmp_path / "ieee"))
 
 
+@pytest.mark.hub
+@pytest.mark.usefixtures("_ieee_afterwards")
+def test_smollm2_proves_its_folds_under_tf32(simulated, folds):
+    TF32["high"]()
+    config = HqqExtConfig(backend="reference", **DATA)
+    with simulated():
+        tiny.load(config, folder="HuggingFaceTB/SmolLM2-135M-Instruct", num_hidden_layers=1, device_map="cuda")
+    assert folds == ["input_layernorm", "self_attn.v_proj", "post_attention_layernorm", "mlp.up_proj"]
+
+
 @pytest.mark.usefixtures("_ieee_afterwards")
 def test_tf32_is_restored_after_a_failure(monkeypatch):
     monkeypatch.setattr(folding, "discover", lambda *_: 1 / 0)
@@ -171,6 +197,17 @@ def test_tf32_is_restored_after_a_failure(monkeypatch):
     with pytest.raises(ZeroDivisionError):
         tiny.load(METHODS["awq"]())
     assert precision_settings() == before
+
+
+def test_calibration_runs_without_hub_kernels_and_gives_them_back(simulated, monkeypatch):
+    states, run = [], Calibration._run
+    monkeypatch.setattr(
+        Calibration, "_run", lambda self, *given: states.append(self.model.use_kernels) or run(self, *given)
+    )
+    with simulated():
+        by_default = tiny.load(device_map="cuda").use_kernels
+        assert tiny.load(METHODS["awq"](backend="reference"), device_map="cuda").use_kernels == by_default
+    assert states == [False]
 
 
 def test_gradients_of_an_adapter(gpus):

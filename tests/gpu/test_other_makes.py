@@ -44,7 +44,7 @@ def test_fp8_on_apple_is_refused_by_name_before_any_work(simulated, monkeypatch,
     model = tiny.load(Fp8ExtConfig())
     model.save_pretrained(tmp_path)
     monkeypatch.setattr(loader, "_materialize_copy", lambda *_: pytest.fail("a weight was read"))
-    with simulated("mps"):
+    with simulated("mps"), torch.no_grad():
         for attempt in (
             lambda: tiny.load(Fp8ExtConfig(), device_map="mps"),
             lambda: tiny.load(Fp8ExtConfig(), device_map="auto"),

@@ -59,6 +59,7 @@ RAISES = {
 
 @pytest.fixture(scope="module")
 def opened_without_us(tmp_path_factory):
+    tiny.needs("compressed_tensors")
     root = tmp_path_factory.mktemp("stock")
     for name, (family, config) in (OPENS | RAISES).items():
         wide = {"hidden_size": 128, "intermediate_size": 256} if name == "fp8 blocks" else {}

@@ -135,7 +135,7 @@ def main():
         made.clear()
 
     for one in (all_cases if given.all else some_cases)(gpu):
-        text = f"{one}, scales in {str(one.scale_dtype)[6:]}"
+        text = str(one)
         for plan in (plans.candidates(one) if given.tuning else [plans.default(one)]) * bool(
             re.search(given.only, text)
         ):

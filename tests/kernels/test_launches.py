@@ -23,6 +23,7 @@ from hf_quant_kernels.reference import REFERENCE
 from hf_quant_kernels.selfcheck import random_weight
 from hf_quant_kernels.triton import TritonKernel, first_launch, launcher, matmul, programs, sorting
 from hf_quant_kernels.triton import gptq as triton_gptq
+from hf_quant_kernels.triton.gpus import Gpu
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*Using .* instead")]
 
@@ -118,6 +119,27 @@ def test_a_routed_projection_is_at_most_six_launches_and_calls(scheme, tokens, l
         layer(x, ids, order)
     assert routing_cost == (2 if tokens > 1 else 0)
     assert len(launches) + len(calls.names) <= 6
+
+
+@pytest.mark.parametrize("scheme", [FOUR, *EIGHT_BIT], ids=str)
+@pytest.mark.parametrize(("tokens", "capability"), [(1, 90), (20, 90), (40, 90), (40, 86)])
+def test_experts_in_half_precision_on_each_kind_of_tile(scheme, tokens, capability, launches, monkeypatch):
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(programs, "gpu_of", lambda device: Gpu(capability, 8))
+    layer, x = (
+        layer_of(scheme, (2, 24, 1024 if tokens == 1 else 256), "triton"),
+        rows(tokens, 1024 if tokens == 1 else 256),
+    )
+    ids = torch.randint(2, (tokens, 2)).to(DEVICE)
+    ids[0, 1] = 2
+    weight = layer.packed
+    if not programs.case_of(weight, None, x.dtype, ids.shape).rounds_inputs:
+        weight = weight._replace(scheme=scheme._replace(activations=None), input_scale=None)
+    for _ in range(2):  # the second call is bound
+        assert (
+            faults.difference(layer(x, ids, kernels.route(ids, 2, "triton")), REFERENCE.experts(x, weight, ids)) < 5e-3
+        )
+    assert (launches[-1][1][2] > 1) == (tokens == 1)
 
 
 def test_both_projections_share_one_routing(launches):
@@ -271,6 +293,17 @@ def test_a_weight_that_shows_nothing_neither_passes_nor_fails_a_kernel(scale, mo
     break_kernels(monkeypatch, lambda out: out * 2)
     with pytest.raises(BackendError, match="differs from the reference by 100%"):
         layer(rows(1))
+
+
+def test_a_t4_runs_eight_bit_layers_weight_only_and_is_told_to_use_float16(launches, monkeypatch):
+    monkeypatch.setattr(programs, "gpu_of", lambda device: Gpu(75, 40))
+    layer = layer_of(INT8, (16, 256))
+    for x, kernel in ((rows(2, 256), "gemv"), (rows(17, 256), "expand")):
+        assert faults.difference(layer(x), torch.nn.functional.linear(x, layer.dense(), layer.bias)) < 2e-3
+        assert launches[-1][0] == kernel
+    with pytest.warns(RuntimeWarning, match="dtype=torch.float16 is much quicker") as caught:
+        layer(rows(1, 256).bfloat16()), layer(rows(20, 256).bfloat16())
+    assert len(caught) == 1
 
 
 def test_running_out_of_memory_is_not_held_against_a_kernel(monkeypatch):

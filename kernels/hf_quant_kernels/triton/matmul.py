@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import routing
-from ..faults import mismatch
+from ..faults import mismatch, warn_once
 from ..reference import REFERENCE
 from ..selfcheck import random_weight
 from ..weight import QuantizedWeight, Shape
@@ -53,6 +53,8 @@ def fault_of(program: Program, case: Case, weight: QuantizedWeight, bias: Tensor
 
 @functools.cache
 def program_for(case: Case, device: torch.device) -> FirstLaunch[Program]:
+    if case.dtype == torch.bfloat16 and not case.gpu.has_tensor_cores:
+        warn_once("This GPU has no bfloat16 units, so prompts are read slowly. dtype=torch.float16 is much quicker.")
     chosen = dict.fromkeys([tuned.plan_for(case, device), plans.plainest(case)])
     options = {f"the plan {plan}": functools.partial(programs.build, case, plan, device) for plan in chosen}
     return FirstLaunch(str(case), device, options, lambda program, *layer: fault_of(program, case, *layer))
@@ -78,6 +80,8 @@ def multiply(
     shape = tuple(x.shape[:-1] if ids is None else ids.shape)
     if 0 in shape:
         return x.new_empty(*shape, weight.shape[-2])
+    if x.is_cuda and not is_aligned(weight.codes):
+        warn_once("A packed weight does not start on 16 bytes, so each call copies it. Clone it once to avoid that.")
     weight, bias = _aligned_weight(weight), None if bias is None else _aligned(bias)
     program = program_for(programs.case_of(weight, bias, x.dtype, shape), x.device).get(weight, bias)
     if ids is not None and order is None and routing.is_sorted(ids.numel(), weight.shape[0]):

@@ -38,7 +38,8 @@ class Case(NamedTuple):
 
     def __str__(self) -> str:
         shape = f"{self.routed.experts} experts of " if self.routed else ""
-        return f"{shape}{self.n}x{self.k}, {self.scheme}, {str(self.dtype).removeprefix('torch.')}, {self.rows} rows"
+        dtypes = " with scales in ".join(dict.fromkeys(map(str, (self.dtype, self.scale_dtype)))).replace("torch.", "")
+        return f"{shape}{self.n}x{self.k}, {self.scheme}, {dtypes}, {self.rows} rows"
 
     @property
     def group(self) -> int:

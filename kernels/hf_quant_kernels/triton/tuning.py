@@ -36,8 +36,11 @@ def compile_ahead(work: Iterable[tuple[Case, Plan]], device: torch.device) -> No
         with contextlib.suppress(Exception):
             programs.build(*pair, device)
 
+    pairs = list(dict.fromkeys(work))
+    for pair in pairs[:1]:  # alone, since it sets up Triton's driver
+        build(pair)
     with ThreadPoolExecutor(os.cpu_count()) as pool:  # the compiler and ptxas run without the GIL
-        list(pool.map(build, dict.fromkeys(work)))
+        list(pool.map(build, pairs[1:]))
 
 
 @torch.no_grad()
