@@ -26,7 +26,8 @@ from hf_quant_kernels.triton import plans, programs, tuning
 DEVICE = torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu").device
 INT8, FP8 = (Scheme(8, None, 1, "none", number, "dynamic") for number in ("int", "fp8"))
 SCHEMES = {"4-bit, group 64": Scheme(4, 64), "4-bit, group 128": Scheme(4, 128), "W8A8": INT8, "FP8": FP8}
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+# The interpreter cannot compute in bfloat16.
+DTYPES = ({"bf16": torch.bfloat16} if DEVICE.type == "cuda" else {}) | {"fp16": torch.float16}
 LLAMA_8B = [(4096, 4096), (1024, 4096), (14336, 4096), (4096, 14336)]
 # Each timing cycles through copies of a layer that together exceed the GPU's cache.
 OUT_OF_CACHE = 300_000_000
@@ -138,8 +139,12 @@ def main() -> None:
         wanted = cases([SCHEMES[label] for label in four_bit], list(DTYPES.values()), {shape: counts})
         tuning.compile_ahead(((case, plan) for case in wanted for plan in plans.candidates(case)), DEVICE)
         for case in wanted:
-            for _, plan, speedup in tuning.tune(shape, case.scheme, case.dtype, DEVICE, [case.rows]):
+            try:
+                [(_, plan, speedup)] = tuning.tune(shape, case.scheme, case.dtype, DEVICE, [case.rows])
                 print(f"{case}: {plan}, {speedup:.2f} times the default ({plans.default(case)})", flush=True)
+            except RuntimeError as error:
+                print(f"Tuning failed: {error}")
+                sound.append(False)
     sound += [tables(name, {label: makers[label] for label in four_bit}, decoding, "tuned") for name in DTYPES]
     sys.exit(not all(sound))
 

@@ -105,7 +105,9 @@ def visits(
             # Batches may differ in their path, as with and without an image. Those that are behind go first.
             block = next((block for block in pending if any(run.block is block for run in runs)), pending[0])
             ready = [run for run in runs if run.block is block]
-            yield block, [run.call for run in ready]
+            calls = [run.call for run in ready]
+            yield block, calls
+            calls.clear()  # or the caller's loop keeps these inputs in memory beside the next block's
             pending.remove(block)
     finally:
         for run in runs:

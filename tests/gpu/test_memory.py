@@ -65,6 +65,15 @@ def test_floats_that_do_not_fit_take_no_host_memory(simulated, family, dtype, co
     assert not list(tmp_path.glob("hf-quant-ext-*"))
 
 
+def test_the_host_holds_one_blocks_inputs_and_the_embeddings(simulated):
+    data = tiny.token_ids(64, 128)
+    config = W8A8ExtConfig(calibration_data=data, modules_to_not_convert="mlp", backend="reference")
+    with simulated() as sim:
+        tiny.load(config, folder=tiny.source(num_hidden_layers=3), device_map="cuda")
+    one_set = data.numel() * tiny.TEXT["hidden_size"] * 4
+    assert 2 * one_set < sim.peak[CPU] < 2.6 * one_set
+
+
 def test_a_full_disk_is_said_and_costs_only_memory(simulated, no_room_for_floats, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(1, 1, 0))
     with simulated(), pytest.warns(UserWarning, match="TMPDIR can name a larger disk") as caught:
