@@ -41,9 +41,8 @@ def fault_of(program: Program, case: Case, weight: QuantizedWeight, bias: Tensor
         return REFERENCE.linear(x, probe, bias) if ids is None else REFERENCE.experts(x, probe, ids)
 
     expected = expected_of(weight)
-    if not (
-        expected.isfinite().all() and (expected != (0 if bias is None else bias)).any()
-    ):  # this weight can show nothing
+    is_telling = expected.isfinite().all() and (expected != (0 if bias is None else bias)).any()
+    if not is_telling:  # such as a placeholder, or a layer of zeros
         stand_in = random_weight(weight.shape, case.scheme, case.scale_dtype, device=device)
         static = None if stand_in.input_scale is None else stand_in.input_scale.to(case.static_dtype)
         weight = stand_in._replace(input_scale=static)
