@@ -2,6 +2,8 @@
 
 A few rows are rounded inside the GEMM, so that a decoding step is one launch. Each of its programs would repeat that
 work, so many rows are rounded beforehand, into rows of PITCH bytes: the codes, and from SCALES_AT on float32 scales.
+
+Divisions are IEEE ones. Triton's `/` is approximate, and a negative peak divides to a tie, which must fall as in torch.
 """
 
 import triton
@@ -32,7 +34,7 @@ def magnitudes(values):
 
 @triton.jit
 def scale_for(peak, FP8: tl.constexpr):
-    return tl.maximum(peak.to(tl.float32, bitcast=True) / (448.0 if FP8 else 127.5), 1e-30)
+    return tl.maximum(tl.div_rn(peak.to(tl.float32, bitcast=True), 448.0 if FP8 else 127.5), 1e-30)
 
 
 @triton.jit
@@ -77,7 +79,9 @@ def round_inputs(
     for step in range((GROUP + BK - 1) // BK):
         columns = step * BK + tl.arange(0, BK)
         values = tl.load(source + columns, mask=columns < end, other=0.0).to(tl.float32)
-        tl.store(target + first + columns, nearest(values / scale, FP8).to(rounded.dtype.element_ty), columns < end)
+        tl.store(
+            target + first + columns, nearest(tl.div_rn(values, scale), FP8).to(rounded.dtype.element_ty), columns < end
+        )
 
 
 @triton.jit(do_not_specialize=["m", "ids"])
@@ -146,7 +150,7 @@ def gemm_8bit(
             peaks = tl.maximum(peaks, magnitudes(inputs))
             if GROUPS > 1 and static is None:
                 step_scale = scale_for(tl.max(magnitudes(inputs), 0), FP8)
-            inputs = nearest(inputs.to(tl.float32) / step_scale[None, :], FP8).to(CODE)
+            inputs = nearest(tl.div_rn(inputs.to(tl.float32), step_scale[None, :]), FP8).to(CODE)
         elif GROUPS > 1:
             step_scale = tl.load(x_scales + step * BK // GROUP)
         if not FP8:
