@@ -11,7 +11,7 @@ import hf_quant_kernels as kernels
 
 from ..messages import warn
 from .lazy_weight import LazyWeight
-from .packed import PARAMETERS, Packed
+from .packed import PARAMETERS, Packed, _Shortcut  # noqa: F401  (models that 0.1.0 pickled name it here)
 
 
 class PackedMatrix(Packed):
