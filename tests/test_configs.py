@@ -37,6 +37,8 @@ from hf_quant_ext import AwqExtConfig, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig
     ],
 )
 def test_a_bad_value_names_its_argument(kind, arguments, said):
+    if arguments.get("solver") == "reference":
+        tiny.needs("hqq")
     with pytest.raises(ValueError, match=said):
         kind(**arguments)
 

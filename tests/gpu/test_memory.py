@@ -115,6 +115,7 @@ def test_auto_leaves_room_for_calibration(simulated, family, monkeypatch):
     """The first GPU could hold the whole model, but not the work as well."""
     folder = tiny.source(family)
     config = HqqExtConfig(calibration_data=tiny.token_ids(9, 128).tolist(), backend="reference")
+    monkeypatch.setattr("hf_quant_ext.calibration.experts.total_memory", lambda _: 1 << 30)  # the same batches on both
     needs, needed = [], Room.needed
     monkeypatch.setattr(Room, "needed", lambda *given: needs.append(needed(*given)) or needs[-1])
     with simulated() as sim:

@@ -1,5 +1,6 @@
 """What only hardware can show: races between programs, streams, CUDA graphs, and compiled generation."""
 
+import importlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -67,8 +68,11 @@ def test_two_graphs_of_one_layer_replay_at_once(scheme):
 
 
 @torch.no_grad()
-def test_a_kernel_that_is_first_met_in_a_capture_does_not_end_it():
+def test_a_check_that_is_due_does_not_end_a_capture():
     layer, x = layer_of(SCHEMES[0], (336, 4096)), rows(1)
+    layer(x)  # loads the binary
+    importlib.import_module("hf_quant_kernels.triton.matmul").forget()
+    layer.backend = "triton"  # unbinds it
     with (
         pytest.warns(RuntimeWarning, match="inside a CUDA graph capture"),
         torch.cuda.graph(graph := torch.cuda.CUDAGraph()),

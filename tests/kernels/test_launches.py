@@ -330,6 +330,17 @@ def test_nothing_is_checked_inside_a_capture_and_the_check_is_not_lost(launches,
     assert len(checks) == 1
 
 
+def test_a_binary_that_cannot_load_inside_a_capture_is_not_held_against_the_kernel(launches, monkeypatch):
+    layer, init = layer_of(), launcher.Launcher.__init__
+    monkeypatch.setattr(first_launch, "is_capturing", lambda device: True)
+    monkeypatch.setattr(launcher.Launcher, "__init__", lambda *_, **__: 1 / 0)
+    with pytest.raises(RuntimeError, match="Run the same shapes once before capturing"):
+        layer(rows(1))
+    monkeypatch.setattr(first_launch, "is_capturing", lambda device: False)
+    monkeypatch.setattr(launcher.Launcher, "__init__", init)
+    assert is_right(layer, rows(1)) and launches[-1][0] in ("gemm", "gemv")
+
+
 def test_threads_that_meet_a_new_kernel_check_it_once():
     gate, checks = threading.Barrier(4), []
     guarded = first_launch.FirstLaunch(

@@ -48,7 +48,7 @@ def test_default_plans_compile_well(target):
     assert len(decoding) > 3
     assert not cases(lambda build: build in (four if gpu.has_tensor_cores else decoding) and build["stores_weights"])
     # At 4.7, an H100 issues a layer's instructions as fast as its memory delivers the codes.
-    most = 4 if gpu.has_tensor_cores else 7
+    most = 4.7 if gpu.has_tensor_cores else 7
     paired = [build for build in decoding if "with scales in" not in build["case"]]
     assert not cases(lambda build: build in paired and build["instructions_a_weight"] > most)
 

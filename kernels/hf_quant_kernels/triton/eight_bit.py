@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from .outputs import is_spare, own_rows, own_steps, peek_counter, store_sums
-from .tiles import load_within, tile_rows
+from .tiles import load_inputs, load_within, tile_rows
 
 
 @triton.jit
@@ -144,7 +144,7 @@ def gemm_8bit(
     for step in range(begin, end):
         columns = step * BK + tl.arange(0, BK)
         tile = load_within(weight_starts[:, None] + columns[None, :], columns[None, :], K, K % BK == 0)
-        inputs = load_within(starts[None, :] + columns[:, None], columns[:, None], K, K % BK == 0)
+        inputs = load_inputs(starts, live, step, K, BK)
         step_scale = x_scale
         if ROUNDS:
             peaks = tl.maximum(peaks, magnitudes(inputs))

@@ -36,33 +36,36 @@ class FirstLaunch(Generic[T]):
     def get(self, *operands: Any) -> T:
         """`operands` go to `fault`. Raises KernelFault if no option is left."""
         if self.checked is None:
+            if is_capturing(self._device):
+                return self._unchecked()
             with _lock, torch.no_grad(), torch.autocast(self._device.type, enabled=False):
-                return self._first_that_works(operands) if self.checked is None else self.checked
+                if self.checked is None:
+                    self.checked = self._first_that_works(operands)
         return self.checked
 
+    def _unchecked(self) -> T:
+        """A check waits for the device, which would end a capture. CUDA also loads no new binary during one."""
+        advice = "Run the same shapes once before capturing."
+        try:
+            built = self._options[0][1]()
+        except Exception as error:  # which says nothing against the kernel
+            raise RuntimeError(f"The kernel for {self._job} cannot load during a graph capture. {advice}") from error
+        warn_once(f"A Triton kernel was first needed inside a CUDA graph capture, so it runs unchecked. {advice}")
+        return built
+
     def _first_that_works(self, operands: tuple[Any, ...]) -> T:
-        # A check waits for the device, which would end a capture, and its launches would become part of the graph.
-        capturing = is_capturing(self._device)
         problems: list[tuple[str, str]] = []
         for name, build in self._options:
             try:
                 built = build()
-                problem = None if capturing else self._fault(built, *operands)
+                problem = self._fault(built, *operands)
             except torch.OutOfMemoryError:
                 raise  # no fault of the kernel's, and the fallback would need more
             except Exception as error:  # compilers and drivers raise all kinds
                 problem = failure_of(error)
-            if problem is not None:
-                problems.append((name, problem))
-                continue
-            for failed, why in problems:
-                warn_once(f"For {self._job}, {failed} cannot be used: {why}. Using {name} instead, which is slower.")
-            if capturing:
-                warn_once(
-                    "A Triton kernel was first needed inside a CUDA graph capture, where it cannot be checked against "
-                    "the reference. Run the same shapes once before capturing."
-                )
-            else:
-                self.checked = built
-            return built
+            if problem is None:
+                for failed, why in problems:
+                    warn_once(f"For {self._job}, {failed} is dropped: {why}. Using {name} instead, which is slower.")
+                return built
+            problems.append((name, problem))
         raise KernelFault(f"{problems[0][1]} for {self._job}")

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from .fragments import as_fragments, match_fragments, restore_rows
 from .outputs import is_spare, own_rows, own_steps, peek_counter, store_sums
-from .tiles import load_weight, load_within, tile_rows
+from .tiles import load_inputs, load_weight, load_within, tile_rows
 
 
 @triton.jit(do_not_specialize=["ids"])
@@ -92,12 +92,11 @@ def gemm(
     seen = peek_counter(scratch, SPLIT)
     expert, exists, pairs, live = own_rows(ids, order, m, experts, BM)
     first = tl.program_id(1).to(tl.int64) * BN
-    starts = x + (pairs // slots * K)[None, :]
+    starts = x + pairs // slots * K
     sums = tl.zeros((BN, BM), tl.float32)
     begin, end = own_steps(K, BK, SPLIT)
     for step in range(begin, end):
-        columns = step * BK + tl.arange(0, BK)[:, None]
-        inputs = load_within(starts + columns, columns, K, K % BK == 0)
+        inputs = load_inputs(starts, live, step, K, BK)
         tile = load_weight(
             codes,
             scales,

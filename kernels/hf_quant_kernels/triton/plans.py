@@ -94,7 +94,8 @@ def bucket(rows: int) -> int:
 
 
 def _tile_height(case: Case, most: int) -> int:
-    return min(max(case.rows, 16 if case.gpu.is_amd else 8), most)
+    # AMD has no narrower instruction, and at 8 rows Triton 3.6's loop for Hopper is 40% longer.
+    return min(max(case.rows, 16 if case.gpu.capability in (0, 90) else 8), most)
 
 
 def _in_registers(case: Case) -> Plan | None:
@@ -124,7 +125,10 @@ def _through_shared_memory(case: Case) -> Plan:
 
 
 def _eight_bit(case: Case) -> Plan:
-    bm = _tile_height(case, 128 if case.rows > 128 and case.group == case.k else 64)  # groups need a second sum
+    if case.group == case.k:
+        bm = _tile_height(case, 128 if case.rows > 128 else 64)
+    else:  # each group's sum is held beside the total
+        bm = _tile_height(case, 32 if case.gpu.has_tensor_memory else 64)
     bn, bk = max(bm, 64), 128 if case.group == case.k else math.gcd(case.group, 128)
     # Experts with static scales each round the same token in their own way.
     own_rounding = case.routed is not None and case.scheme.activations == "static"
@@ -146,6 +150,14 @@ def _occupancy(case: Case, plan: Plan) -> int:
     fits_three = case.gpu.capability in (80, 90, 100, 103)  # the others have 64 to 100 kB of shared memory
     warps = (12 if fits_three else 8) if plan.bm <= 32 else 8
     return warps // plan.warps
+
+
+def register_limit(case: Case, plan: Plan) -> int | None:
+    """Without one, ptxas may spill a few registers to fit one more program than the plan counts on."""
+    if case.gpu.is_amd:
+        return None
+    three_fit = _occupancy(case, plan) == 3 and plan.bm <= 16 and (case.in_pairs or plan.rounds_inputs)
+    return 168 if three_fit else 255
 
 
 def _tiles(case: Case) -> Plan:

@@ -17,7 +17,7 @@ from ..weight import QuantizedWeight, Shape
 from . import eight_bit, kernels
 from .gpus import gpu_of
 from .launcher import Launcher
-from .plans import Case, Plan, Routed, bucket
+from .plans import Case, Plan, Routed, bucket, register_limit
 
 # Takes x, and for experts the ids and their order. x is contiguous and starts on 16 bytes.
 Call = Callable[[Tensor, Tensor | None, Tensor | None], Tensor]
@@ -122,19 +122,13 @@ class Gemm:
         ids, order = torch.int64 if self.case.routed else None, torch.int32 if self._sorted else None
         return input_dtype, self.case.dtype, scratch, ids, order, _ANY_SIZE
 
-    def _registers(self) -> int | None:
-        """Left to itself, ptxas may spill a few registers to fit one more program. Given a limit, it uses more."""
-        plan = self.plan
-        needs_occupancy = plan.bm <= 32 if plan.rounds_inputs else plan.run and plan.warps > 2
-        return None if needs_occupancy or self.case.gpu.is_amd else 255
-
     def _compile(self, device: torch.device) -> Launcher:
         case, plan = self.case, self.plan
         types = (*self._varying_types(case.dtype), case.bias_dtype, *_weight_types(case))
         sizes = (*_weight_sizes(case), *_routing_sizes(case))
         tiles = {"BM": plan.bm, "SPLIT": plan.split, "RUN": plan.run, "WARPS": plan.warps}
         constants = _weight_constants(case, plan) | tiles
-        return Launcher(kernels.gemm, device, types, sizes, registers=self._registers(), **constants)
+        return Launcher(kernels.gemm, device, types, sizes, registers=register_limit(case, plan), **constants)
 
     def _tensors(self, weight: QuantizedWeight) -> tuple[Tensor | None, ...]:
         return weight[:3]
@@ -179,7 +173,7 @@ class Gemm8(Gemm):
         types = (*self._varying_types(self._input_dtype()), case.bias_dtype, *weight_types)
         tiles = {"BN": plan.bn, "BK": plan.bk, "BM": plan.bm, "SPLIT": plan.split, "ONE_ROW": case.rows == 1}
         sizes = (case.n, *_routing_sizes(case))
-        options = plan.warps, plan.stages, self._registers()
+        options = plan.warps, plan.stages, register_limit(case, plan)
         return Launcher(eight_bit.gemm_8bit, device, types, sizes, *options, **self._layout(), **tiles)
 
     def _tensors(self, weight: QuantizedWeight) -> tuple[Tensor | None, ...]:

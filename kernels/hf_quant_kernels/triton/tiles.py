@@ -20,6 +20,17 @@ def load_within(pointers, index, LENGTH: tl.constexpr, EVEN: tl.constexpr):
 
 
 @triton.jit
+def load_inputs(starts, live, step, K: tl.constexpr, BK: tl.constexpr):
+    """[BK, BM] from the rows at `starts`. Those that only fill the tile are zero, and cost the cache nothing."""
+    columns = step * BK + tl.arange(0, BK)[:, None]
+    if K % BK == 0:
+        wanted = live[None, :]
+    else:
+        wanted = live[None, :] & (columns < K)
+    return tl.load(starts[None, :] + columns, mask=wanted, other=0.0)
+
+
+@triton.jit
 def tile_rows(first, n, BN: tl.constexpr):
     """BN rows from `first` on. Past the matrix's end the last one repeats, so that no load needs a mask."""
     return tl.minimum(first + tl.arange(0, BN), n - 1)
