@@ -25,7 +25,7 @@ def sweep(targets: Tensor, weights: Tensor, carry: Tensor, scales: Tensor, zeros
     columns = zip(*(tensor.split(1, 1) for tensor in (targets, weights, carry, scales, zeros)), strict=True)
     for j, (target, weight, taken, scale, zero) in enumerate(columns):
         target.baddbmm_(taken[..., :j], weights[:, :j])
-        target.copy_(nearest_codes(torch.addcdiv(zero, target, scale), top))
+        target.copy_(nearest_codes(torch.addcdiv(zero, target, scale, out=target), top))
         weight.addcmul_(zero - target, scale)
 
 

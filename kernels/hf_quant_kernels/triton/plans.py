@@ -156,8 +156,8 @@ def register_limit(case: Case, plan: Plan) -> int | None:
     """Without one, ptxas may spill a few registers to fit one more program than the plan counts on."""
     if case.gpu.is_amd:
         return None
-    three_fit = _occupancy(case, plan) == 3 and plan.bm <= 16 and (case.in_pairs or plan.rounds_inputs)
-    return 168 if three_fit else 255
+    is_light = case.gpu.capability >= 90 if plan.rounds_inputs else case.in_pairs
+    return 168 if is_light and plan.bm <= 16 and _occupancy(case, plan) == 3 else 255
 
 
 def _tiles(case: Case) -> Plan:
