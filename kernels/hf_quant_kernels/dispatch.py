@@ -48,7 +48,7 @@ class Kernel(Hashable, Protocol):
 KERNELS: tuple[Kernel, ...] = (TritonKernel(), CpuKernel(), REFERENCE)
 BACKENDS = ("auto", *(kernel.name for kernel in KERNELS))
 _QUICKER = (
-    ' That expands every weight for every token. The CPU is usually quicker (device="cpu" or device_map="cpu"), and'
+    ' That expands every weight for every token. The CPU is probably quicker (device="cpu" or device_map="cpu"), and'
     " so is model.dequantize() if the float model fits."
 )
 

@@ -173,7 +173,7 @@ class Gemm8(Gemm):
         types = (*self._varying_types(self._input_dtype()), case.bias_dtype, *weight_types)
         tiles = {"BN": plan.bn, "BK": plan.bk, "BM": plan.bm, "SPLIT": plan.split, "ONE_ROW": case.rows == 1}
         sizes = (case.n, *_routing_sizes(case))
-        options = {"warps": plan.warps, "stages": plan.stages, "registers": register_limit(case, plan)}
+        options: dict[str, Any] = {"warps": plan.warps, "stages": plan.stages, "registers": register_limit(case, plan)}
         return Launcher(eight_bit.gemm_8bit, device, types, sizes, **self._layout() | tiles | options)
 
     def _tensors(self, weight: QuantizedWeight) -> tuple[Tensor | None, ...]:
