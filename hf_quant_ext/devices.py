@@ -84,22 +84,20 @@ def ieee_float32() -> Iterator[None]:
     The settings are the whole process's, so threads that calibrate take turns.
     """
     backends: Any = torch.backends
-    switches = [backends.cuda.matmul, backends.mkldnn.matmul]
-    switches += [getattr(library, name) for library in (backends.cudnn, backends.mkldnn) for name in ("conv", "rnn")]
+    # Parents first: a switch that has no value of its own reads as its parent's, and must not be left with that.
+    switches = [backends, backends.cudnn, backends.cuda.matmul]
+    switches += [getattr(backends.mkldnn, name) for name in ("matmul", "conv", "rnn")]
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     with _precision_lock, contextlib.ExitStack() as stack:
         for switch in switches:
-            stack.callback(_restore, switch, switch.fp32_precision)
-            switch.fp32_precision = "ieee"
+            stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+            switch.fp32_precision = "none"
+        # cuDNN's own switches start on TF32, in a state that cannot be set again. Without it, convolutions are matmuls.
+        stack.callback(setattr, backends.cudnn, "enabled", backends.cudnn.enabled)
+        backends.cudnn.enabled = False
         # The older setting can be read only while the newer ones do not contradict it.
         stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         torch.set_float32_matmul_precision("highest")
         for kind in {"cpu", (accelerator or CPU).type}:
             stack.enter_context(torch.autocast(kind, enabled=False))
         yield
-
-
-def _restore(switch: Any, value: str) -> None:
-    switch.fp32_precision = "none"  # it follows its parent again, if that is where its value came from
-    if switch.fp32_precision != value:
-        switch.fp32_precision = value

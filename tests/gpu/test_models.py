@@ -12,6 +12,7 @@ from hf_quant_ext import AwqExtConfig, Fp8Cache, Fp8ExtConfig, HqqExtConfig, W8A
 from hf_quant_ext.calibration import folding
 from hf_quant_ext.calibration.engine import Calibration
 from hf_quant_ext.cli.commands import app
+from hf_quant_ext.devices import ieee_float32
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*Using .* instead")]
 
@@ -144,7 +145,7 @@ def precision_settings():
         older = torch.get_float32_matmul_precision()
     except RuntimeError:  # after the newer settings were used
         older = None
-    return older, [switch.fp32_precision for switch in switches]
+    return older, backends.cudnn.enabled, [switch.fp32_precision for switch in switches]
 
 
 TF32 = {
@@ -187,6 +188,17 @@ def test_smollm2_proves_its_folds_under_tf32(simulated, folds):
     with simulated():
         tiny.load(config, folder="HuggingFaceTB/SmolLM2-135M-Instruct", num_hidden_layers=1, device_map="cuda")
     assert folds == ["input_layernorm", "self_attn.v_proj", "post_attention_layernorm", "mlp.up_proj"]
+
+
+@pytest.mark.usefixtures("_ieee_afterwards")
+@pytest.mark.parametrize("passing", ["tf32", "ieee", "none"])
+def test_a_setting_that_the_user_takes_back_leaves_no_trace(passing):
+    before = precision_settings()
+    torch.backends.fp32_precision = passing
+    with ieee_float32():
+        assert torch.backends.cuda.matmul.fp32_precision == "ieee" and not torch.backends.cudnn.enabled
+    torch.backends.fp32_precision = "none"
+    assert precision_settings() == before and torch.backends.cudnn.allow_tf32
 
 
 @pytest.mark.usefixtures("_ieee_afterwards")
