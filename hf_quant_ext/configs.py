@@ -13,7 +13,7 @@ from hf_quant_kernels import Scheme, check_backend
 from . import patterns
 from .algorithms import hqq_library
 from .calibration import sources
-from .formats import FORMAT_VERSION, OUR_KEY, our_section
+from .formats import FORMAT_VERSION, OUR_KEY, CheckpointError, our_section
 from .messages import suggestion
 
 _SHARED = ("modules_to_not_convert", "overrides", "lm_head_bits", "calibration_data", "calib_size", "seed", "backend")
@@ -58,7 +58,7 @@ class ExtConfig(QuantizationConfigMixin):
             `re:` patterns or class names.
         overrides: Maps such a pattern to settings for its layers. Naming a part that is skipped by default opts it in.
         lm_head_bits: 4 or 8 quantizes the output head, and an embedding that is tied to it.
-        calibration_data: `"self"`, a file, strings, chats, token ids, a dataset or processor batches. Never saved.
+        calibration_data: `"self"`, a file, a folder, a data set or its name, or a list of samples. Never saved.
         calib_size: The most samples to calibrate on.
         seed: Seeds the text that the model writes, and the choice among samples.
         backend: `"auto"`, `"triton"`, `"cpu"` or `"reference"`. Never saved.
@@ -151,7 +151,12 @@ class ExtConfig(QuantizationConfigMixin):
             section = section or {}
             # A checkpoint opens without the library that solved it.
             settings = {name: value for name, value in section.get("settings", {}).items() if name != "solver"}
-            config = METHODS.get(section.get("method", ""), ImportedConfig)(**settings)
+            try:
+                if unsaved := settings.keys() & set(_NEVER_SAVED):
+                    raise ValueError(f"{unsaved.pop()} is never saved")
+                config = METHODS.get(section.get("method", ""), ImportedConfig)(**settings)
+            except (TypeError, ValueError) as error:
+                raise CheckpointError(f"quantization_config.{OUR_KEY}.settings is damaged: {error}") from None
             if "solver" in section.get("settings", {}):
                 config.solver = section["settings"]["solver"]
             if config_dict.keys() - {"quant_method", OUR_KEY} or not section:

@@ -9,11 +9,12 @@ import torch
 
 from hf_quant_kernels import QuantizedWeight, Scheme, dequantize
 
-from . import folders
+from . import folders, modelfiles
 from .algorithms.solve import each_matrix, solve
 from .checkpoints.qmodel import unpickle_to
 from .checkpoints.writing import choose_layout
-from .formats import WRITERS, Unsupported, reader_for
+from .examination import examine
+from .formats import WRITERS, Unsupported
 from .integrations.quantizers import ExtQuantizer
 from .messages import listed
 from .nn import packed_modules
@@ -52,21 +53,27 @@ def convert(
         out: The folder to write. It appears only when whole.
         to: `"compressed-tensors"`, `"awq"`, `"hqq_ext"` or `"bf16"`, a plain model with each weight rounded to that.
         requantize: Where a quantized target cannot hold the values, round them again. Without this, that is an error.
-        overwrite: Replace a model that is at `out`.
+        overwrite: Replace a model that is at `out`. Other files there are kept.
         trust_remote_code: Run the model's own code, if it has any.
     """
     if to not in TARGETS:
         raise ValueError(f"the target format must be one of {', '.join(TARGETS)}, not {to!r}")
     folder, stage = folders.find_folder(source), Stage(out)
-    with stage.building("convert", [folder], overwrite):
-        readable = unpickle_to(folder, stage.folder / "unpickled") if (folder / "qmodel.pt").exists() else folder
-        if (config := folders.quantization_config(readable)) is None:
+    pickled = (folder / "qmodel.pt").exists()
+    carried = modelfiles.files_to_carry(folder, [] if pickled else modelfiles.weight_files(folder))
+    with stage.building("convert", [folder], overwrite, carried):
+        readable = unpickle_to(folder, stage.folder / "unpickled") if pickled else folder
+        if folders.quantization_config(readable) is None:
             raise ValueError(f"{source} is not quantized, so there is nothing to convert")
-        reader_for(config)
+        examination = examine(readable, trust_remote_code)
+        examination.refuse_damage()
         model = folders.load(readable, trust_remote_code)
         assert isinstance(model.hf_quantizer, ExtQuantizer)
+        examination.leave_out_absent(model)
         changed, error = _to_bfloat(model) if to == "bf16" else _to_format(model, to, requantize)
-        folders.carry_files(folder, stage.result)
+        folders.carry_files(folder, carried, stage.result)
+        if to != "bf16":
+            stage.keep_card()
         model.save_pretrained(stage.result)
     return Conversion(stage.out, changed, error)
 
@@ -81,7 +88,7 @@ def _change(before: torch.Tensor, after: torch.Tensor) -> tuple[float, float]:
 
 
 def _to_bfloat(model: Any) -> tuple[list[str], float]:
-    changes = {}
+    changes, quantizer = {}, model.hf_quantizer
     for name, module in packed_modules(model):
         exact = module.dense(torch.float32)
         changes[name], module.dtype = _change(exact, exact.bfloat16().float()), torch.bfloat16
@@ -90,6 +97,7 @@ def _to_bfloat(model: Any) -> tuple[list[str], float]:
         parameter.data = parameter.data.bfloat16() if parameter.is_floating_point() else parameter.data
     for part in (model.config, *filter(None, (getattr(model.config, key) for key in model.config.sub_configs))):
         part.dtype = torch.bfloat16
+    model.hf_quantizer = quantizer  # for the tensors that it carries
     return _relative(changes)
 
 

@@ -1,64 +1,47 @@
 """Model folders: finding one, loading whatever class it holds, and carrying its tokenizer and other files along."""
 
-import json
+import itertools
 import shutil
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
+from transformers import AutoConfig
 
-from .formats import CheckpointError
+from . import modelfiles
+from .formats import CheckpointError, our_section
 from .integrations.registration import enabled
-
-_WEIGHTS = (
-    ".safetensors",
-    ".bin",
-    ".pt",
-    ".pth",
-    ".ckpt",
-    ".h5",
-    ".msgpack",
-    ".ot",
-    ".onnx",
-    ".onnx_data",
-    ".gguf",
-    ".tflite",
-)
-# Written afresh, or true only of the source.
-_NOT_CARRIED = (
-    "config.json",
-    "README.md",
-    "quantize_config.json",
-    "quant_config.json",
-    "recipe.yaml",
-    "smash_config.json",
-)
-_TEMPLATES = "additional_chat_templates"
+from .modelfiles import read_json
 
 
-def find_folder(name: str | Path, revision: str | None = None) -> Path:
+def find_folder(name: str | Path, revision: str | None = None, variant: str | None = None) -> Path:
     """A local folder, or a Hub model's folder in the cache."""
     path = Path(name).expanduser()
     if not path.is_dir():
         if path.exists():
             raise NotADirectoryError(f"{name} is a file; give the folder that holds config.json")
-        path = _download(str(name), revision)
+        path = _download(str(name), revision, variant)
     if not (path / "config.json").is_file():
         raise FileNotFoundError(f"{name} has no config.json, so it is not a transformers model")
     return path
 
 
-def _download(name: str, revision: str | None) -> Path:
+def _download(name: str, revision: str | None, variant: str | None) -> Path:
+    """One copy of the weights, and everything that is not one."""
+
     def fetch(**patterns: Any) -> Path:
         return Path(snapshot_download(name, revision=revision, **patterns))
 
+    tags = [f".{variant}"] if variant else ["", ".*"]
     try:
-        fetch(ignore_patterns=["*/*", *(f"*{suffix}" for suffix in _WEIGHTS)])
-        for wanted in (["model*.safetensors", f"{_TEMPLATES}/*"], ["pytorch_model*.bin", "qmodel.pt"]):
-            path = fetch(allow_patterns=wanted)
-            if any(path.glob(wanted[0])):
+        fetch(ignore_patterns=list(modelfiles.COPIES))
+        for tag, (stem, kind) in itertools.product(tags, (("model", "safetensors"), ("pytorch_model", "bin"))):
+            wanted = [f"{stem}{tag}.{kind}", f"{stem}.{kind}.index{tag}.json"]
+            path = fetch(allow_patterns=[*wanted, f"{stem}{tag}-*.{kind}", f"{stem}.{kind}-*", "qmodel.pt"])
+            if any(any(path.glob(pattern)) for pattern in wanted):
                 break
     except (OSError, HFValidationError) as error:
         reason = str(error).strip().split("\n")[0]
@@ -68,28 +51,14 @@ def _download(name: str, revision: str | None) -> Path:
     return path
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise CheckpointError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise CheckpointError(f"{path} does not hold a JSON object")
-    return content
-
-
 def quantization_config(folder: Path) -> dict[str, Any] | None:
     config = read_json(folder / "config.json")
-    return config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
-
-
-def weight_files(folder: Path) -> list[Path]:
-    for name in ("model.safetensors", "pytorch_model.bin"):
-        if (folder / name).exists():
-            return [folder / name]
-        if (index := folder / f"{name}.index.json").exists():
-            return [folder / shard for shard in sorted(set(read_json(index).get("weight_map", {}).values()))]
-    raise FileNotFoundError(f"{folder} has no model.safetensors or other weights that transformers reads")
+    found = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+    if found and not isinstance(found, dict):
+        raise CheckpointError(f"The quantization_config in {folder / 'config.json'} is not a JSON object")
+    if found:
+        our_section(found)
+    return found or None
 
 
 def model_class(folder: Path, trust_remote_code: bool = False) -> Any:
@@ -107,18 +76,21 @@ def model_class(folder: Path, trust_remote_code: bool = False) -> Any:
     )
 
 
-def load(folder: Path, trust_remote_code: bool = False, **options: Any) -> Any:
+def load(folder: Path, trust_remote_code: bool = False, variant: str | None = None, **options: Any) -> Any:
     """On our kernels if it is quantized in any format that we read."""
-    trust = {"trust_remote_code": True} if trust_remote_code else {}
+    options |= {"trust_remote_code": True} if trust_remote_code else {}
+    kind, variant = model_class(folder, trust_remote_code), modelfiles.choose_variant(folder, variant)
     with enabled():
-        return model_class(folder, trust_remote_code).from_pretrained(str(folder), **trust, **options)
+        return kind.from_pretrained(str(folder), variant=variant, **options)
 
 
-def carry_files(source: Path, target: Path) -> None:
-    """The tokenizer, processor, generation config, licence and code, as they are."""
-    for path in source.iterdir():
-        weights = path.name.removesuffix(".index.json").endswith(_WEIGHTS)
-        if path.is_file() and not weights and path.name not in _NOT_CARRIED and not path.name.startswith("."):
-            shutil.copyfile(path, target / path.name)
-    if (source / _TEMPLATES).is_dir():
-        shutil.copytree(source / _TEMPLATES, target / _TEMPLATES, copy_function=shutil.copyfile, dirs_exist_ok=True)
+def empty_model(folder: Path, trust: bool) -> Any:
+    kind, config = model_class(folder, trust), AutoConfig.from_pretrained(folder, trust_remote_code=trust)
+    with torch.device("meta"):
+        return kind.from_config(config, trust_remote_code=trust) if hasattr(kind, "from_config") else kind(config)
+
+
+def carry_files(source: Path, names: list[Path], target: Path) -> None:
+    for name in names:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / name, target / name)

@@ -11,6 +11,11 @@ def warn(message: str) -> None:
     warnings.warn(message, UserWarning, stacklevel=3)
 
 
+def printable(text: object) -> str:
+    """With control characters spelled out, so that a name from a file cannot command a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda c: ascii(c[0])[1:-1], str(text))
+
+
 def family(name: str) -> str:
     """`layers.3.mlp` to `layers.*.mlp`."""
     return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)

@@ -11,18 +11,34 @@ def check(pattern: object, argument: str) -> str:
         raise ValueError(f"{argument} holds {pattern!r}; each entry must be a name or a pattern")
     pattern = pattern.strip()
     try:
-        _compiled(pattern)
+        if not is_plain(pattern):
+            _compiled(pattern)
     except re.error as error:
         raise ValueError(f"{argument} holds {pattern!r}, which is not a valid regular expression: {error}") from None
     return pattern
 
 
-@functools.lru_cache(maxsize=1024)
+def is_plain(pattern: str) -> bool:
+    """Whether it is a name, and no glob or regular expression."""
+    return not pattern.startswith("re:") and not any(mark in pattern for mark in "*?[")
+
+
+def segments(pattern: str) -> str:
+    return pattern.strip(".").removesuffix(".weight")
+
+
+def runs(name: str) -> list[str]:
+    """Every run of whole segments in a name, which are the plain patterns that match it."""
+    parts = name.split(".")
+    return [".".join(parts[start:end]) for start in range(len(parts)) for end in range(start + 1, len(parts) + 1)]
+
+
+@functools.cache
 def _compiled(pattern: str) -> re.Pattern[str]:
     if pattern.startswith("re:"):
         return re.compile(pattern[3:])
     # Between dots, a name or a glob can only match whole segments.
-    return re.compile(fnmatch.translate(f"*.{pattern.strip('.').removesuffix('.weight')}.*"))
+    return re.compile(fnmatch.translate(f"*.{segments(pattern)}.*"))
 
 
 def matches(pattern: str, names: Iterable[str], classes: Iterable[str]) -> bool:

@@ -9,8 +9,9 @@ from torch import nn
 from hf_quant_kernels import BackendError, Scheme, check_backend, choose
 
 from . import replay
+from .checkpoints.inventory import Carried
 from .integrations.placement import check_backends
-from .messages import family, size
+from .messages import family, listed, printable, size
 from .nn import Packed, packed_modules
 from .structure import HEAD, Layer, find_layers, kept_parts, output_head
 
@@ -61,9 +62,8 @@ class Summary:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
         packed = f"{size(self.quantized_bytes)} at {self.bits_per_weight:.2f} bits a weight"
-        return "\n".join(
-            [*lines, f"{size(self.total_bytes)} in all, of which quantized layers are {packed}.", *self.notes]
-        )
+        total = f"{size(self.total_bytes)} in all, of which quantized layers are {packed}."
+        return printable("\n".join([*lines, total, *self.notes]))
 
     __repr__ = __str__
 
@@ -109,6 +109,10 @@ def summary(model: Any) -> Summary:
         if "calibration" in facts
         else []
     )
+    if carried := getattr(quantizer, "carried", Carried()).tensors:
+        notes.append(
+            f"transformers does not load these, and they are saved without being quantized: {listed(carried)}."
+        )
     if any(isinstance(module, nn.Embedding) for _, module in packed_modules(model)):
         notes.append("The embedding shares the head's packed weight.")
     return Summary(rows, model.get_memory_footprint(), notes + replay.notes(model))

@@ -17,6 +17,7 @@ from .structure import HEAD, Layer, ancestors, default_skips, find_layers, fused
 ASKED = "modules_to_not_convert"
 _USUAL_GROUPS = (256, 128, 64, 32, 16, 8)
 _MOST_LEFT_OUT = 0.1
+_MOST_SUGGESTIONS = 5
 
 
 @dataclass
@@ -36,48 +37,66 @@ class Plan:
 
 
 class _Matcher:
-    def __init__(self, model: nn.Module, names: StoredNames) -> None:
+    """Finds the layers that a pattern picks. Names are looked up, since a tool may list every layer of a model."""
+
+    def __init__(self, model: nn.Module, names: StoredNames, layers: list[Layer]) -> None:
         self.model, self.names = model, names
-        self._known: dict[Layer, tuple[list[str], list[str]]] = {}
+        self._known = {
+            layer: (spellings(layer, names), [type(module).__name__ for _, module in ancestors(model, layer.name)])
+            for layer in layers
+        }
+        self._by_name: dict[str, set[Layer]] = {}
+        for layer, (spelled, classes) in self._known.items():
+            for name in (*classes, *(run for spelling in spelled for run in patterns.runs(spelling))):
+                self._by_name.setdefault(name, set()).add(layer)
 
-    def picks(self, pattern: str, layer: Layer) -> bool:
-        if layer not in self._known:
-            classes = [type(module).__name__ for _, module in ancestors(self.model, layer.name)]
-            self._known[layer] = spellings(layer, self.names), classes
-        return patterns.matches(pattern, *self._known[layer])
+    def picked(self, pattern: str) -> set[Layer]:
+        if patterns.is_plain(pattern):
+            return self._by_name.get(patterns.segments(pattern), set())
+        return {layer for layer, known in self._known.items() if patterns.matches(pattern, *known)}
 
-    def warn_if_idle(self, pattern: str, argument: str, layers: list[Layer]) -> None:
-        if any(self.picks(pattern, layer) for layer in layers):
-            return
-        # Naming something that is never quantized, such as a norm or a router, is no mistake.
-        keys = [key for key, _ in self.model.named_parameters(remove_duplicate=False)]
+    def warn_of_idle(self, idle: list[str], argument: str) -> None:
+        """`idle` are patterns that pick no layer."""
+        keys = [key for key, _ in self.model.named_parameters(remove_duplicate=False)] if idle else []
         known = {name.removesuffix(".weight") for key in keys for name in (key, self.names.key(key))}
         classes = {type(module).__name__ for module in self.model.modules()}
-        if argument == ASKED and patterns.matches(pattern, known, classes):
-            return
-        depth = pattern.count(".") + 1
-        split = [name.split(".") for name in known]
-        runs = {".".join(parts[start : start + depth]) for parts in split for start in range(len(parts) - depth + 1)}
-        nearest = suggestion(pattern.removeprefix("re:"), runs | classes, 0.3)
-        warn(f"{pattern!r} in {argument} matches no layer of this model.{nearest}")
+        runs = {run for name in known for run in patterns.runs(name)} | classes
+        if argument == ASKED:  # naming something that is never quantized, such as a norm or a router, is no mistake
+            idle = [
+                pattern
+                for pattern in idle
+                if patterns.segments(pattern) not in runs
+                and (patterns.is_plain(pattern) or not patterns.matches(pattern, known, classes))
+            ]
+        for pattern in idle[:_MOST_SUGGESTIONS]:
+            alike = {run for run in runs if run.count(".") == pattern.count(".")} | classes
+            nearest = suggestion(pattern.removeprefix("re:"), alike, 0.3)
+            warn(f"{pattern!r} in {argument} matches no layer of this model.{nearest}")
+        if rest := idle[_MOST_SUGGESTIONS:]:
+            warn(f"{len(rest)} more patterns in {argument} match no layer of this model: {listed(rest)}.")
 
 
 def select(model: Any, config: ExtConfig, names: StoredNames) -> Plan:
-    plan, matcher = Plan(find_layers(model)), _Matcher(model, names)
+    plan = Plan(find_layers(model))
     impossible, defaults = obstacles(model, plan.layers), default_skips(model, plan.layers)
+    matcher = _Matcher(model, names, plan.layers)
+    picked = {pattern: matcher.picked(pattern) for pattern in (*config.modules_to_not_convert, *config.overrides)}
     for argument, given in ((ASKED, config.modules_to_not_convert), ("overrides", config.overrides)):
-        for pattern in given:
-            matcher.warn_if_idle(pattern, argument, plan.layers)
-    # An override opts a skipped part in only if it is about skipped parts: `q_proj` leaves a vision tower alone.
-    opting = [
-        p for p in config.overrides if not any(matcher.picks(p, x) for x in plan.layers if x.name not in defaults)
-    ]
-    opted = {layer.name for layer in plan.layers if any(matcher.picks(pattern, layer) for pattern in opting)}
+        matcher.warn_of_idle([pattern for pattern in given if not picked[pattern]], argument)
+    skipped = {layer for pattern in config.modules_to_not_convert for layer in picked[pattern]}
+    overridden: dict[Layer, dict[str, Any]] = {}
+    opted = set()
+    for pattern, settings in config.overrides.items():
+        for layer in picked[pattern]:
+            overridden.setdefault(layer, {}).update(settings)
+        # An override opts a skipped part in only if it is about skipped parts: `q_proj` leaves a vision tower alone.
+        if all(layer.name in defaults for layer in picked[pattern]):
+            opted |= {layer.name for layer in picked[pattern]}
     for layer in plan.layers:
         reason = defaults.get(layer.name, "")
-        changes = {k: v for p, given in config.overrides.items() if matcher.picks(p, layer) for k, v in given.items()}
+        changes = overridden.get(layer, {})
         by_bits = reason == HEAD and config.lm_head_bits is not None
-        if any(matcher.picks(pattern, layer) for pattern in config.modules_to_not_convert):
+        if layer in skipped:
             if by_bits:
                 raise ValueError(f"lm_head_bits asks to quantize {layer.name}, and {ASKED} to keep it")
             plan.skip(layer, ASKED)

@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import javaproperties
+
 from .configs import AwqExtConfig, ExtConfig, Fp8ExtConfig
 from .messages import suggestion, warn
 from .textfiles import read_text
@@ -49,16 +51,18 @@ _OPTIONS: dict[str, tuple[Callable[[str], Any], str]] = {
 def read_properties(path: str | os.PathLike[str] | None, environ: Mapping[str, str] | None = None) -> dict[str, str]:
     """The file's keys, overridden by the variables. Keys under `option.` are in lower case."""
     properties = {}
-    for number, line in enumerate([] if path is None else read_text(path, FILE_LIMIT).split("\n"), 1):
-        key, equals, value = (part.strip() for part in line.partition("="))
-        if key.startswith(("#", "!")) or not (key or equals):
-            continue
-        if not (key and equals):
-            raise ValueError(f"{path}, line {number}: expected key=value, not {line.strip()[:60]!r}")
-        properties[key.lower() if key.lower().startswith(_PREFIX) else key] = value
+    try:
+        pairs = [] if path is None else javaproperties.loads(read_text(path, FILE_LIMIT), list)
+    except javaproperties.InvalidUEscapeError as error:
+        raise ValueError(f"{path}: {error}. A backslash in a properties file is written twice.") from None
+    for key, value in pairs:
+        # By Java's rules any text is a properties file, so a file of another kind shows only in its keys.
+        if not re.fullmatch(r"\w[^\s\"'{}<>]*", key):
+            raise ValueError(f"{path}: expected key=value, and found the key {key[:60]!r}")
+        properties[key.lower() if key.lower().startswith(_PREFIX) else key] = value.strip()
     for name, value in (os.environ if environ is None else environ).items():
         if name.startswith("OPTION_"):
-            properties[_PREFIX + name.removeprefix("OPTION_").lower()] = " ".join(value.splitlines()).strip()
+            properties[_PREFIX + name.removeprefix("OPTION_").lower()] = value.strip()
     if path is not None and not properties:
         raise ValueError(f"{path} sets nothing, and no OPTION_* variable does")
     return properties
@@ -142,4 +146,4 @@ def output_properties(properties: dict[str, str], quant_method: str) -> str:
         warn(f"{key} looks like a secret, so it is left out of the output's serving.properties.")
     if "option.model_id" in kept:
         warn("serving.properties keeps option.model_id as it was. Point it at the quantized model before serving.")
-    return "".join(f"{key}={value}\n" for key, value in (kept | {"option.quantize": quant_method}).items())
+    return javaproperties.dumps(kept | {"option.quantize": quant_method}, timestamp=False)

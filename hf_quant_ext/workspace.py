@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -46,10 +46,11 @@ class FolderWorkspace(Workspace):
         return zlib.crc32(name.encode()) % self.ranks == self.rank
 
     def find(self, name: str) -> Tensors | None:
-        if not self._path(name).exists():
+        try:
+            with safe_open(self._path(name), "pt") as file:
+                return {key: file.get_slice(key)[...] for key in file.keys()}  # noqa: SIM118  (not a mapping)
+        except (FileNotFoundError, SafetensorError):  # a damaged piece is done again
             return None
-        with safe_open(self._path(name), "pt") as file:
-            return {key: file.get_slice(key)[...] for key in file.keys()}  # noqa: SIM118  (not a mapping)
 
     def spill(self, name: str, tensors: Tensors) -> Tensors:
         partial = self._path(name).with_suffix(f".partial{self.rank}")

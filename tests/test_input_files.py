@@ -1,5 +1,6 @@
 """Calibration files and serving properties, as people save them."""
 
+import gzip
 import json
 
 import pytest
@@ -46,9 +47,14 @@ def test_calibration_files(name, way, tmp_path):
         ("a.txt", b"abcdefgh\0", "not a text file"),
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2"),
         ("a.jsonl", b'{"body": "a"}', "has the fields body"),
-        ("a.json", b"[1.5]", "sample 1 is a float"),
+        ("a.json", b"[1.5]", "sample 1 of .* is a float"),
         ("a.json", b"[" * 100_000, "not valid JSON"),
-        ("a.csv", b"a,b\n1,2", "needs a column named"),
+        ("a.csv", b"a,b\n1,2", "has the fields a, b"),
+        ("a.csv", b"Once upon a time,1\nThere was a cat,0", "must be a header"),
+        ("a.txt.gz", gzip.compress(b"Some text.", mtime=0)[:-6], "truncated or damaged"),
+        ("a.parquet", b"PAR1", "not a valid .parquet file"),
+        ("a.xlsx", b"PK\3\4\x14\0\xff", "is a .xlsx file, which is not read"),
+        ("a.pdf", b"%PDF-1.4", "is a .pdf file, which is not read"),
         ("a.csv", b"text\none, two, three\n", "row 2 has 3 cells"),
         ("a.csv", b"id,text\n1,one,two", "row 2 has 3 cells"),
         ("a.csv", b'id,text\n1,"never closed\n2,b', "not valid CSV"),
@@ -94,6 +100,17 @@ def test_size_limits(read, limit, tmp_path):
         file.truncate(limit + 1)
     with pytest.raises(ValueError, match="the limit is"):
         read(tmp_path / "big.txt")
+
+
+def test_the_limit_holds_inside_a_compressed_file_and_across_a_folder(tmp_path):
+    (tmp_path / "a.txt.gz").write_bytes(gzip.compress(b" " * 1_000_000) * 2000)
+    with pytest.raises(ValueError, match=r"once it is decompressed: the limit is 100.0 MB"):
+        sources.checked(tmp_path / "a.txt.gz")
+    for name in "bc":
+        with (tmp_path / f"{name}.txt").open("wb") as file:
+            file.truncate(sources.FILE_LIMIT // 2)
+    with pytest.raises(ValueError, match=r"The text in .* and the limit is"):
+        sources.checked(tmp_path)
 
 
 @pytest.mark.parametrize("way", SAVED_AS)

@@ -16,7 +16,8 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, PreTrainedTokenizerFast
 
 import hf_quant_ext
 
@@ -183,6 +184,26 @@ def source(family="llama", **changes):
         randomize(model)
     model.save_pretrained(folder)
     return folder
+
+
+def tokenizer(shift=0):
+    """Its words are w0, w1 and so on. Its chat template writes w9 before each turn, and w8 at the end."""
+    special = {2: "<end>", IMAGE_TOKEN: "<image>"}
+    words = Tokenizer(models.WordLevel({special.get(n, f"w{n + shift}"): n for n in range(256)}, f"w{3 + shift}"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    template = "{% for m in messages %}w9 {{ m.content }} {% endfor %}w8"
+    marks = {"eos_token": "<end>", "extra_special_tokens": {"image_token": "<image>"}}
+    return PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template, **marks)
+
+
+def with_tokenizer(family, folder, shift=0):
+    tokenizer(shift).save_pretrained(edited(source(family), folder))
+    (folder / "LICENSE").write_text("Terms.")
+    return folder
+
+
+def save_processor(kind, folder, **parts):
+    getattr(transformers, kind)(tokenizer=tokenizer(), **parts).save_pretrained(folder)
 
 
 def load(config=None, family="llama", folder=None, **options):

@@ -18,6 +18,7 @@ from ..structure import Layer, by_block
 from . import cache_scales, samples, sensitivity
 from .blocks import BlockSolver
 from .lockstep import Call, visits
+from .preprocessing import Preprocessing
 from .sources import Records
 from .streaming import Streaming
 
@@ -27,14 +28,15 @@ if TYPE_CHECKING:
 
 
 class Calibration:
-    def __init__(self, model: Any, config: "ExtConfig", plan: "Plan") -> None:
+    def __init__(self, model: Any, config: "ExtConfig", plan: "Plan", download: dict[str, Any]) -> None:
         """Made before the weights load, so that data that does not suit the model costs no time."""
         self.model, self.config, self.plan = model, config, plan
         self.batches: list[samples.Batch] = []
         self.left_over = False
+        samples.check_runs(model)
         if isinstance(config.calibration_data, Records):
             self.batches, self.left_over = samples.from_records(
-                model, config.calibration_data, config.calib_size, config.seed
+                Preprocessing(model, download), config.calibration_data, config.calib_size, config.seed
             )
         else:
             samples.check_can_write(model)

@@ -6,10 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import GenerationConfig
 from transformers.utils import logging
 
 from ..devices import input_device, seeded
+from ..messages import warn
+from .padding import unpadded
+from .preprocessing import Preprocessing, token_ids
+from .records import WithMedia
 from .sources import Records
 
 Batch = dict[str, Any]
@@ -19,6 +23,8 @@ DEFAULT_TOKENS = 16_384  # of given text, unless calib_size says otherwise
 DEFAULT_BATCHES = 32  # of processor batches
 SELF_SAMPLES, SELF_TOKENS = 32, 256
 _BATCH_TOKENS = 1024
+# Fewer than this usually means that the data was not what its owner thought.
+_FEW_TOKENS = 500
 # Long texts are tokenized in pieces of this many characters, and only the pieces that are drawn.
 _PIECE = 1 << 14
 
@@ -40,44 +46,69 @@ def _draw(seed: int, content: Any) -> bytes:
     return hashlib.sha256(repr((seed, content.tolist() if isinstance(content, Tensor) else content)).encode()).digest()
 
 
-def _tokenizer(model: Any) -> Any:
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(model.config.name_or_path, trust_remote_code=False)
-        if len(tokenizer("calibration", add_special_tokens=False).input_ids):
-            return tokenizer
-        cause = "it has no vocabulary"
-    except Exception as error:  # each kind of tokenizer fails in its own way
-        cause = str(error).strip().split("\n")[0]
-    raise ValueError(
-        f"calibration_data is text, but no tokenizer loads from {model.config.name_or_path} ({cause}). Pass token ids."
-    )
-
-
-def token_ids(item: Any, tokenizer: Any) -> Tensor:
-    if isinstance(item, Tensor):
-        return item
-    if isinstance(item, str):
-        return torch.tensor(tokenizer(item, verbose=False).input_ids)
-    if not getattr(tokenizer, "chat_template", None):
-        raise ValueError("calibration_data holds chats, but this model's tokenizer has no chat template")
-    text = tokenizer.apply_chat_template(item, tokenize=False)
-    return torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
-
-
 def _pieces(item: Any) -> list[Any]:
     return [item[at : at + _PIECE] for at in range(0, len(item), _PIECE)] if isinstance(item, str) else [item]
 
 
-def from_records(model: Any, records: Records, count: int | None, seed: int) -> tuple[list[Batch], bool]:
+def from_records(
+    preprocessing: Preprocessing, records: Records, count: int | None, seed: int
+) -> tuple[list[Batch], bool]:
     """The batches, and whether some of the data was left over. Needs no weights, so it fails before they load."""
-    given = [item for item in records.items if isinstance(item, dict)]
-    pieces = [piece for item in records.items if not isinstance(item, dict) for piece in _pieces(item)]
-    if pieces and not takes_tokens(model):
-        raise ValueError(f"{type(model).__name__} reads {model.main_input_name}, so calibrate it on processor batches.")
-    tokenizer = _tokenizer(model) if any(not isinstance(piece, Tensor) for piece in pieces) else None
+    items = [_readable(item, preprocessing) for item in records.items]
+    given: list[Batch] = []
+    left, most = records.truncated, count or DEFAULT_BATCHES
+    for item in (item for item in items if isinstance(item, dict | WithMedia)):
+        if len(given) >= most:
+            left = True
+            break
+        given += preprocessing.batches(item) if isinstance(item, WithMedia) else [dict(item)]
+    texts = [item for item in items if not isinstance(item, dict | WithMedia)]
+    used, more = _drawn(preprocessing, texts, count, seed) if texts else ([], False)
+    if not given:
+        _check_amount(used, preprocessing)
+    return [*given[:most], *batched(used)], left or more or len(given) > most
+
+
+def _readable(item: Any, preprocessing: Preprocessing) -> Any:
+    """A model that reads only text takes a sample's words without its pictures or sound."""
+    if not isinstance(item, WithMedia):
+        return item
+    if read := [part for part in item.media if preprocessing.reads(part.kind)]:
+        return item._replace(media=read)
+    if not item.words:
+        model = preprocessing.model
+        raise ValueError(
+            f"calibration_data holds {item.media[0].kind} files, and {type(model).__name__} reads "
+            f"{'text' if takes_tokens(model) else model.main_input_name}."
+        )
+    return item.words
+
+
+def _check_amount(used: list[Tensor], preprocessing: Preprocessing) -> None:
+    if not used:
+        raise ValueError("calibration_data holds no tokens")
+    if (tokens := sum(map(len, used))) < _FEW_TOKENS:
+        first, tokenizer = used[0][:16].tolist(), preprocessing.tokenizer_if_any
+        warn(
+            f"Only {tokens} tokens of calibration_data are used, which is too few to calibrate well. "
+            f"They begin {first if tokenizer is None else tokenizer.decode(first)!r}."
+        )
+
+
+def _drawn(preprocessing: Preprocessing, items: list[Any], count: int | None, seed: int) -> tuple[list[Tensor], bool]:
+    """Samples of token ids from texts, chats and ids, and whether some were left over."""
+    model = preprocessing.model
+    if not takes_tokens(model):
+        raise ValueError(
+            f"{type(model).__name__} reads {model.main_input_name}, so calibrate it on picture or sound files, or on "
+            "processor batches."
+        )
+    pieces = [piece for item in items if not isinstance(item, Tensor) for piece in _pieces(item)]
+    tokenizer, left = preprocessing.tokenizer if pieces else None, False
+    if rows := [item for item in items if isinstance(item, Tensor)]:
+        pieces += unpadded(rows, model.config.get_text_config(), preprocessing.tokenizer_if_any)
     vocabulary = getattr(model.config.get_text_config(), "vocab_size", None) or 1 << 62
     pieces.sort(key=lambda piece: _draw(seed, piece))
-    left = records.truncated or len(given) > (count or DEFAULT_BATCHES)
     # Four times the need is tokenized, so that the samples come from many places.
     samples: list[Tensor] = []
     for piece in pieces:
@@ -91,9 +122,7 @@ def from_records(model: Any, records: Records, count: int | None, seed: int) -> 
     samples.sort(key=lambda sample: _draw(seed, sample))
     ends = torch.tensor([len(sample) for sample in samples], dtype=torch.long).cumsum(0)
     used = samples[: count or int((ends <= DEFAULT_TOKENS).sum())]
-    if not used and not given:
-        raise ValueError("calibration_data holds no tokens")
-    return [*map(dict, given[: count or DEFAULT_BATCHES]), *batched(used)], left or len(used) < len(samples)
+    return used, left or len(used) < len(samples)
 
 
 def batched(samples: list[Tensor]) -> list[Batch]:
@@ -107,11 +136,20 @@ def batched(samples: list[Tensor]) -> list[Batch]:
     return [{"input_ids": ids} for ids in stacks]
 
 
+def check_runs(model: Any) -> None:
+    if type(model).forward is torch.nn.Module.forward:
+        parts = [type(part).__name__ for part in model.children() if hasattr(part, "from_pretrained")]
+        raise ValueError(
+            f"{type(model).__name__} has no forward pass of its own, so it cannot be calibrated as a whole. "
+            f"Load one of its parts ({', '.join(parts)}), or use a method that needs no data, such as HqqExtConfig()."
+        )
+
+
 def check_can_write(model: Any) -> None:
     if not (model.can_generate() and takes_tokens(model)) or model.config.is_encoder_decoder:
         raise ValueError(
             f"{type(model).__name__} cannot write its own calibration text. Pass calibration_data: a file, "
-            "strings, token ids, or processor batches for images and audio."
+            "strings, token ids, pictures or sounds."
         )
 
 

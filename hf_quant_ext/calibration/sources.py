@@ -1,31 +1,31 @@
-"""Turns each form of `calibration_data` into a list of records: texts, chats, token ids or processor batches."""
+"""Turns each form of `calibration_data` into a list of samples."""
 
-import csv
-import io
+import hashlib
 import itertools
 import json
-import numbers
 import os
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from ..textfiles import read_text
+from . import datafiles
+from .chats import as_chat
+from .datafiles import FILE_LIMIT
+from .records import CHAT_FIELDS, TEXT_FIELDS, Record, WithMedia, is_batch, is_ids, plain
 
 SELF = "self"
-FILE_LIMIT = 100_000_000
-# A dataset may be endless, and calibration needs few samples.
+# A data set may be endless, and calibration needs few samples.
 RECORD_LIMIT = 10_000
-_TEXT_FIELDS = ("text", "content", "article", "prompt", "sentence", "document", "question")
-_CHAT_FIELDS = ("messages", "conversation", "conversations")
+MEDIA_LIMIT = 1_000
+_FORMS = '"self", a file, a folder, a data set, or a list of samples'
 
 
 class Records(NamedTuple):
-    """Each item is a string, a list of messages, a vector of token ids, or a dict of model inputs."""
-
-    items: list[Any]
+    items: list[Any]  # see `Record.samples`
     truncated: bool = False
 
 
@@ -33,120 +33,138 @@ def checked(data: Any) -> Records | str | None:
     """Read now, so that a bad file is refused before a model is downloaded."""
     if data is None or isinstance(data, Records) or (isinstance(data, str) and data == SELF):
         return data
-    if isinstance(data, str | os.PathLike):
-        try:
-            items = _file(Path(data))
-        except OSError as error:
-            raise FileNotFoundError(
-                f'calibration_data: {error}. It takes "self", a file, or a list of samples.'
-            ) from None
-    elif isinstance(data, Mapping):
-        items = [data] if not isinstance(data.get("text"), list) else data["text"]
-    elif isinstance(data, Iterable) or hasattr(data, "__getitem__"):
-        items = [data] if _is_ids(data) or _is_chat(data) else data
-    else:
-        raise ValueError(f'calibration_data must be "self", a file or a collection of samples, not {data!r}')
-    taken = list(itertools.islice(items, RECORD_LIMIT + 1))
-    records = [record for number, item in enumerate(taken[:RECORD_LIMIT], 1) for record in _records(item, number)]
-    if not records:
+    try:
+        records = _first(_from_name(data) if isinstance(data, str | os.PathLike) else _from_collection(data))
+    except FileNotFoundError as error:
+        raise FileNotFoundError(f"calibration_data: {error}. It takes {_FORMS}.") from None
+    except RecursionError:
+        raise ValueError("calibration_data is nested too deeply") from None
+    if not records.items:
         raise ValueError(f"calibration_data is empty{f': {data}' if isinstance(data, str | os.PathLike) else ''}")
-    return Records(records, len(taken) > RECORD_LIMIT)
+    return records
 
 
-def _file(path: Path) -> Any:
-    text, kind = read_text(path, FILE_LIMIT), path.suffix.lower()
-    try:
-        if kind in (".jsonl", ".ndjson"):
-            return [_json_line(line, number) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-        if kind == ".json" and text.strip():
-            loaded = json.loads(text)
-            lists = [v for v in loaded.values() if isinstance(v, list)] if isinstance(loaded, dict) else []
-            loaded = lists[0] if len(lists) == 1 else loaded
-            return loaded if isinstance(loaded, list) and not _is_chat(loaded) and not _is_ids(loaded) else [loaded]
-        if kind in (".csv", ".tsv"):
-            return _table(text)
-    except (ValueError, csv.Error, RecursionError) as error:
-        raise ValueError(f"{path} is not valid {kind[1:].upper()}: {error}") from None
-    return ["\n".join(line.rstrip() for line in text.split("\n") if line.strip())]
+def digest(data: Records | str | None) -> str:
+    """Changes whenever the data does."""
+
+    def spelled(value: Any) -> Any:
+        if isinstance(value, Path):
+            return str(value), value.stat().st_size, value.stat().st_mtime_ns
+        return value.tolist() if hasattr(value, "tolist") else hashlib.sha256(repr(value).encode()).hexdigest()
+
+    return hashlib.sha256(json.dumps(data, default=spelled).encode()).hexdigest()
 
 
-def _json_line(line: str, number: int) -> Any:
-    try:
-        return json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"line {number}, column {error.colno}: {error.msg}") from None
+def _first(rows: Iterator[tuple[Record, Any]]) -> Records:
+    items: list[Any] = []
+    characters = media = 0
+    for number, (record, row) in enumerate(rows):
+        for item in record.samples(row):
+            if len(items) == RECORD_LIMIT or media == MEDIA_LIMIT or characters > FILE_LIMIT:
+                return Records(items, True)
+            items.append(item)
+            characters += len(item) if isinstance(item, str) else 0
+            media += isinstance(item, WithMedia | dict)
+        if number == RECORD_LIMIT:  # of which some were blank
+            return Records(items, True)
+    return Records(items)
 
 
-def _table(text: str) -> list[str]:
-    lines = [line.rstrip(" ") for line in text.lstrip().split("\n")]
-    if lines[0].lower().startswith("sep="):  # Excel's hint
-        lines = list(itertools.dropwhile(lambda line: not line, lines[1:]))
-    header = lines[0] if lines else ""
-    delimiter = max(",;\t", key=header.count)
-    before = csv.field_size_limit(FILE_LIMIT)
-    try:
-        reader = csv.reader(io.StringIO("\n".join(lines)), delimiter=delimiter, skipinitialspace=True, strict=True)
-        rows = [[cell.strip() for cell in row] for row in reader if "".join(row).strip()]
-    finally:
-        csv.field_size_limit(before)
-    names = [name.lower() for name in rows[0]] if rows else [_TEXT_FIELDS[0]]
-    column = next((names.index(name) for name in _TEXT_FIELDS if name in names), None)
-    if column is None:
-        raise ValueError(f"its header needs a column named one of {', '.join(_TEXT_FIELDS)}")
-    for number, row in enumerate(rows[1:], 2):
-        if len(row) <= column or any(row[len(names) :]):
-            raise ValueError(f"row {number} has {len(row)} cells, and the header has {len(names)}")
-    return [row[column] for row in rows[1:]]
+def _from_name(name: str | os.PathLike[str]) -> Iterator[tuple[Record, Any]]:
+    path = Path(name).expanduser()
+    if isinstance(name, str) and (not name.strip() or "\n" in name or len(name) > 1000):
+        raise ValueError("A string as calibration_data names a file or a data set. Put text itself in a list.")
+    if isinstance(name, str) and not os.path.exists(path) and datafiles.is_hub_name(name):
+        yield from _numbered(_rows(datafiles.from_hub(name)), name, Path())
+    elif not os.path.exists(path):
+        raise FileNotFoundError(f"{path} does not exist")
+    else:
+        for file in datafiles.files_in(path) if path.is_dir() and not datafiles.is_saved_dataset(path) else [path]:
+            yield from _numbered(_rows(datafiles.read(file)), str(file), file.parent)
 
 
-def _is_chat(item: Any) -> bool:
-    return isinstance(item, list | tuple) and bool(item) and all(isinstance(m, Mapping) and "role" in m for m in item)
+def _numbered(rows: Iterable[Any], source: str, folder: Path) -> Iterator[tuple[Record, Any]]:
+    return ((Record(f"sample {number} of {source}", folder), row) for number, row in enumerate(rows, 1))
 
 
-def _is_ids(item: Any) -> bool:
-    if hasattr(item, "dtype") and hasattr(item, "shape"):
-        return True
-    return isinstance(item, list | tuple) and bool(item) and all(isinstance(i, numbers.Integral) for i in item)
+def _from_collection(data: Any) -> Iterator[tuple[Record, Any]]:
+    # Among texts, one that only looks like the name of a file is a text.
+    all_files = isinstance(data, list | tuple) and all(_has_suffix(item) and " " not in item for item in data)
+    for record, row in _numbered(_rows(data), "calibration_data", Path()):
+        if isinstance(row, os.PathLike) or (
+            _has_suffix(row) and (all_files or os.path.isfile(os.path.expanduser(row)))
+        ):
+            yield from _from_name(Path(row))
+        else:
+            yield record, row
 
 
-def _records(item: Any, number: int) -> list[Any]:
-    if isinstance(item, str):
-        return [item.strip()] if item.strip() else []
-    if _is_chat(item):
-        return [list(item)]
-    if _is_ids(item):
-        ids = torch.as_tensor(item).cpu()
-        if ids.is_floating_point() or ids.dim() not in (1, 2):
-            raise ValueError(f"calibration sample {number} is a {ids.dtype} tensor of {list(ids.shape)}, not token ids")
-        return [row for row in torch.atleast_2d(ids.long()) if len(row)]
-    if isinstance(item, Mapping):
-        fields = {str(name).strip().lower(): value for name, value in item.items()}
-        if any(isinstance(value, torch.Tensor) and value.is_floating_point() for value in fields.values()):
-            return [dict(item)]
-        if "input_ids" in fields:
-            return _unpadded(fields, number)
-        for name in (*_CHAT_FIELDS, *_TEXT_FIELDS):
-            if name in fields:
-                values = (
-                    fields[name] if isinstance(fields[name], list) and not _is_chat(fields[name]) else [fields[name]]
-                )
-                return [record for value in values if value is not None for record in _records(value, number)]
-        raise ValueError(
-            f"calibration sample {number} has the fields {', '.join(fields)}; it needs input_ids, messages, "
-            f'{", ".join(_TEXT_FIELDS)}, or the tensors of a processor called with return_tensors="pt"'
-        )
-    raise ValueError(
-        f"calibration sample {number} is a {type(item).__name__}, not a text, a chat, token ids or a batch"
-    )
+def _has_suffix(item: Any) -> bool:
+    return isinstance(item, str) and item[-10:].lower().endswith(datafiles.SUFFIXES) and "\n" not in item
 
 
-def _unpadded(fields: dict[str, Any], number: int) -> list[Any]:
-    def rows(value: Any) -> list[Any]:
-        return [row for part in ([value] if _is_ids(value) else value) for row in _records(part, number)]
+def _is_instance(data: Any, package: str, *classes: str) -> bool:
+    """Without importing the package."""
+    module = sys.modules.get(package)
+    return any(isinstance(data, getattr(module, name, ())) for name in classes)
 
-    if "pixel_values" in fields or "input_features" in fields:
-        raise ValueError(f'calibration sample {number} must come from a processor called with return_tensors="pt"')
-    if fields.get("attention_mask") is None:
-        return rows(fields["input_ids"])
-    pairs = zip(rows(fields["input_ids"]), rows(fields["attention_mask"]), strict=True)
-    return [ids[mask.bool()] for ids, mask in pairs if mask.any()]
+
+def _rows(data: Any) -> Iterable[Any]:
+    if _is_instance(data, "datasets", "DatasetDict", "IterableDatasetDict"):
+        # The other splits are for measuring, unless there are only those.
+        splits = [name for name in data if str(name).startswith("train")] or list(data)
+        return itertools.chain.from_iterable(_rows(data[name]) for name in splits)
+    if _is_instance(data, "datasets", "Dataset", "IterableDataset"):
+        return datafiles.undecoded(data)
+    if _is_instance(data, "pandas", "DataFrame"):
+        names = [f"{name} {at}" if name in data.columns[:at] else name for at, name in enumerate(data.columns)]
+        return (dict(zip(names, row, strict=True)) for row in data.itertuples(index=False, name=None))
+    if _is_instance(data, "polars", "DataFrame"):
+        return data.iter_rows(named=True)
+    if _is_instance(data, "pyarrow", "Table", "RecordBatch", "Array", "ChunkedArray"):
+        return data.slice(0, RECORD_LIMIT + 1).to_pylist()
+    if isinstance(data, DataLoader):
+        return _loader_rows(data)
+    if isinstance(data, Mapping):
+        return _columns_as_rows(data)
+    if hasattr(data, "columns"):  # iterating over a table gives its column names
+        raise ValueError(f"calibration_data is a {type(data).__name__}. Pass a column of it, or a list of its rows.")
+    data = plain(data)
+    if is_ids(data) or as_chat(data) is not None or type(data).__module__.startswith("PIL."):
+        return [data]
+    if isinstance(data, bytes | bytearray) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
+        raise ValueError(f"calibration_data must be {_FORMS}, not a {type(data).__name__}")
+    return _indexed(data) if hasattr(data, "__len__") and not isinstance(data, Iterable) else data
+
+
+def _indexed(data: Any) -> Iterator[Any]:
+    """A torch data set need not raise IndexError at its end."""
+    return (data[index] for index in range(len(data)))
+
+
+def _columns_as_rows(data: Mapping[Any, Any]) -> Iterable[Any]:
+    """A dict of columns, such as a slice of a data set. Any other dict is one record."""
+    if is_batch(data):
+        return [data]
+    columns = {name: plain(value) for name, value in data.items()}
+    lengths = {len(c) if isinstance(c, list | tuple) or is_ids(c) else None for c in columns.values()}
+    ids = columns.get("input_ids")
+    if isinstance(ids, list) and ids and isinstance(ids[0], torch.Tensor) and len(ids) > ids[0].numel():
+        return [data]  # it may be a DataLoader's batch, which `Record` tells apart
+    has_rows = not is_ids(ids) if ids is not None else not columns.keys().isdisjoint((*TEXT_FIELDS, *CHAT_FIELDS))
+    if not has_rows or len(lengths) != 1 or None in lengths or any(as_chat(c) for c in columns.values()):
+        return [data]
+    return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+
+
+def _loader_rows(loader: DataLoader[Any]) -> Iterable[Any]:
+    """torch's default collation turns lists on their side, so its data set is read instead."""
+    if loader.collate_fn is not default_collate:
+        return loader
+    dataset = loader.dataset
+    if isinstance(dataset, IterableDataset):
+        rows = iter(dataset)
+    else:
+        rows = (dataset[index] for batch in loader.batch_sampler or () for index in batch)
+    batches = iter(lambda: list(itertools.islice(rows, loader.batch_size or 1)), [])
+    return (row for batch in batches for row in ([default_collate(batch)] if is_batch(batch[0]) else batch))

@@ -2,22 +2,29 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 from typing import Any
 
 import yaml
-from huggingface_hub import ModelCard, hf_hub_download
-from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub import ModelCard, ModelCardData, hf_hub_download
+from huggingface_hub.errors import RemoteEntryNotFoundError, RevisionNotFoundError
 
-from ..formats import OUR_KEY
-from ..messages import listed, size, warn
+from ..formats import OUR_KEY, WRITERS
+from ..messages import listed, printable, size, warn
 from ..report import summary
 from ..structure import find_layers
+from ..textfiles import decode
 from . import readers
+from .front_matter import FrontMatter, split_card
 from .origin import card_data, license_in
 
 _START, _END = "<!-- hf-quant-ext: start -->", "<!-- hf-quant-ext: end -->"
-_BLANK_TEMPLATE = "This model card has been automatically generated"
+_TAG = "hf-quant-ext"
+_BLANK_TEMPLATE = (
+    "This is the model card of a 🤗 transformers model that has been pushed on the Hub. "
+    "This model card has been automatically generated."
+)
 _METHODS = {"hqq": "HQQ", "awq": "AWQ", "w8a8": "W8A8", "fp8": "FP8"}
 _QUALITY = {
     "kl": "KL divergence from the base model",
@@ -30,7 +37,7 @@ _QUALITY = {
 
 def _text(value: object) -> str:
     """Safe in a Markdown paragraph or table cell."""
-    return re.sub(r"[\\`*_{}\[\]<>|&#!~$]", lambda found: f"\\{found[0]}", " ".join(str(value).split()))
+    return re.sub(r"[\\`*_{}\[\]<>|&#!~$]", lambda found: f"\\{found[0]}", printable(" ".join(str(value).split())))
 
 
 def _snippets(model: Any, config: dict[str, Any], folder: Path, repo_id: str | None, serves: bool) -> list[str]:
@@ -99,49 +106,76 @@ def _our_part(model: Any, config: dict[str, Any], folder: Path, repo_id: str | N
     return "\n".join([*lines, "### Use", "", *_snippets(model, config, folder, repo_id, served.opens), _END])
 
 
-def _hub_license(base_model: str) -> dict[str, str] | None:
+def _fetch_card(repo_id: str, token: Any, revision: str | None = None) -> Path | None:
     try:
-        return license_in(card_data(Path(hf_hub_download(base_model, "README.md"))))
-    except (HfHubHTTPError, OSError):
+        return Path(hf_hub_download(repo_id, "README.md", token=token, revision=revision))
+    except (RemoteEntryNotFoundError, RevisionNotFoundError):
+        return None
+    except Exception as error:  # each release of the Hub's client has the errors of another HTTP library
+        cause = str(error).strip().split("\n")[0]
+        warn(f"The model card of {repo_id} could not be fetched ({type(error).__name__}: {cause}).")
         return None
 
 
-def _existing(path: Path) -> tuple[dict[str, Any], str]:
-    content = path.read_bytes() if path.exists() else b""
-    encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-    if not content.strip():
-        return {}, ""
-    text = content.decode(encoding).replace("\r\n", "\n")
-    if not text.lstrip().startswith("---"):
-        return {}, text
-    card = ModelCard(text)
-    blank = _BLANK_TEMPLATE in card.text and card.text.count("[More Information Needed]") > 30
-    return card.data.to_dict(), "" if blank else card.text
+def write_pushed_card(model: Any, folder: Path, repo_id: str, token: Any, revision: str | None) -> None:
+    """transformers has put the repository's card into `folder`, but loaded and dumped, so the file is fetched again."""
+    if (own := _fetch_card(repo_id, token, revision)) is not None:
+        shutil.copyfile(own, folder / "README.md")
+    section = model.hf_quantizer.quantization_config.stored[OUR_KEY]
+    base = _fetch_card(section["base_model"], token) if "base_model" in section and "license" not in section else None
+    write_card(model, folder, repo_id, license_in(card_data(base)) if base else None)
 
 
-def write_card(model: Any, folder: Path, repo_id: str | None = None) -> None:
-    path, config = folder / "README.md", model.hf_quantizer.quantization_config.stored
+def _is_blank(text: str) -> bool:
+    """Whether it is the form that transformers puts in a new repository, with nothing filled in."""
+    if _BLANK_TEMPLATE not in text:
+        return False
+    blank = ModelCard.from_template(ModelCardData(), model_description=_BLANK_TEMPLATE).text
+    return text.split() == blank.split()
+
+
+def _around_our_part(text: str) -> tuple[str, str, str]:
+    """What stands before our part, the part, and what follows. Without both comments, nothing is known to be ours."""
+    found = re.search(f"{re.escape(_START)}((?!{re.escape(_START)}).)*?{re.escape(_END)}", text, re.DOTALL)
+    if found is not None:
+        return text[: found.start()], found[0], text[found.end() :]
+    if _START in text or _END in text:
+        warn("README.md has only one of the comments around our part, so the old part is kept. Remove it by hand.")
+    return "\n" if _is_blank(text) or not text.strip() else text.rstrip("\n") + "\n\n", "", "\n"
+
+
+def _describe(data: FrontMatter, config: dict[str, Any], licence: Any, old_part: str, tags: list[str]) -> None:
+    """Adds to the metadata, and changes only what an earlier save of ours wrote."""
     section = config[OUR_KEY]
+    for key, value in {"library_name": "transformers", **({} if "license" in data else licence or {})}.items():
+        if key not in data:
+            data.set(key, value)
+    old = data.strings("tags")
+    ours = old[old.index(_TAG) :] if _TAG in old else []
+    new = [*tags, _TAG, "quantized", *[section["method"]] * (section["method"] in _METHODS), config["quant_method"]]
+    data.edit_list("tags", [tag for tag in ours if tag in (*_METHODS, *WRITERS) and tag not in new], new)
+    base, named = section.get("base_model"), data.strings("base_model")
+    if base and (not named or f"(https://huggingface.co/{named[0]})" in old_part):
+        data.set("base_model", base)
+    # A card that was copied from the base model names that one's own base.
+    is_our_base = data.strings("base_model") == [base] if base else bool(named)
+    if is_our_base and "base_model_relation" not in data:
+        data.set("base_model_relation", "quantized")
+
+
+def write_card(model: Any, folder: Path, repo_id: str | None = None, licence: dict[str, str] | None = None) -> None:
+    path, config = folder / "README.md", model.hf_quantizer.quantization_config.stored
     try:
-        data, text = _existing(path)
-    except (ValueError, TypeError, yaml.YAMLError) as error:
-        warn(f"{path} cannot be read as a model card ({error}), so it is left as it is.")
+        content = decode(path.read_bytes(), path) if path.exists() else ""
+        metadata, text = split_card(content.replace("\r\n", "\n"))
+        data = FrontMatter(metadata)
+    except (ValueError, yaml.YAMLError) as error:
+        warn(f"README.md cannot be read as a model card ({error}), so it is left as it is.")
         return
-    base, licence = section.get("base_model"), section.get("license")
-    if base and repo_id and not licence:  # a push is online anyway
-        licence = _hub_license(base)
-    ours = [section["method"]] * (section["method"] in _METHODS) + [config["quant_method"]]
-    stale = {*_METHODS, "compressed-tensors", "hqq_ext"} if _START in text else set()
-    tags = [tag for tag in data.get("tags") or () if tag not in stale]
-    data = {"library_name": "transformers", **(licence or {}), **data}
-    data["tags"] = list(dict.fromkeys([*tags, "hf-quant-ext", "quantized", *ours]))
-    if base:
-        data["base_model"] = base
-    if "base_model" in data:
-        data["base_model_relation"] = "quantized"
-    before, _, rest = text.partition(_START)
-    after = rest.partition(_END)[2]
-    body = "\n\n".join(
-        part.strip("\n") for part in (before, _our_part(model, config, folder, repo_id), after) if part.strip()
-    )
-    ModelCard(f"---\n{yaml.safe_dump(data, sort_keys=False, allow_unicode=True)}---\n\n{body}\n").save(path)
+    before, old_part, after = _around_our_part(text)
+    _describe(data, config, config[OUR_KEY].get("license") or licence, old_part, list(model.model_tags or ()))
+    card = f"---\n{data.text}---\n{before}{_our_part(model, config, folder, repo_id)}{after}"
+    # The Hub reads only UTF-8.
+    partial = path.with_name(".README.md.partial")
+    partial.write_text(card, "utf-8", newline="\r\n" if "\r\n" in content else "\n")
+    partial.replace(path)

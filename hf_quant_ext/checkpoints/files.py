@@ -1,6 +1,8 @@
 """A checkpoint's tensors, known by their headers until one is asked for."""
 
 import os
+import pickle
+import zipfile
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -35,7 +37,7 @@ class Files:
         for path in map(str, paths):
             try:
                 self._add(path)
-            except (SafetensorError, OSError, RuntimeError) as error:
+            except (SafetensorError, OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
                 raise CheckpointError(f"{path} is missing, truncated or damaged: {error}") from error
 
     def _add(self, path: str) -> None:
@@ -45,7 +47,10 @@ class Files:
                 part = self._sources[key] = file.get_slice(key)
                 self.headers[key] = Header(tuple(part.get_shape()), _DTYPES.get(part.get_dtype(), part.get_dtype()))
         else:
-            for key, tensor in torch.load(path, "cpu", weights_only=True, mmap=True).items():
+            # torch's format before 1.6 is no zip file, and cannot be mapped.
+            for key, tensor in torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)).items():
+                if not isinstance(tensor, Tensor):
+                    continue
                 self._sources[key], self.headers[key] = tensor, Header(tuple(tensor.shape), tensor.dtype)
 
     def mapped(self, key: str) -> Tensor:

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
-from huggingface_hub import ModelCard
 
 from ..formats import OUR_KEY
+from ..textfiles import decode
+from .front_matter import split_card
 
 _REPO_ID = re.compile(r"[\w.-]+(/[\w.-]+)?", re.ASCII)
 _CACHED = re.compile(r"models--([\w.-]+?)--([\w.-]+)[/\\]snapshots[/\\]")
@@ -25,13 +26,15 @@ class Origin(NamedTuple):
 def card_data(path: Path) -> dict[str, Any]:
     """A card's metadata. A card that is absent or unreadable has none."""
     try:
-        return ModelCard(path.read_text(encoding="utf-8-sig"), ignore_metadata_errors=True).data.to_dict()
-    except (OSError, ValueError, TypeError, yaml.YAMLError):
+        text = decode(path.read_bytes(), path).replace("\r\n", "\n")
+        data = yaml.load(split_card(text)[0], yaml.BaseLoader)  # every value stays a string
+    except (OSError, ValueError, yaml.YAMLError):
         return {}
+    return data if isinstance(data, dict) else {}
 
 
 def license_in(data: dict[str, Any]) -> dict[str, str] | None:
-    return {name: data[name] for name in _LICENSE_FIELDS if isinstance(data.get(name), str)} or None
+    return {name: data[name] for name in _LICENSE_FIELDS if isinstance(data.get(name), str) and data[name]} or None
 
 
 def find_origin(config: Any, files: list[str] | None, stored: dict[str, Any] | None) -> Origin:

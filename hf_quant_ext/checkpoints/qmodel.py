@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from ..folders import read_json
 from ..formats import CheckpointError
+from ..modelfiles import read_json
 
 
 def _as_tensor(value: Any) -> torch.Tensor | None:

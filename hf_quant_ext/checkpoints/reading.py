@@ -182,5 +182,30 @@ def _check_coverage(model: Any, files: Files, locator: Locator, entries: dict[st
         raise CheckpointError(f"The checkpoint has no weights for {listed(lost)}")
 
 
+def cache_scales(
+    model: Any, files: Files, reader: Reader, locator: Locator, config: dict[str, Any]
+) -> list[tuple[nn.Module, str, Tensor]]:
+    """The scales of an FP8 key-value cache: each one's attention module, name and value."""
+    if not reader.kv_cache:
+        return []
+    owners = {key.rpartition(".")[0] for key in files.headers if key.endswith((".k_scale", ".v_scale"))}
+    if config["quant_method"] != "fp8":
+        caching = {key.rpartition(".k_proj.")[0] for key in files.headers if ".k_proj." in key}
+        siblings = {re.sub(r"\d+", "", owner) for owner in owners}
+        owners |= {owner for owner in caching if not owners or re.sub(r"\d+", "", owner) in siblings}
+    modules, found = dict(model.named_modules()), []
+    for owner in sorted(owners):
+        name, prefix = locator.renamed(f"{owner}.k_scale").removesuffix(".k_scale"), locator.prefix
+        spellings = (name, f"{prefix}.{name}", name.removeprefix(f"{prefix}."))
+        if (module := next((modules[spelling] for spelling in spellings if spelling in modules), None)) is None:
+            continue
+        for part in ("k_scale", "v_scale"):
+            scale = files.peek(f"{owner}.{part}")
+            if scale is None or scale.numel() != 1 or not scale.is_floating_point() or not 0 < float(scale) < torch.inf:
+                raise CheckpointError(f"{owner}.{part} is missing, or is not one positive number")
+            found.append((module, part, scale))
+    return found
+
+
 def _body(model: Any) -> str:
     return "" if model.base_model is model else f"{model.base_model_prefix}."

@@ -76,6 +76,9 @@ def _contents(model: Any, layers: list[Layer], stacked: bool) -> Contents:
         weight = module._parameters.get("weight")
         if weight is not None and weight.dim() == 2 and module not in known and not isinstance(module, nn.Embedding):
             contents.kept.append(list(dict.fromkeys([names.key(f"{name}.weight").removesuffix(".weight"), name])))
+    contents.kept += [[name] for name in model.hf_quantizer.carried.matrices()]
+    if head is None and model.base_model is model and any(part.tie_word_embeddings for part in tie_flags(model.config)):
+        contents.kept.append(["lm_head"])  # which it gets if it is opened as a language model
     contents.kv_cache = any("k_scale" in module._parameters for module in model.modules())
     return contents
 
@@ -108,7 +111,8 @@ def _weight(model: Any, name: str, holder: Packed) -> QuantizedWeight:
 
 def encode(model: Any, layout: Layout) -> dict[str, Tensor]:
     """Every tensor of the checkpoint, under its stored name."""
-    tensors, names, writer = _floats(model), StoredNames(used_transforms(model)), WRITERS[layout.format]
+    tensors, names, writer = floats(model), StoredNames(used_transforms(model)), WRITERS[layout.format]
+    tensors |= model.hf_quantizer.carried.floats(model.dtype)
     for layer in find_layers(model):
         if (holder := layer.slot.holder) is not None:
             parts = _parts(layer, _weight(model, layer.name, holder), names, writer.STACKS_EXPERTS)
@@ -129,7 +133,8 @@ def _parts(
         yield f"{name}.weight", weight.expert(number).part(0, part * rows, (part + 1) * rows)
 
 
-def _floats(model: Any) -> dict[str, Tensor]:
+def floats(model: Any) -> dict[str, Tensor]:
+    """The model's tensors that are not packed, under their stored names."""
     state, quantized = model.state_dict(), []
     expanded: dict[int, Tensor] = {}
     for name, module in model.named_modules(remove_duplicate=False):

@@ -6,11 +6,12 @@ import sys
 import warnings
 from typing import Any
 
+from ..messages import printable
 from .commands import app
 
 
 def _one_line(message: object) -> str:
-    return " ".join(str(message).split())
+    return printable(" ".join(str(message).split()))
 
 
 def _show_warning(message: Any, *where: Any, **more: Any) -> None:

@@ -18,7 +18,7 @@ app = typer.Typer(
 
 Model = Annotated[str, Argument(help="A folder, or a model's name on the Hub.", metavar="MODEL")]
 Out = Annotated[Path, Argument(help="The folder to write. It appears only when whole.", metavar="OUT")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace a model that is at OUT.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace a model that is at OUT. Other files there are kept.")]
 Trust = Annotated[bool, Option("--trust-remote-code", help="Run code that comes with the model.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1 and so on. Default: a GPU if there is one.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -58,13 +58,14 @@ def quantize(
     ] = None,
     overrides: Annotated[str | None, Option(help="""JSON, such as '{"down_proj": {"nbits": 8}}'.""")] = None,
     lm_head_bits: Annotated[int | None, Option(help="4 or 8 quantizes the output head.")] = None,
-    calibration_data: Annotated[str | None, Option(help="self, or a .txt, .jsonl, .json or .csv file.")] = None,
+    calibration_data: Annotated[str | None, Option(help="self, a file, a folder, or a data set on the Hub.")] = None,
     calib_size: Annotated[int | None, Option(help="The most samples to calibrate on.")] = None,
     seed: Annotated[int | None, Option(help="Seeds calibration. Default 0.")] = None,
     options: Annotated[Path | None, Option(help="A DJL serving.properties file, in place of --method.")] = None,
     dtype: Annotated[str | None, Option(help="bfloat16, float16 or float32. Default: the model's.")] = None,
     device: Annotated[str, Option(help="Where to solve. A GPU must hold the quantized model.")] = "cpu",
     revision: Annotated[str | None, Option(help="A branch, tag or commit of a Hub model.")] = None,
+    variant: Annotated[str | None, Option(help="Which weights to read, such as fp16, if MODEL has several.")] = None,
     max_shard_size: Annotated[str, Option(help="The largest weight file.")] = "2GB",
     overwrite: Overwrite = False,
     trust_remote_code: Trust = False,

@@ -10,9 +10,14 @@ from rich.table import Table
 from rich.text import Text
 from transformers import AutoTokenizer
 
+from ..messages import printable
+
 
 def print_table(rows: Iterable[Iterable[object]], header: Iterable[str] = ()) -> None:
-    names, cells = list(header), [[Text(str(cell)) for cell in row] for row in rows]  # Text, so that nothing is markup
+    names, cells = (
+        list(header),
+        [[Text(printable(cell)) for cell in row] for row in rows],
+    )  # Text, so that nothing is markup
     table = Table(box=None, show_header=bool(names), pad_edge=False)
     for name in names or [""] * len(cells[0]):
         table.add_column(name, overflow="fold")

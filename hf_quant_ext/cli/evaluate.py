@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import evaluation, folders
+from .. import evaluation, folders, modelfiles
 from ..calibration import samples, sources
+from ..calibration.preprocessing import token_ids
+from ..calibration.records import WithMedia
 from ..checkpoints.card import write_card
 from ..formats import OUR_KEY
 from ..messages import size
@@ -25,9 +27,10 @@ def _windows(base: Any, records: Any, tokenizer: Any, tokens: int, seed: int) ->
         return list(samples.self_written(base, -(-tokens // length), seed, length))
     windows: list[Tensor] = []
     for item in records.items:
+        item = item.words if isinstance(item, WithMedia) else item
         wanted = tokens - sum(map(len, windows))
         if wanted > 1:  # few tokens are longer than 20 characters
-            ids = samples.token_ids(item[: 20 * wanted] if isinstance(item, str) else item, tokenizer)[:wanted]
+            ids = token_ids(item[: 20 * wanted] if isinstance(item, str) else item, tokenizer)[:wanted]
             windows += [part for part in ids.split(samples.longest(base, samples.SAMPLE_TOKENS)) if len(part) > 1]
     if not windows:
         raise ValueError("the text is too short: it needs at least two tokens")
@@ -36,7 +39,7 @@ def _windows(base: Any, records: Any, tokenizer: Any, tokens: int, seed: int) ->
 
 def _record(model: Any, folder: Path, quality: dict[str, Any]) -> None:
     """Into config.json too, so that the figures survive another save."""
-    config = folders.read_json(folder / "config.json")
+    config = modelfiles.read_json(folder / "config.json")
     config["quantization_config"][OUR_KEY]["quality"] = quality
     partial = folder / "config.json.partial"
     partial.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
@@ -77,7 +80,7 @@ def run(
     quality: dict[str, Any] = evaluation.compare(model, base, windows)
     quality["text"] = "text that the base model wrote" if text is None else "a text file"
     errors = evaluation.layer_errors(model, base, windows[0])
-    sizes = [sum(path.stat().st_size for path in folders.weight_files(place)) for place in places]
+    sizes = [sum(path.stat().st_size for path in modelfiles.weight_files(place)) for place in places]
     with torch.no_grad():
         speeds = [evaluation.decode_speed(m, windows[0][:8]) for m in (model, base)]
     if plot is not None:

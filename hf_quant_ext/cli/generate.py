@@ -8,7 +8,13 @@ from transformers.utils import logging
 from .. import folders
 from ..calibration.samples import takes_tokens
 from ..formats import OUR_KEY
+from ..messages import printable
 from .common import checked_device, tokenizer_of
+
+
+class _Streamer(TextStreamer):
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        super().on_finalized_text(printable(text.replace("\r\n", "\n")), stream_end)
 
 
 def run(
@@ -42,6 +48,6 @@ def run(
         attention_mask=inputs.attention_mask,
         max_new_tokens=min(max_new_tokens, room),
         pad_token_id=tokenizer.pad_token_id or tokenizer.eos_token_id,
-        streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+        streamer=_Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
         **sampling,
     )

@@ -15,11 +15,11 @@ import torch
 import torch.distributed as dist
 from huggingface_hub import split_torch_state_dict_into_shards
 
-from .. import __version__, folders, serving, workspace
-from ..calibration.sources import SELF
-from ..checkpoints.files import Files
+from .. import __version__, folders, modelfiles, serving, workspace
+from ..calibration.sources import SELF, digest
 from ..configs import METHODS, ExtConfig
-from ..messages import listed, size
+from ..examination import examine
+from ..messages import listed, printable, size
 from ..report import summary
 from ..staging import Stage
 from .common import checked_device, print_table
@@ -74,7 +74,7 @@ def _fingerprint(config: ExtConfig, source: Path, *more: Any) -> str:
     files = [
         (path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(source.iterdir()) if path.is_file()
     ]
-    data = json.dumps(config.calibration_data, default=torch.Tensor.tolist)
+    data = digest(config.calibration_data)
     facts = [__version__, torch.__version__, config.section(), str(source.resolve()), files, data, *more]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
@@ -90,6 +90,7 @@ def run(
     options: Path | None = None,
     dtype: str | None = None,
     revision: str | None = None,
+    variant: str | None = None,
     **flags: Any,
 ) -> None:
     config, properties = _config(method, options, flags)
@@ -107,15 +108,18 @@ def run(
     inputs = [Path(path) for path in (model, options, flags.get("calibration_data")) if path not in (None, SELF)]
     if not stage.folder.exists():
         stage.check(inputs, overwrite)  # before any download
-    source = folders.find_folder(model, revision)
+    source = folders.find_folder(model, revision, variant)
     if folders.quantization_config(source):
         raise ValueError(f"{model} is quantized already. Use its base model, or the convert command.")
-    source_bytes = sum(header.nbytes for header in Files(folders.weight_files(source)).headers.values())
+    examination = examine(source, trust_remote_code, variant)
+    examination.refuse_damage()
+    source_bytes = sum(header.nbytes for header in examination.files.headers.values())
+    carried = modelfiles.files_to_carry(source, modelfiles.weight_files(source, variant))
 
     def load(rank: int, ranks: int) -> Any:
         with workspace.using(workspace.FolderWorkspace(stage.pieces, rank, ranks, holds_floats=dtype is not None)):
             return folders.load(
-                source, trust_remote_code, quantization_config=config, dtype=dtype or "auto", device_map=device
+                source, trust_remote_code, variant, quantization_config=config, dtype=dtype or "auto", device_map=device
             )
 
     def share_the_work() -> None:
@@ -132,24 +136,26 @@ def run(
     if rank:
         share_the_work()
         return
-    with stage.building(
-        _fingerprint(config, source, dtype, device.split(":")[0]), [*inputs, source], overwrite
-    ) as resumes:
+    settings = _fingerprint(config, source, dtype, variant, device.split(":")[0])
+    written = [*carried, *([] if properties is None else [Path("serving.properties")])]
+    with stage.building(settings, [*inputs, source], overwrite, written) as resumes:
         if resumes:
             print(f"Resuming from the finished layers in {stage.folder}.", file=sys.stderr)
         if ranks > 1:
             share_the_work()
         quantized = load(0, 1)
-        folders.carry_files(source, stage.result)
+        examination.leave_out_absent(quantized)
+        folders.carry_files(source, carried, stage.result)
+        stage.keep_card()
         with workspace.using(workspace.FolderWorkspace(stage.pieces)):
             quantized.save_pretrained(stage.result, max_shard_size=max_shard_size)
         stored = quantized.hf_quantizer.quantization_config.stored["quant_method"]
         if properties is not None:
             (stage.result / "serving.properties").write_text(serving.output_properties(properties, stored), "utf-8")
-    report, written = summary(quantized), sum(path.stat().st_size for path in folders.weight_files(stage.out))
+    report, out_bytes = summary(quantized), sum(path.stat().st_size for path in modelfiles.weight_files(stage.out))
     print_table([(what, listed(names, 4)) for what, names in report.grouped().items()], ["stored as", "layers"])
-    print(*report.notes, sep="\n", end="\n" * bool(report.notes))
+    print(*map(printable, report.notes), sep="\n", end="\n" * bool(report.notes))
     print(
-        f"Wrote {out} as {stored}: {size(source_bytes)} to {size(written)} ({written / source_bytes:.0%}), "
+        f"Wrote {out} as {stored}: {size(source_bytes)} to {size(out_bytes)} ({out_bytes / source_bytes:.0%}), "
         f"{report.bits_per_weight:.2f} bits a quantized weight."
     )

@@ -1,5 +1,6 @@
 """AutoAWQ's format. We write its GEMM layout, and read that and the GEMV layout."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -86,6 +87,10 @@ class AwqReader(Reader):
 
     def scales_key(self, stem: str) -> str:
         return beside(stem, "scales")
+
+    def shape(self, stem: str, tensors: Mapping[str, Tensor]) -> Shape:
+        height, words = tensors[beside(stem, "qweight")].shape
+        return (height, 8 * words) if self._gemv else (8 * words, height)
 
     def layout(self, stem: str, scheme: Scheme, shape: Shape, fetch: Fetch) -> dict[str, Spec]:
         if len(shape) != 2 or shape[self._gemv] % 8:

@@ -89,6 +89,10 @@ class Reader:
         """Those that the config names. Empty where only the tensors say."""
         return set()
 
+    def shape(self, stem: str, tensors: Mapping[str, Tensor]) -> Shape:
+        """Of a matrix that no layer of the model stands for. Raises KeyError if a tensor is missing."""
+        return tuple(tensors[stem].shape)
+
     def layout(self, stem: str, scheme: Scheme, shape: Shape, fetch: Fetch) -> dict[str, Spec]:
         raise NotImplementedError
 
@@ -119,18 +123,49 @@ def check_layout(layout: dict[str, Spec], stored: Mapping[str, Any], scheme: Sch
             raise CheckpointError(f"{key} has the dtype {found.dtype}; it must be {' or '.join(map(str, dtypes))}")
 
 
+_NUMBER = (int, float)
+_QUALITY = ("kl", "top_token_agreement", "perplexity", "base_perplexity", "tokens")
+# The form of each field of our key: a type, [the form of each item], or {a key, or str for any: the form of its value}.
+_SECTION: dict[str, Any] = {
+    "method": str,
+    "settings": dict,
+    "base_model": str,
+    "license": {str: str},
+    "kept": {str: [str]},
+    "calibration": {"tokens": int, "notes": [str]},
+    "quality": dict.fromkeys(_QUALITY, _NUMBER),
+    "packed_head": bool,
+    "shared_embedding": bool,
+    "stock_transformers": str,
+}
+
+
+def _has_form(value: Any, form: Any) -> bool:
+    if isinstance(form, list):
+        return isinstance(value, list) and all(_has_form(item, form[0]) for item in value)
+    if not isinstance(form, dict):
+        return isinstance(value, form)
+    if not isinstance(value, dict):
+        return False
+    fields = dict.fromkeys(value, form[str]) if str in form else form
+    return all(_has_form(value.get(name), wanted) for name, wanted in fields.items())
+
+
 def our_section(config: dict[str, Any]) -> dict[str, Any] | None:
-    section = config.get(OUR_KEY)
-    if section is None:
+    if OUR_KEY not in config:
         return None
+    section = config[OUR_KEY]
     version = section.get("format_version") if isinstance(section, dict) else None
-    if not isinstance(version, int) or version < 1:
+    if type(version) is not int or version < 1:
         raise CheckpointError(f"quantization_config.{OUR_KEY} has no valid format_version: {version!r}")
     if version > FORMAT_VERSION:
         raise CheckpointError(
             f"This checkpoint has format_version {version}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade hf-quant-ext."
         )
+    for name, form in _SECTION.items():
+        if name in section and not _has_form(section[name], form):
+            raise CheckpointError(f"quantization_config.{OUR_KEY}.{name} is damaged: {repr(section[name])[:100]}")
     return section
 
 

@@ -1,6 +1,7 @@
 """compressed-tensors: `pack-quantized`, `int-quantized` and `float-quantized`."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -203,6 +204,9 @@ class CompressedReader(Reader):
 
     def scales_key(self, stem: str) -> str:
         return f"{stem}_scale"
+
+    def shape(self, stem: str, tensors: Mapping[str, Tensor]) -> Shape:
+        return tuple(tensors[stem].shape if stem in tensors else tensors[f"{stem}_shape"].tolist())
 
     def layout(self, stem: str, scheme: Scheme, shape: Shape, fetch: Fetch) -> dict[str, Spec]:
         # Older writers also store zero points that must be 0, and a group index that must be in order.

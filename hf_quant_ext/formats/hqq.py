@@ -4,6 +4,7 @@ Each layer's settings are stored as small tensors beside its codes. Those decide
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -71,6 +72,9 @@ class HqqReader(Reader):
 
     def scales_key(self, stem: str) -> str:
         return beside(stem, "scale")
+
+    def shape(self, stem: str, tensors: Mapping[str, Tensor]) -> Shape:
+        return tuple(tensors[beside(stem, "shape")].flatten().tolist())
 
     def layout(self, stem: str, scheme: Scheme, shape: Shape, fetch: Fetch) -> dict[str, Spec]:
         bits, axis, (height, width) = _arrangement(fetch, stem, shape)

@@ -10,7 +10,8 @@ from transformers.core_model_loading import ConversionOps, WeightConverter
 from hf_quant_kernels import QuantizedWeight, Scheme, dequantize
 
 from ..checkpoints.files import Files
-from ..checkpoints.reading import Entry, Locator, read_entries
+from ..checkpoints.inventory import Carried, Inventory
+from ..checkpoints.reading import Entry, Locator, cache_scales, read_entries
 from ..checkpoints.writing import tie_flags
 from ..configs import ExtConfig
 from ..formats import OUR_KEY, CheckpointError, Reader, reader_for
@@ -19,7 +20,7 @@ from ..nn import make_packed
 from ..nn.packed import PARAMETERS
 from ..structure import Layer, output_head
 from . import parallel
-from .placement import check_backends, check_schemes, share_with_embeddings
+from .placement import account_for, check_backends, check_schemes, share_with_embeddings
 
 _FACTS = ("kept", "calibration", "quality")
 
@@ -88,6 +89,7 @@ class LoadJob:
                 "A quantized model loads from the files of a saved checkpoint, not from a state dict."
             )
         self.model, self.config, self.files, self.device_map = model, config, Files(paths), device_map
+        self.stored, self.carried = config.stored, Carried()
         self.reader: Reader = reader_for(config.stored)
         self.section = config.stored.get(OUR_KEY, {})
         self.targets: dict[str, str] = {}  # each stored key, once renamed, to the first key that it fills
@@ -98,8 +100,10 @@ class LoadJob:
     def begin(self, transforms: list[Any]) -> list[Any]:
         model, locator = self.model, Locator(self.model, transforms)
         entries = read_entries(model, self.files, self.reader, locator, ours=bool(self.section))
+        self.carried = account_for(Inventory(model, self.files, locator, entries)).carried(self.stored)
         self.dtypes = _wanted_dtypes(model)
-        self._add_cache_scales(locator)
+        for module, name, scale in cache_scales(model, self.files, self.reader, locator, self.stored):
+            module.register_parameter(name, nn.Parameter(torch.empty_like(scale, device="meta"), False))
         self.shards = parallel.plan_shards(model, entries)
         for entry in entries:
             target = entry.key if entry.layer is None else self._swap(entry, entry.layer)
@@ -128,31 +132,6 @@ class LoadJob:
         model.all_tied_weights_keys.pop(layer.key, None)
         return f"{layer.name}.{PARAMETERS['codes']}"
 
-    def _add_cache_scales(self, locator: Locator) -> None:
-        found = [key for key in self.files.headers if key.endswith((".k_scale", ".v_scale"))]
-        owners = {key.rpartition(".")[0] for key in found} if self.reader.kv_cache else set()
-        if self.reader.kv_cache and self.config.stored and self.config.stored["quant_method"] != "fp8":
-            caching = {key.rpartition(".k_proj.")[0] for key in self.files.headers if ".k_proj." in key}
-            siblings = {re.sub(r"\d+", "", owner) for owner in owners}
-            owners |= {owner for owner in caching if not owners or re.sub(r"\d+", "", owner) in siblings}
-        modules = dict(self.model.named_modules())
-        for owner in sorted(owners):
-            name, prefix = locator.renamed(f"{owner}.k_scale").removesuffix(".k_scale"), locator.prefix
-            module = next(
-                (modules[n] for n in (name, f"{prefix}.{name}", name.removeprefix(f"{prefix}.")) if n in modules), None
-            )
-            for part in ("k_scale", "v_scale") if module is not None else ():
-                scale = self.files.peek(f"{owner}.{part}")
-                if (
-                    scale is None
-                    or scale.numel() != 1
-                    or not scale.is_floating_point()
-                    or not 0 < float(scale) < torch.inf
-                ):
-                    raise CheckpointError(f"{owner}.{part} is missing, or is not one positive number")
-                assert module is not None
-                module.register_parameter(part, nn.Parameter(torch.empty_like(scale, device="meta"), False))
-
     def decode(self, target: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         entry = self.entries[target]
         weight = entry.decode(self.reader, tensors)
@@ -172,8 +151,10 @@ class LoadJob:
         for module in model.modules():
             for name in ("k_scale", "v_scale") if "k_scale" in module._parameters else ():
                 getattr(module, name).requires_grad_(False)
-        shared = self.section.get("shared_embedding") and hasattr(head, "packed")
-        if shared and share_with_embeddings(model, model.get_input_embeddings().weight):
+        # Without its head, the model has the head's values in its embedding alone.
+        if self.section.get("shared_embedding") and (
+            not hasattr(head, "packed") or share_with_embeddings(model, model.get_input_embeddings().weight)
+        ):
             for config in tie_flags(model.config):
                 config.tie_word_embeddings = True
         self.shards.connect(model)

@@ -8,10 +8,22 @@ from torch import Tensor, nn
 from hf_quant_kernels import BackendError, Scheme, prepare
 from hf_quant_kernels.reference import REFERENCE
 
+from ..checkpoints.inventory import Inventory
 from ..devices import accelerators_in, placed_on
-from ..messages import warn
+from ..formats import CheckpointError
+from ..messages import listed, warn
 from ..nn import Slot, make_packed, packed_modules
 from ..structure import output_head
+
+
+def account_for(inventory: Inventory) -> Inventory:
+    """Refuses a checkpoint that would give random weights, or codes taken for weights."""
+    inventory.check_floats()
+    if lost := inventory.lost():
+        raise CheckpointError(f"The checkpoint has no weights for {listed(lost, 12)}")
+    if surplus := inventory.surplus():  # as when the user asks for fewer layers
+        warn(f"The config has fewer blocks than the checkpoint, so these are left out: {listed(surplus)}.")
+    return inventory
 
 
 def check_schemes(schemes: dict[str, Scheme], device_map: dict[str, Any]) -> None:

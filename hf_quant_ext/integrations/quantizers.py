@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.quantizers import auto
 from transformers.quantizers.base import HfQuantizer
 
 from .. import replay
 from ..checkpoints import stock
+from ..checkpoints.inventory import CARRIED, Carried
 from ..checkpoints.origin import Origin, find_origin
 from ..checkpoints.writing import Layout, choose_layout
 from ..configs import ExtConfig
@@ -18,7 +20,7 @@ from ..messages import warn
 from ..nn import Slot, make_dense, packed_modules
 from ..nn.packed import PARAMETERS
 from ..structure import find_layers
-from . import saving
+from . import counting, saving
 from .loading import LoadJob
 from .quantizing import QuantizeJob
 
@@ -28,6 +30,7 @@ class ExtQuantizer(HfQuantizer):
 
     format = "compressed-tensors"  # the first choice for saving
     requires_calibration = False  # here it would mean "can only load"
+    carried = Carried()
 
     def __init__(self, quantization_config: ExtConfig, **kwargs: Any) -> None:
         # A copy, so that one config can quantize several models.
@@ -71,7 +74,7 @@ class ExtQuantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         job, self.job = self.job, None
         assert job is not None
-        self.facts = job.finish()
+        self.facts, self.carried = job.finish(), job.carried
         for _, module in packed_modules(model):
             vars(module).pop("loading", None)
             for name in PARAMETERS.values():
@@ -94,6 +97,9 @@ class ExtQuantizer(HfQuantizer):
         """Bring `quantization_config` up to date with the model's modules."""
         layout, config = choose_layout(model, self.format), self.quantization_config
         section = config.section() | self.origin.saved() | self.facts
+        kept = {reason: names for reason, names in section.pop("kept", {}).items() if reason != CARRIED}
+        if "kept" in self.facts or self.carried.tensors:
+            section["kept"] = kept | ({CARRIED: self.carried.matrices()} if self.carried.tensors else {})
         section["packed_head"] = any(matrix.role == "head" for matrix in layout.contents.matrices)
         section["shared_embedding"] = layout.shared_embedding
         if why := layout.contents.stock_misreads or (to_save and stock.fails(model, find_layers(model), layout.format)):
@@ -184,3 +190,4 @@ auto.AUTO_QUANTIZER_MAPPING.update(
 # Lets a config that is passed beside a saved checkpoint choose the backend.
 auto.LOADING_ATTRIBUTES_CONFIG_TYPES = (*auto.LOADING_ATTRIBUTES_CONFIG_TYPES, ExtConfig)
 saving.install()
+counting.teach_transformers(PreTrainedModel)

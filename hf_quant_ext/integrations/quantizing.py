@@ -15,6 +15,7 @@ from ..algorithms import hqq_library
 from ..algorithms.solve import check_finite, each_matrix, solve
 from ..calibration.engine import Calibration
 from ..checkpoints.files import Files
+from ..checkpoints.inventory import Carried, Inventory
 from ..checkpoints.reading import Locator
 from ..checkpoints.writing import tie_flags
 from ..configs import ExtConfig
@@ -23,8 +24,9 @@ from ..naming import StoredNames
 from ..nn import float_weight, make_packed
 from ..selection import Plan, by_reason, select
 from ..structure import Layer, fused_sets
+from .caller import download_arguments
 from .loading import named_tensors, placeholder
-from .placement import check_backends, share_with_embeddings
+from .placement import account_for, check_backends, share_with_embeddings
 from .room import Room, offloaded
 from .waiting import Waiting
 
@@ -36,7 +38,7 @@ class QuantizeJob(ConversionOps):
         if getattr(model.config, "distributed_config", None) is not None:
             raise ValueError("A model cannot be quantized while it is sharded. Quantize and save it, then load that.")
         self.model, self.config, self.device_map = model, config, device_map
-        self.paths = [path for path in paths or () if str(path).endswith(".safetensors")]
+        self.paths, self.carried = paths or [], Carried()
         self.plan = Plan([])
         self.pending: dict[str, Layer] = {}  # by the key of the float weight
         self.waiting = Waiting()
@@ -49,6 +51,8 @@ class QuantizeJob(ConversionOps):
     def begin(self, transforms: list[Any]) -> list[Any]:
         config = self.config
         files, locator = Files(self.paths), Locator(self.model, transforms)
+        if self.paths:
+            self.carried = account_for(Inventory(self.model, files, locator)).carried()
         self.plan = plan = select(self.model, config, StoredNames(self._used(transforms, files, locator)))
         self._check_backend()
         self.defers = config.needs_data or any(scheme.shared_rows is None for scheme in plan.schemes.values())
@@ -61,7 +65,7 @@ class QuantizeJob(ConversionOps):
         if isinstance(self.device_map, dict):
             self.accept(self.device_map)
         if config.needs_data:
-            self.calibration = Calibration(self.model, config, plan)
+            self.calibration = Calibration(self.model, config, plan, download_arguments())
         return transforms
 
     def accept(self, device_map: dict[str, Any]) -> None:

@@ -7,12 +7,16 @@ import contextlib
 import importlib
 import importlib.util
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
 _OUR_KEY = "hf_quant_ext"
 _METHODS = ("hqq_ext", "hqq", "awq", "fp8", "compressed-tensors", "compressed_tensors", "sparseml")
+_OUR_METHODS = ("hqq_ext", "awq_ext", "w8a8_ext", "fp8_ext")
+# Which of our configs may stand beside another tool's checkpoint. Any may beside compressed-tensors.
+_OUR_CONFIGS = {"hqq": ("hqq_ext",), "hqq_ext": ("hqq_ext",), "awq": ("awq_ext",), "fp8": ("fp8_ext",)}
 _take_everything = False
 
 
@@ -23,9 +27,9 @@ def enable(on: bool = True) -> None:
 
 
 @contextlib.contextmanager
-def enabled() -> Iterator[None]:
+def enabled(on: bool = True) -> Iterator[None]:
     before = _take_everything
-    enable()
+    enable(on)
     try:
         yield
     finally:
@@ -35,7 +39,9 @@ def enabled() -> Iterator[None]:
 def _stock_opens(config: dict[str, Any]) -> bool:
     method = config.get("quant_method")
     if method == "compressed-tensors":
-        return importlib.util.find_spec("compressed_tensors") is not None
+        # Under any other status it takes the codes for float weights.
+        is_misread = config.get("quantization_status") != "compressed" and config.get("format", "dense") != "dense"
+        return not is_misread and importlib.util.find_spec("compressed_tensors") is not None
     if method == "awq":
         return importlib.util.find_spec("gptqmodel") is not None
     # It expands its own FP8 checkpoints where it has no kernel. Those from AutoFP8, which lack this key, it misreads.
@@ -59,6 +65,36 @@ def _config_from(stock: Any, config: dict[str, Any], *args: Any, **kwargs: Any) 
     return ExtConfig.from_dict(config, *args, **kwargs)
 
 
+def _merge(stock_merge: Any, stored: Any, given: Any) -> Any:
+    """For a `quantization_config` that is passed beside a checkpoint with its own. transformers wants one class."""
+    if given is None or not isinstance(stored, dict) or stored.get("quant_method") not in _METHODS:
+        return stock_merge(stored, given)
+    from ..configs import ExtConfig
+
+    is_ours, method = isinstance(given, ExtConfig), stored["quant_method"]
+    if not is_ours and _OUR_KEY not in stored and _stock_opens(stored):
+        with enabled(False):
+            return stock_merge(stored, given)
+    with enabled():
+        config = _module("quantizers").auto.AutoQuantizationConfig.from_dict(stored)
+    if not isinstance(config, ExtConfig):
+        return stock_merge(stored, given)
+    named = getattr(given, "quant_method", None)
+    ours = _OUR_CONFIGS.get(method, _OUR_METHODS) if config.method == "imported" else (config.quant_method,)
+    if getattr(named, "value", named) not in (method, *ours) or (is_ours and named not in ours):
+        raise ValueError(
+            f"This checkpoint is quantized already, as {method}, so {type(given).__name__} cannot be applied to it. "
+            "Leave out quantization_config to load it, or quantize its base model."
+        )
+    warnings.warn(
+        "You passed `quantization_config`, but the checkpoint is quantized already, so its own settings are used"
+        + (", with your backend." if is_ours else "."),
+        stacklevel=2,
+    )
+    config.backend = given.backend if is_ours else config.backend
+    return config
+
+
 def _first_quantizer(config: Any, **kwargs: Any) -> Any:
     return _module("quantizers").auto.AutoHfQuantizer.from_config(config, **kwargs)
 
@@ -74,9 +110,15 @@ def _register_configs(auto: Any) -> None:
         auto.AUTO_QUANTIZATION_CONFIG_MAPPING[method] = type(
             "Dispatcher", bases, {"from_dict": staticmethod(from_dict)}
         )
-    for method in ("hqq_ext", "awq_ext", "w8a8_ext", "fp8_ext"):  # stand-ins, until the real classes are imported
+    for method in _OUR_METHODS:  # stand-ins, until the real classes are imported
         auto.AUTO_QUANTIZER_MAPPING[method] = _first_quantizer
     auto.AUTO_QUANTIZER_MAPPING["hqq"] = lambda config, **kwargs: _module("stock_hqq").quantizer(config, **kwargs)
+    stock_merge = auto.AutoHfQuantizer.merge_quantization_configs
+
+    def merge(quantization_config: Any, quantization_config_from_args: Any) -> Any:
+        return _merge(stock_merge, quantization_config, quantization_config_from_args)
+
+    auto.AutoHfQuantizer.merge_quantization_configs = staticmethod(merge)
 
 
 def _register_hqq_config(module: Any) -> None:
@@ -116,6 +158,8 @@ def install() -> None:
         "transformers.utils.quantization_config": _register_hqq_config,
         "transformers.quantizers.auto": _register_configs,
         "transformers.pipelines": lambda module: _module("pipeline").register(module),
+        "peft.peft_model": lambda module: _module("counting").teach_peft(module.PeftModel),
+        "peft.mixed_model": lambda module: _module("counting").teach_peft(module.PeftMixedModel),
     }
     hook = _AfterImport()
     for name, step in steps.items():

@@ -7,8 +7,6 @@ import warnings
 import pytest
 import torch
 from safetensors.torch import save_file
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 import tiny
 from hf_quant_ext import AwqExtConfig, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig
@@ -32,19 +30,9 @@ def run(capsys, monkeypatch):
     return command
 
 
-def with_tokenizer(family, folder):
-    tiny.edited(tiny.source(family), folder)
-    words = Tokenizer(models.WordLevel({"<end>" if n == 2 else f"w{n}": n for n in range(256)}, "w3"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    template = "{% for m in messages %}w9 {{ m.content }} {% endfor %}w8"
-    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>", chat_template=template).save_pretrained(folder)
-    (folder / "LICENSE").write_text("Terms.")
-    return folder
-
-
 @pytest.fixture
 def source(tmp_path):
-    return with_tokenizer("llama", tmp_path / "source")
+    return tiny.with_tokenizer("llama", tmp_path / "source")
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -73,7 +61,7 @@ def source(tmp_path):
     ],
 )
 def test_quantize_writes_what_from_pretrained_does(run, family, flags, config, tmp_path):
-    source = with_tokenizer(family, tmp_path / "source")
+    source = tiny.with_tokenizer(family, tmp_path / "source")
     printed = run(
         "quantize", source, tmp_path / "out", "--max-shard-size", "30KB", "--dtype", "bfloat16", *flags.split()
     )

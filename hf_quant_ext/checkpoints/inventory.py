@@ -1,0 +1,196 @@
+"""Accounts for a checkpoint's tensors beside its model's: which are absent, surplus, not floats, or carried over."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_quant_kernels import dequantize
+
+from ..formats import CheckpointError, Unsupported, reader_for
+from ..formats.base import FLOATS, check_layout
+from ..messages import family, listed
+from .files import Files
+from .reading import Entry, Locator
+
+CARRIED = "transformers does not load it"
+_DRAFT = re.compile(r"(^|\.)(mtp|nextn)[^.]*\.")
+_DRAFT_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
+# Old checkpoints store these, and every reader computes them.
+_COMPUTED = re.compile(r"(^|\.)(inv_freq|position_ids|masked_bias|(attn|attention|crossattention)\.bias)$")
+_OF_QUANTIZERS = re.compile(r"scale|zero|qweight|packed|g_idx|absmax|quant|SCB")
+
+
+@dataclass
+class Carried:
+    """Tensors that transformers does not load, and others do, such as a draft layer's. They stay mapped."""
+
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    stored: dict[str, Any] | None = None  # their checkpoint's `quantization_config`
+
+    def _stems(self) -> set[str]:
+        """The matrices among them that are quantized."""
+        reader = reader_for(self.stored) if self.stored else None
+        return {stem for key in self.tensors if reader and (stem := reader.stem(key))}
+
+    def matrices(self) -> list[str]:
+        weights = {key for key, tensor in self.tensors.items() if key.endswith(".weight") and tensor.dim() == 2}
+        return sorted(key.removesuffix(".weight") for key in weights | self._stems())
+
+    def floats(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        """As they were, but that quantized ones are expanded: the checkpoint that gets them may have another format."""
+        tensors, fetch = dict(self.tensors), self.tensors.get
+        for stem in sorted(self._stems()):
+            assert self.stored is not None
+            reader, name = reader_for(self.stored), stem.removesuffix(".weight")
+            try:
+                shape = reader.shape(stem, self.tensors)
+            except KeyError as missing:
+                raise CheckpointError(f"The checkpoint lacks {missing}, so {name} cannot be carried over") from None
+            if (scheme := reader.scheme(stem, [name], ["Linear"], shape, fetch)) is None:
+                raise CheckpointError(f"{name} has quantized tensors, but quantization_config does not quantize it")
+            check_layout(layout := reader.layout(stem, scheme, shape, fetch), self.tensors, scheme)
+            for key in layout:
+                tensors.pop(key, None)
+            tensors[stem] = dequantize(reader.decode(stem, self.tensors, scheme, shape), dtype)
+        return {key: tensor.contiguous() for key, tensor in tensors.items()}
+
+
+class Inventory:
+    def __init__(self, model: Any, files: Files, locator: Locator, entries: Collection[Entry] = ()) -> None:
+        """Made on the empty model. `entries` are the checkpoint's quantized weights."""
+        self._model, self._files, self._locator = model, files, locator
+        packed = {stem.removesuffix(".weight") for entry in entries for stem in entry.stems.values()}
+        taken = {key for entry in entries for key in entry.tensors}
+        self._filled = {entry.key for entry in entries}
+        self._places: dict[str, list[str]] = {}
+        self._unplaced: list[str] = []
+        for key in sorted(files.headers.keys() - taken):
+            if places := [place for place in locator.filled_by(key) if place in locator.state]:
+                self._places[key] = places
+                self._filled.update(places)
+            elif not _COMPUTED.search(key) and not (entries and _is_quantizers(key, packed)):
+                self._unplaced.append(key)
+        # One tensor of a tied set fills them all.
+        ties = model.all_tied_weights_keys
+        sources = {source for target, source in ties.items() if {target, source} & self._filled}
+        self._filled |= {key for pair in ties.items() if pair[1] in sources for key in pair}
+
+    @property
+    def _is_saved_class(self) -> bool:
+        """If not, the user has asked for another head, or for a part of the model."""
+        return type(self._model).__name__ in (self._model.config.architectures or ())
+
+    def check_floats(self) -> None:
+        """transformers casts whatever it finds to the model's dtype, which makes garbage of quantized codes."""
+        state, headers = self._locator.state, self._files.headers
+        weights = {place.rpartition(".")[0] for place, value in state.items() if value.dim() >= 2}
+        codes = [
+            key
+            for key, places in self._places.items()
+            if headers[key].dtype not in (*FLOATS, torch.float64)
+            and state[places[0]].is_floating_point()
+            and state[places[0]].dim() >= 2
+        ]
+        scales = [
+            key
+            for key in self._unplaced
+            if _OF_QUANTIZERS.search(key.rpartition(".")[2])
+            and (self._locator.plain(f"{key.rpartition('.')[0]}.weight") or "").rpartition(".")[0] in weights
+        ]
+        if found := codes or scales:
+            raise Unsupported(
+                f"This checkpoint is quantized already, in a way that its config.json does not name or that we do not "
+                f"read: it holds {listed(found, 3)} ({headers[found[0]].dtype}). Quantize its base model."
+            )
+
+    def absent(self) -> list[str]:
+        """Parameters that transformers would fill with random numbers."""
+        allowed = self._model._keys_to_ignore_on_load_missing or ()
+        keys = [key for key, _ in self._model.named_parameters() if key not in self._filled]
+        return [key for key in keys if not any(re.search(pattern, key) for pattern in allowed)]
+
+    def lost(self) -> list[str]:
+        """The absent ones that are no new head, and no new kind of layer that the user has asked for."""
+        model, absent = self._model, self.absent()
+        families = {family(key) for key in self._filled}
+        has_blocks = any(family(key) != key for key in self._filled)
+        body = {id(parameter) for parameter in model.base_model.parameters()}
+        if model.can_generate() and (head := model.get_output_embeddings()) is not None:
+            body |= {id(parameter) for parameter in head.parameters()}
+
+        def is_lost(key: str) -> bool:
+            if family(key) != key:
+                return family(key) in families or (not has_blocks and id(model.get_parameter(key)) in body)
+            return self._is_saved_class and id(model.get_parameter(key)) in body and not is_optional(key)
+
+        return list(filter(is_lost, absent))
+
+    def _is_draft(self, key: str) -> bool:
+        config = self._model.config.get_text_config()
+        declared = max(getattr(config, name, None) or 0 for name in _DRAFT_COUNTS)
+        index = re.search(r"(^|\.)layers\.(\d+)\.", key)
+        is_extra = index is not None and 0 <= int(index[2]) - getattr(config, "num_hidden_layers", 0) < declared
+        return is_extra or _DRAFT.search(key) is not None
+
+    def surplus(self) -> list[str]:
+        """Tensors of blocks that the config does not have. Either it or the weights are of another model."""
+        state, known = self._locator.state, self._model._keys_to_ignore_on_load_unexpected or ()
+        modules = {name for key in state for name in _blocks_of(key)}
+        lists = {name.rpartition(".")[0] for name in modules}
+        prefix = f"{self._locator.prefix}."
+
+        def is_surplus(key: str) -> bool:
+            renamed = self._locator.renamed(key)
+            spellings = (renamed, prefix + renamed, renamed.removeprefix(prefix))
+            blocks = [block for spelling in spellings for block in _blocks_of(spelling)]
+            is_beyond = any(block not in modules and block.rpartition(".")[0] in lists for block in blocks)
+            return is_beyond and not self._is_draft(key) and not any(re.search(pattern, key) for pattern in known)
+
+        return list(filter(is_surplus, self._unplaced))
+
+    def carried(self, stored: dict[str, Any] | None = None) -> Carried:
+        surplus, has_drafts = set(self.surplus()), self._model.can_generate()
+        keys = [
+            key
+            for key in self._unplaced
+            if key not in surplus and (self._is_saved_class or (has_drafts and self._is_draft(key)))
+        ]
+        return Carried({key: self._files.mapped(key) for key in keys}, stored)
+
+    def misshapen(self) -> list[str]:
+        """A sentence for each."""
+        state, headers = self._locator.state, self._files.headers
+        return [
+            f"{key} has the shape {list(headers[key].shape)}, not {list(state[places[0]].shape)}"
+            for key, places in self._places.items()
+            if self._locator.converted(key) is None and tuple(state[places[0]].shape) != headers[key].shape
+        ]
+
+    def damage(self) -> list[str]:
+        """For the commands, where nobody has asked for a model that differs from its files."""
+        found = self.misshapen()
+        if absent := [key for key in self.absent() if not is_optional(key)]:
+            found.append(f"The checkpoint lacks {listed(absent, 12)}")
+        if surplus := self.surplus():
+            found.append(f"The checkpoint holds blocks that its config.json does not have: {listed(surplus)}")
+        return found
+
+
+def is_optional(key: str) -> bool:
+    """Sound checkpoints leave out a pooler, or a lone parameter that only training uses."""
+    return family(key) == key and ("pooler" in key.split(".") or not key.endswith((".weight", ".bias")))
+
+
+def _blocks_of(key: str) -> list[str]:
+    """The members of lists that a key lies in, such as `model.layers.3`."""
+    return [key[: found.end()] for found in re.finditer(r"(?<=\.)\d+(?=\.)", key)]
+
+
+def _is_quantizers(key: str, packed: set[str]) -> bool:
+    """Whether it describes a quantized layer or cache, in a way that we have read or have no use for."""
+    module, _, last = key.rpartition(".")
+    return module in packed or re.fullmatch(r"([qkv]|prob|kv)_(scale|zero_point)", last) is not None

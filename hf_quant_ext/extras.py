@@ -1,0 +1,11 @@
+"""Imports a package that serves one feature, and is not installed with ours."""
+
+import importlib
+from typing import Any
+
+
+def require(package: str, extra: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        raise ImportError(f'{purpose} needs {package} ({error}): pip install "hf-quant-ext[{extra}]"') from None
