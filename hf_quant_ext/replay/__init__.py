@@ -1,8 +1,48 @@
 """Decoding on a CPU: each block's step for one token is recorded once, and then repeated in C.
 
 The recording follows torch's operations, so it knows no architecture. Whatever it cannot repeat runs as it was written.
+It rests on private names of torch and transformers, so nothing else imports its modules: without them, it is only off.
 """
 
-from .blocks import install, notes, remove
+import importlib
+import os
+import sys
+from typing import Any
 
-__all__ = ["install", "notes", "remove"]
+from torch import nn
+
+from ..messages import warn
+
+_SWITCH = "HF_QUANT_EXT_REPLAY"
+_BLOCKS = f"{__name__}.blocks"
+
+
+def install(model: nn.Module) -> None:
+    if (wanted := os.environ.get(_SWITCH) or "1") not in ("0", "1"):
+        raise ValueError(f"{_SWITCH} must be 0 or 1, not {wanted!r}")
+    if wanted == "0":
+        return
+    try:
+        importlib.import_module(_BLOCKS).install(model)
+    except Exception as error:  # a release that we have not seen may differ in any way
+        remove(model)
+        why = f"Replay is off, so decoding on a CPU is slower: it does not fit this transformers or torch ({error!r})."
+        vars(model)["_why_not_replayed"] = why
+        warn(why)
+
+
+def _blocks() -> Any:
+    """None if it has not been imported, and then no block is replayed."""
+    return sys.modules.get(_BLOCKS)
+
+
+def remove(model: nn.Module) -> None:
+    if _blocks():
+        _blocks().remove(model)
+
+
+def notes(model: nn.Module) -> list[str]:
+    """How the last token was decoded, if one was."""
+    if why := vars(model).get("_why_not_replayed"):
+        return [why]
+    return _blocks().notes(model) if _blocks() else []

@@ -2,12 +2,10 @@
 
 import functools
 import inspect
-import os
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -17,10 +15,8 @@ from hf_quant_kernels.cpu import native
 from ..nn import packed_modules
 from ..nn.linear import change_class
 from .calls import take_apart
-from .compiled import trace_step
 from .replayer import Replayer, is_plain_decoding
 
-_SWITCH = "HF_QUANT_EXT_REPLAY"
 _CACHE_NAMES = {"cache", "past_key_values", "layer_past"}
 
 
@@ -44,7 +40,7 @@ class Replayed:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[misc]
-        self._replayer = Replayer(self)
+        self._replayer = Replayer()
 
 
 def _new_block(plain: Any) -> nn.Module:
@@ -58,12 +54,10 @@ def _replayed_class(plain: Any) -> type[nn.Module]:
 
     @functools.wraps(plain.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        result, recorded = None, kernels.is_recorded()
-        # Only torch.compile may hold a replay. An exported graph must run anywhere.
-        may_replay = not recorded or (torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting())
-        if may_replay and is_plain_decoding(args[0] if args else kwargs.get(names[0])):
-            call = take_apart(names, args, kwargs)
-            result = trace_step(self, call) if recorded else self._replayer.step(self, call)
+        result = None
+        # A tracer would not see the C call. A compiled graph holds the block's own operations, which is as fast.
+        if not kernels.is_recorded() and is_plain_decoding(args[0] if args else kwargs.get(names[0])):
+            result = self._replayer.step(self, take_apart(names, args, kwargs))
         return plain.forward(self, *args, **kwargs) if result is None else result
 
     members = {"forward": forward, "plain_class": plain, "__module__": plain.__module__}
@@ -76,9 +70,7 @@ def _blocks(model: nn.Module) -> list[Any]:
 
 def install(model: nn.Module) -> None:
     """On the blocks that take a cache, and have packed layers on the CPU."""
-    if (wanted := os.environ.get(_SWITCH) or "1") not in ("0", "1"):
-        raise ValueError(f"{_SWITCH} must be 0 or 1, not {wanted!r}")
-    for block in model.modules() if wanted == "1" and native.extension else ():
+    for block in model.modules() if native.extension else ():
         if (
             isinstance(block, GradientCheckpointingLayer)
             and not isinstance(block, Replayed)
@@ -86,8 +78,8 @@ def install(model: nn.Module) -> None:
             and any(layer.packed.codes.is_cpu for _, layer in packed_modules(block))
         ):
             plain: Any = type(block)
-            change_class(block, _replayed_class(plain))
-            block._replayer = Replayer(block)
+            kind, block._replayer = _replayed_class(plain), Replayer()
+            change_class(block, kind)
 
 
 def remove(model: nn.Module) -> None:
@@ -97,7 +89,6 @@ def remove(model: nn.Module) -> None:
 
 
 def notes(model: nn.Module) -> list[str]:
-    """How the last token was decoded, if one was."""
     outcomes = Counter(block._replayer.outcome for block in _blocks(model))
     return [
         f"For the last token, {count} of {outcomes.total()} blocks "

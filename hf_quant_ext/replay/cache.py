@@ -1,56 +1,79 @@
 """Lets transformers' growing cache layers take a token without copying all the others."""
 
+import copy
+import functools
+import threading
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 
 from hf_quant_kernels.cpu.program import Heads, History, Past
 
-from .watch import is_known
+from .origins import is_known
+
+# Several threads may read one cache.
+_settling_lock = threading.Lock()
+
+
+def _pair(history: History | list[Tensor]) -> list[Tensor]:
+    if isinstance(history, History):
+        # Contiguous and unshared, as `torch.cat` would have left them.
+        return [tensor.contiguous() for tensor in history.tensors()]
+    return history
+
+
+def _settle(layer: Any) -> None:
+    """Makes it the stock layer again, with the same keys and values."""
+    with _settling_lock:
+        if (history := vars(layer).get("history")) is not None:
+            vars(layer).update(zip(("keys", "values"), _pair(history), strict=True))
+            del layer.history
+            layer.__class__ = _stock_class(layer)
+
+
+def _stock_class(layer: Any) -> Any:
+    return DynamicSlidingWindowLayer if layer.is_sliding else DynamicLayer
 
 
 def _settling(name: str, place: int) -> property:
     # torch.compile cannot change an object's class, so there the layer holds a plain pair and settles later.
     def read(layer: "_Growing") -> Tensor:
-        return layer.pair()[place] if torch.compiler.is_compiling() else getattr(layer.settle(), name)
+        if torch.compiler.is_compiling():
+            return _pair(layer.history)[place]
+        _settle(layer)
+        return vars(layer)[name]
 
     def write(layer: "_Growing", value: Tensor) -> None:
         if torch.compiler.is_compiling():
-            layer.history = [value if at == place else old for at, old in enumerate(layer.pair())]
+            layer.history = [value if at == place else old for at, old in enumerate(_pair(layer.history))]
         else:
-            setattr(layer.settle(), name, value)
+            _settle(layer)
+            vars(layer)[name] = value
 
     return property(read, write)
 
 
 class _Growing(DynamicLayer):
-    """A layer whose keys and values are in a `History`. Touching either makes it the stock layer again."""
+    """A layer whose keys and values are in a `History`. Whoever takes them may edit them, so that ends it."""
 
     history: History | list[Tensor]
     keys, values = _settling("keys", 0), _settling("values", 1)
 
-    def pair(self) -> list[Tensor]:
-        if isinstance(self.history, History):
-            # Contiguous and unshared, as `torch.cat` would have left them.
-            return [tensor.contiguous() for tensor in self.history.tensors()]
-        return self.history
-
-    def settle(self) -> Any:
-        keys, values = self.pair()
-        del self.history
-        self.__class__ = DynamicSlidingWindowLayer if self.is_sliding else DynamicLayer
-        self.__dict__.update(keys=keys, values=values)
-        return self
-
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.settle().__reduce_ex__(protocol)
+        """A copy is a stock layer, and this one stays as it is."""
+        with _settling_lock:
+            state = copy.copy(vars(self))
+        if (history := state.pop("history", None)) is not None:
+            state.update(zip(("keys", "values"), _pair(history), strict=True))
+        return object.__new__, (_stock_class(self),), state
 
 
 class GrowingLayer(_Growing):
     def get_seq_length(self) -> int:
-        return len(self.history) if isinstance(self.history, History) else super().get_seq_length()
+        history = getattr(self, "history", None)
+        return len(history) if isinstance(history, History) else DynamicLayer.get_seq_length(self)
 
 
 class GrowingWindowLayer(_Growing, DynamicSlidingWindowLayer):
@@ -60,31 +83,45 @@ class GrowingWindowLayer(_Growing, DynamicSlidingWindowLayer):
 _GROWING = {DynamicLayer: GrowingLayer, DynamicSlidingWindowLayer: GrowingWindowLayer}
 
 
+@functools.lru_cache(maxsize=64)
+def _is_own_update(function: Any, owner: type) -> bool:
+    """Whether it is the method that transformers wrote for that class, which a `History` does the work of."""
+    return is_known(function) and getattr(function, "__qualname__", None) == f"{owner.__name__}.update"
+
+
 def past_of(cache: Any, index: int, heads: Heads) -> Past | None:
-    """What a program's `run` takes as its cache, or None for a layer that may want more than keys and values."""
+    """What a program's `run` takes as its cache, or None for a cache that may want more than keys and values."""
     layer: Any = cache.layers[index] if index < len(cache.layers) else None
-    if type(getattr(layer, "history", None)) is list and isinstance(layer, _Growing):
-        layer.settle()
+    if "update" in vars(cache) or not _is_own_update(Cache.update, Cache):
+        return None
+    if isinstance(layer, _Growing) and type(layer.history) is list:
+        _settle(layer)
     kind = type(layer)
     if kind in _GROWING and _may_grow(layer) and Heads.of(layer.keys, layer.values) == heads:
         layer.history = History(heads, layer.keys, layer.values)
         layer.__class__ = kind = _GROWING[kind]
         del vars(layer)["keys"], vars(layer)["values"]
-    if kind in (GrowingLayer, GrowingWindowLayer) and _may_grow(layer):
+    if kind in (GrowingLayer, GrowingWindowLayer) and _may_grow(layer) and layer.history.heads == heads:
         return layer.history
-    if is_known(getattr(cache.layer_class_to_replicate if layer is None else kind, "update", None)):
+    if is_known(getattr(cache.layer_class_to_replicate if layer is None else layer, "update", None)):
         return lambda keys, values: cache.update(keys, values, index)
     return None
 
 
 def _may_grow(layer: Any) -> bool:
-    state = vars(layer)
-    return state["is_initialized"] and "update" not in state and not state.get("record_past")
+    state, stock = vars(layer), _stock_class(layer)
+    return (
+        state["is_initialized"]
+        and "update" not in state
+        and _is_own_update(stock.update, stock)
+        and not state.get("record_past")
+        and state.get("sliding_window", 2) > 1  # transformers keeps every token in a window of one
+    )
 
 
-def count_token(cache: Any, index: int) -> None:
+def count_token(cache: Any, index: int, past: Past) -> None:
     """The rest of a window's update, after a program has added to its history."""
     layer: Any = cache.layers[index]
-    if type(layer) is GrowingWindowLayer and isinstance(layer.history, History):
+    if isinstance(past, History) and layer.is_sliding:
         layer.cumulative_length += 1
-        layer.history.keep_last(layer.sliding_window - 1)
+        past.keep_last(layer.sliding_window - 1)

@@ -1,6 +1,7 @@
 """Records a block's step on a copy of its modules, and checks the program against the block itself."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -12,15 +13,19 @@ from hf_quant_kernels.cpu.program import Program
 from hf_quant_kernels.cpu.recorder import Recorder
 
 from ..messages import warn
+from . import checking
 from .calls import MASK, UNREAD, Call, Signature, input_types, put_together
-from .watch import Snapshot
+from .origins import Callees
+from .watch import Snapshot, Watch
 
 _ATTENTION = "hf_quant_ext_recording"
-_PAST = 5  # positions in the cache of a check
-# Of what the block adds to its input. Rounding costs a few percent at most.
-_TOLERANCE = 0.1
 # A router whose best scores tie may rightly pick other experts than torch does.
 _TRIES = 3
+# Options that torch's attention has no use for at one token: the cache and the mask have seen to them.
+_IDLE_OPTIONS = {
+    *("is_causal", "sliding_window", "position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep"),
+    *("output_hidden_states", "output_router_logits", "num_items_in_batch", "token_type_ids", "mm_token_type_ids"),
+}
 
 ALL_ATTENTION_FUNCTIONS.register(_ATTENTION, lambda module, *args, **kwargs: module._stand_in.attend(*args, **kwargs))
 
@@ -71,8 +76,8 @@ class _StandIn:
         if len(self.updates) != 1 or list(map(id, (key, value, attention_mask))) != list(map(id, self._past)):
             raise Unsupported("it does not attend to just what the cache holds")
         for name, option in options.items():
-            is_used = option if name in ("dropout", "softcap", "output_attentions") else False
-            if type(option) is not _Sealed and (isinstance(option, Tensor) or is_used):
+            is_off = option is None or (type(option) in (bool, int, float) and not option)
+            if not is_off and name not in _IDLE_OPTIONS:
                 raise Unsupported(f"its attention takes {name}")
         scale = query.shape[-1] ** -0.5 if scaling is None else scaling
         return self._recorder.attend(query, *self.updates[0][:2], scale), None
@@ -87,12 +92,16 @@ def _twin(module: nn.Module, kind: type[nn.Module]) -> Any:
     return twin
 
 
+def _check_attention(block: nn.Module) -> None:
+    for module in block.modules():
+        if (implementation := getattr(vars(module).get("config"), "_attn_implementation", "sdpa")) != "sdpa":
+            raise Unsupported(f"its attention is {implementation}, not sdpa")
+
+
 def _trace(twin: Any, call: Call, constants: list[Tensor]) -> Recording:
     recorder = Recorder(call.inputs, constants)
     stand_in = _StandIn(recorder, call.mask)
     for state in (module.__dict__ for module in twin.modules()):
-        if (implementation := getattr(state.get("config"), "_attn_implementation", "sdpa")) != "sdpa":
-            raise Unsupported(f"its attention is {implementation}, not sdpa")
         if "config" in state:
             state.update(config=copy.copy(state["config"]), _stand_in=stand_in)
             state["config"]._attn_implementation_internal = _ATTENTION
@@ -113,16 +122,6 @@ def _trace(twin: Any, call: Call, constants: list[Tensor]) -> Recording:
     return Recording(program, stand_in.updates[0][2], places)
 
 
-class _FixedPast:
-    """A cache with some random positions, which stay as they are."""
-
-    def __init__(self, past: list[Tensor]) -> None:
-        self._past = past
-
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> list[Tensor]:
-        return [torch.cat(pair, 2) for pair in zip(self._past, (keys, values), strict=True)]
-
-
 def _noise(shape: Any, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
     return torch.randn(shape, generator=generator, device="cpu").to(dtype)
 
@@ -134,30 +133,42 @@ def _random_call(signature: Signature, mask: Tensor, generator: torch.Generator)
     return Call(signature, inputs, [_sealed()] * kinds.count(UNREAD), mask if MASK in kinds else None, None)
 
 
-def _error(twin: Any, program: Program, signature: Signature, generator: torch.Generator) -> float:
-    batch, count, key_size, value_size, dtype = program.heads
-    cache = _FixedPast([_noise((batch, count, _PAST, size), dtype, generator) for size in (key_size, value_size)])
-    mask = (torch.arange(_PAST + 1, device="cpu") != 1).expand(batch, 1, 1, -1)
-    call = _random_call(signature, mask, generator)
-    args, kwargs = put_together(call._replace(cache=cache))
-    result = type(twin).forward(twin, *args, **kwargs)
-    expected = (result[0] if type(result) is tuple else result).float()
-    if not expected.isfinite().all():
-        raise Unsupported("it gives values that are not finite")
-    found = program.run(call.inputs, call.mask, cache.update)[0].float()
-    return float(((found - expected).norm(dim=-1) / (expected - call.inputs[0]).norm(dim=-1).clamp(min=1e-6)).median())
+def _record(block: nn.Module, kind: type[nn.Module], signature: Signature, watch: Watch) -> Recording | str | None:
+    """None if the recording gives other results than the block."""
+    generator, callees = torch.Generator().manual_seed(0), Callees()
 
+    def call() -> Call:
+        return _random_call(signature, _sealed(), generator)
 
-def record(block: nn.Module, kind: type[nn.Module], signature: Signature, constants: list[Tensor]) -> Recording | str:
-    """`kind` is the block's own class. A string says why there is no recording."""
-    generator = torch.Generator().manual_seed(0)
     try:
-        recording = _trace(_twin(block, kind), _random_call(signature, _sealed(), generator), constants)
-        if any(_error(_twin(block, kind), recording.program, signature, generator) < _TOLERANCE for _ in range(_TRIES)):
-            return recording
+        twin, first = _twin(block, kind), call()
+        _check_attention(twin)
+        try:
+            with callees.following():
+                checking.run_once(twin, first)
+        except (RuntimeError, TypeError):  # it may need a mask or a past, which the trace will name
+            _trace(_twin(block, kind), call(), watch.tensors)
+            raise
+        recording = _trace(_twin(block, kind), call(), watch.tensors)
+        tries = (checking.agrees(_twin(block, kind), recording.program, call(), generator) for _ in range(_TRIES))
+        return recording if any(tries) else None
     except Unsupported as reason:
         return str(reason)
     except Exception as error:  # if the block itself is at fault, its own forward will say so
         return f"recording it failed ({type(error).__name__}: {error})"
-    warn(f"A recording of {kind.__name__} differs from the block itself, which will run instead, more slowly.")
-    return "its recording gave other results"
+    finally:
+        watch.cover(callees.bindings)
+
+
+def record(block: nn.Module, kind: type[nn.Module], signature: Signature, watch: Watch) -> Recording | str:
+    """`kind` is the block's own class. A string says why there is no recording.
+
+    It works on a thread of its own. torch's modes and Python's profiler belong to a thread, so the caller's stay as
+    they are, wherever an interrupt falls.
+    """
+    work = torch.inference_mode() if torch.is_inference_mode_enabled() else torch.no_grad()
+    with ThreadPoolExecutor(1) as thread:
+        found = thread.submit(work(_record), block, kind, signature, watch).result()
+    if found is None:
+        warn(f"A recording of {kind.__name__} differs from the block itself, which will run instead, more slowly.")
+    return found or "its recording gave other results"

@@ -1,12 +1,13 @@
 """Keeps one block's recordings, and decides at each step whether one may stand in for it."""
 
-import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.modules import module as module_hooks
 from transformers.utils.output_capturing import _active_collector
+
+from hf_quant_kernels.cpu.program import Past
 
 from .cache import count_token, past_of
 from .calls import Call, Signature
@@ -18,8 +19,6 @@ _MOST_SEQUENCES = 32
 _MOST_RECORDINGS = 8
 # A recording costs about this many steps, so a block that keeps changing earns one that often.
 _STEPS_A_RECORDING = 32
-# By key. A compiled graph may serve several models, so it is told each block by a tensor among its inputs.
-BLOCKS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def is_plain_decoding(hidden: Any) -> bool:
@@ -34,29 +33,19 @@ def is_plain_decoding(hidden: Any) -> bool:
     )
 
 
-def is_collecting() -> bool:
+def _is_collecting() -> bool:
     """Whether transformers' hooks are gathering outputs, as for `output_router_logits`."""
     return bool(_active_collector.get())
 
 
 class Replayer:
-    def __init__(self, block: Any) -> None:
-        BLOCKS[id(block)], self.key = block, torch.tensor(id(block), device="cpu")
-        self.cache_owner = next((name for name, child in block.named_children() if hasattr(child, "layer_idx")), None)
+    def __init__(self) -> None:
         self.outcome: str | None = None  # of the last step: "" if it was replayed, or else why not
         self._credit = _MOST_RECORDINGS * _STEPS_A_RECORDING
         self.forget()
 
     def forget(self) -> None:
         self._known: tuple[Watch | None, dict[Signature, Recording | str]] = None, {}
-
-    def find(self, block: Any, signature: Signature, mask: Tensor | None = None) -> Recording | None:
-        found = self._look_up(block, signature)
-        if isinstance(found, str) or not found.program.takes(mask):
-            self.outcome = found if isinstance(found, str) else "its mask is of another kind"
-            return None
-        self.outcome = ""
-        return found
 
     def _look_up(self, block: Any, signature: Signature) -> Recording | str:
         self._credit = min(self._credit + 1, _MOST_RECORDINGS * _STEPS_A_RECORDING)
@@ -68,19 +57,29 @@ class Replayer:
                 return "its modules or arguments keep changing"
             self._credit -= _STEPS_A_RECORDING
             watch = watch or Watch(block)
-            found = watch.obstacle or record(block, block.plain_class, signature, watch.tensors)
+            found = watch.obstacle or record(block, block.plain_class, signature, watch)
             self._known = watch, dict([*recordings.items(), (signature, found)][-_MOST_RECORDINGS:])
-        return "outputs are being collected from inside it" if watch.captures and is_collecting() else found
+        return "outputs are being collected from inside it" if watch.captures and _is_collecting() else found
+
+    def _prepare(self, block: Any, call: Call) -> tuple[Recording, Past] | str:
+        if isinstance(found := self._look_up(block, call.signature), str):
+            return found
+        if not found.program.takes(call.mask):
+            return "its mask is of another kind"
+        past = past_of(call.cache, found.layer, found.program.heads)
+        return "its cache is of another kind" if past is None else (found, past)
 
     @torch.compiler.disable  # around a graph break, torch would try to compile this
     def step(self, block: Any, call: Call | str) -> Any:
         """The block's result, or None if it must run as written."""
-        if isinstance(call, str):
-            self.outcome = call
-        elif (found := self.find(block, call.signature, call.mask)) is not None:
-            if (past := past_of(call.cache, found.layer, found.program.heads)) is not None:
-                outputs = found.program.run(call.inputs, call.mask, past)
-                count_token(call.cache, found.layer)
-                return as_result(found.places, outputs)
-            self.outcome = "its cache is of another kind"
-        return None
+        try:
+            prepared = call if isinstance(call, str) else self._prepare(block, call)
+        except Exception as error:  # nothing has been computed yet, so the block can still run
+            prepared = f"replay does not fit this transformers or torch ({error!r})"
+        if isinstance(prepared, str) or isinstance(call, str):
+            self.outcome = str(prepared)
+            return None
+        (found, past), self.outcome = prepared, ""
+        outputs = found.program.run(call.inputs, call.mask, past)
+        count_token(call.cache, found.layer, past)
+        return as_result(found.places, outputs)

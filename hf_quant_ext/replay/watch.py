@@ -1,54 +1,47 @@
 """What a recording of a block rests on, and whether that still holds."""
 
-import gc
 from collections.abc import Iterator
-from functools import cache, partial
 from itertools import chain
-from types import BuiltinFunctionType, FunctionType, MethodType
+from operator import attrgetter
+from types import FunctionType
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from hf_quant_kernels.cpu import native
 
-# Code from elsewhere may print, count or read a flag, none of which a recording would repeat.
-_KNOWN = {"transformers", "torch", "kernels", "peft", "hf_quant_ext", "hf_quant_kernels"}
-_WRAPPERS: Any = (staticmethod, type(cache(print)))
+from ..nn import packed_modules
+from .origins import Binding, class_dict, home, is_known
+
 _OWN_STATE = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_SHAPE_AND_DTYPE, _BYTES = attrgetter("shape", "dtype"), attrgetter("nbytes")
 _STANDARD = {*vars(nn.Module()), "_gradient_checkpointing_func"}
-
-
-def _home(function: Any) -> str:
-    """The Python module that has the code. A function's `__module__` may be that of one which it wraps."""
-    if isinstance(function, MethodType | partial):
-        return _home(function.func if isinstance(function, partial) else function.__func__)
-    if isinstance(function, _WRAPPERS):
-        return _home(function.__wrapped__)
-    if isinstance(function, FunctionType):
-        return function.__globals__.get("__name__", "")
-    return (function if isinstance(function, BuiltinFunctionType) else type(function)).__module__ or ""
-
-
-def is_known(function: Any) -> bool:
-    return _home(function).partition(".")[0] in _KNOWN
 
 
 def _name(function: Any) -> str:
     return getattr(function, "__qualname__", f"a {type(function).__name__}")
 
 
+def _contents(container: Any) -> tuple[Any, ...]:
+    """As `unchanged` in csrc/module.c reads them."""
+    if isinstance(container, tuple):
+        space, name = container
+        return (space[name], ...) if name in space else (...,)
+    return *(chain.from_iterable(dict.items(container)) if isinstance(container, dict) else container), ...
+
+
 class Snapshot:
-    """Tells whether dicts and lists still hold the very same objects."""
+    """Tells whether dicts, lists and single names in a dict still hold the very same objects."""
 
     def __init__(self, containers: list[Any]) -> None:
-        self._containers = tuple({id(container): container for container in containers}.values())
-        contents = (
-            (*(chain.from_iterable(dict.items(c)) if isinstance(c, dict) else c), ...) for c in self._containers
-        )
-        self._contents = tuple(chain.from_iterable(contents))
+        distinct = {(id(c[0]), c[1]) if isinstance(c, tuple) else id(c): c for c in containers}
+        self._containers = tuple(distinct.values())
+        self._contents = tuple(chain.from_iterable(map(_contents, self._containers)))
 
     def holds(self) -> bool:
         return native.extension.unchanged(self._containers, self._contents)
@@ -73,15 +66,38 @@ class Watch:
             type(t) in (Tensor, nn.Parameter) and t.is_cpu and (t.data_ptr() or not t.numel()) for t in self.tensors
         ):
             self.obstacle, self.tensors = "its tensors are not plain ones in the CPU's memory", []
-        self._addresses = list(map(Tensor.data_ptr, self.tensors))
-        self._snapshot = Snapshot(self._containers)
+        self._containers.append((vars(F), "scaled_dot_product_attention"))
+        if F.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention:
+            self.obstacle = "torch's scaled_dot_product_attention was replaced"
+        packed = {id(t) for _, layer in packed_modules(block) for t in layer.packed.tensors().values()}
+        self._packed = [tensor for tensor in self.tensors if id(tensor) in packed]
+        self._floats = [tensor for tensor in self.tensors if id(tensor) not in packed]
+        self._recorded_layouts = self._layouts()
+        self._snapshot, self._called = Snapshot(self._containers), Snapshot([])
+        self._bindings: list[Binding] = []
+
+    def _layouts(self) -> list[Any]:
+        """Assigning to `.data` can change any of these and keep the rest. A packed layer itself checks no more."""
+        return [
+            *map(Tensor.data_ptr, self.tensors),
+            *map(_BYTES, self._packed),
+            *map(Tensor.stride, self._floats),
+            *map(_SHAPE_AND_DTYPE, self._floats),
+        ]
+
+    def cover(self, bindings: list[Binding]) -> None:
+        """Also watch the functions that a run of the block has called."""
+        whole = set(map(id, self._containers))
+        self._bindings = [*self._bindings, *(binding for binding in bindings if id(binding[0]) not in whole)]
+        self._called = Snapshot(self._bindings)
 
     def holds(self, block: nn.Module) -> bool:
         return (
             self._root is block.__dict__
             and self._snapshot.holds()
             and list(map(type, self._inner)) == self._classes
-            and list(map(Tensor.data_ptr, self.tensors)) == self._addresses
+            and self._called.holds()
+            and self._layouts() == self._recorded_layouts
         )
 
     def _add_module(self, name: str, module: nn.Module) -> None:
@@ -110,25 +126,26 @@ class Watch:
                 self.obstacle = f"{name} has a hook, or a forward of its own"
 
     def _add_class(self, kind: type) -> None:
-        # `vars` gives a class's dict behind a proxy.
         self._containers += [
-            gc.get_referents(vars(base))[0]
-            for base in kind.__mro__
-            if "forward" in vars(base) and base is not nn.Module
+            class_dict(base) for base in kind.__mro__ if "forward" in vars(base) and base is not nn.Module
         ]
         for function in _reached(kind):
             if not is_known(function):
                 self.obstacle = f"{kind.__name__} runs {_name(function)}, which is not part of transformers"
             elif _is_model_code(function):
-                self._containers.append(function.__globals__)
+                self._containers += [(function.__globals__, name) for name in _globals_named(function)]
                 if (interface := function.__globals__.get("ALL_ATTENTION_FUNCTIONS")) is not None:
                     self._containers += [interface._global_mapping, interface._local_mapping]
                     if interface["sdpa"] is not sdpa_attention_forward:
                         self.obstacle = "the sdpa attention function was replaced"
 
 
+def _globals_named(function: FunctionType) -> list[str]:
+    return [name for name in function.__code__.co_names if name in function.__globals__]
+
+
 def _is_model_code(function: Any) -> bool:
-    return isinstance(function, FunctionType) and _home(function).startswith("transformers.models.")
+    return isinstance(function, FunctionType) and home(function).startswith("transformers.models.")
 
 
 def _reached(kind: Any) -> Iterator[Any]:

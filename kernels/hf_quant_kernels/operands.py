@@ -1,5 +1,7 @@
 """What native kernels check before a pointer leaves Python."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -74,3 +76,8 @@ def paired(x: Tensor, weight: QuantizedWeight, ids: Tensor | None) -> tuple[Tens
     if weight.input_scale is None or ids is None:
         return x, ids
     return x[:, None].expand(*ids.shape, -1).contiguous().flatten(0, 1), ids.view(-1, 1)
+
+
+def extents(tensors: Iterable[Tensor | None]) -> list[tuple[int, int]]:
+    """Where a layer's tensors lie. One that was cut short still starts at the same address."""
+    return sorted([(tensor.data_ptr(), tensor.nbytes) for tensor in tensors if tensor is not None])

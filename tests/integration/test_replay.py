@@ -15,48 +15,15 @@ from transformers.cache_utils import DynamicLayer
 from transformers.models.llama import modeling_llama
 
 import tiny
-from hf_quant_ext import Fp8Cache, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig, replay, set_backend, summary
+from decoding import REPLAYED, as_written, block, decode, note, sharp
+from hf_quant_ext import Fp8Cache, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig, set_backend, summary
 from hf_quant_kernels.cpu.assembler import Assembler
 
-REPLAYED = "For the last token, 2 of 2 blocks were replayed in C."
+pytestmark = pytest.mark.usefixtures("no_gradients")
 FAMILIES = [
     *("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma3_text", "phi", "phi3", "olmo2", "cohere", "starcoder2"),
     *("gpt2", "gpt_neox", "opt", "mixtral", "qwen2_moe", "qwen3_moe", "granitemoe", "olmoe"),
 ]
-
-
-@pytest.fixture(autouse=True)
-def _no_gradients():
-    with torch.no_grad():
-        yield
-
-
-def sharp(config=None, family="llama", dtype=torch.float32, **changes):
-    """Weights large enough that attention is far from uniform, so that a wrong position or mask shows."""
-    folder = tiny.source(family, **{"init_std" if family == "opt" else "initializer_range": 0.15}, **changes)
-    return tiny.load(config or HqqExtConfig(), family, folder, dtype=dtype)
-
-
-def as_written(model):
-    twin = copy.deepcopy(model)
-    replay.remove(twin)
-    return twin
-
-
-def decode(model, cache=None, steps=4, rows=2, padded=False, forward=None, **options):
-    """The logits of each step after a prompt of five tokens."""
-    ids, cache = tiny.token_ids(rows, 5 + steps), DynamicCache(config=model.config) if cache is None else cache
-    mask, logits = torch.ones_like(ids), []
-    mask[0, :2] = not padded
-    model(ids[:, :5], attention_mask=mask[:, :5], past_key_values=cache)
-    for at in range(5, 5 + steps):
-        given = {"attention_mask": mask[:, : at + 1], "past_key_values": cache, **options}
-        logits.append((forward or model)(ids[:, at : at + 1], **given).logits)
-    return torch.cat(logits, 1)
-
-
-def note(model):
-    return summary(model).notes[-1]
 
 
 def agrees(model, tolerance=0.01, **options):
@@ -170,10 +137,6 @@ def test_a_mask_of_floats_and_one_of_the_wrong_length():
     with pytest.raises(ValueError, match="covers 10 positions, and the cache has 11"):
         model(token, attention_mask=mask, past_key_values=cache)
     assert cache.get_seq_length() == 10
-
-
-def block(model):
-    return model.model.layers[1]
 
 
 CHANGES = {
@@ -352,36 +315,24 @@ def test_the_switch(monkeypatch):
         sharp()
 
 
-@pytest.mark.parametrize(
-    ("family", "backend"), [("llama", "inductor"), ("gpt2", "aot_eager"), ("mixtral", "aot_eager")]
-)
-def test_compiled(family, backend):
+@pytest.mark.parametrize(("family", "backend"), [("llama", "inductor"), ("mixtral", "aot_eager")])
+def test_a_compiled_model_runs_its_blocks_as_written(family, backend):
     torch.compiler.reset()
-    for config in (HqqExtConfig(), HqqExtConfig(group_size=32, zero_point="float")):  # the second may reuse the graph
-        model = sharp(config, family)
-        forward = torch.compile(model.forward, fullgraph=True, backend=backend)
+    model = sharp(family=family)
 
-        def run(model, forward=None):
-            cache = StaticCache(model.config, 12)
-            model(tiny.token_ids(2, 5), past_key_values=cache)
-            steps = [(forward or model)(tiny.token_ids(2, 1, seed), past_key_values=cache).logits for seed in range(3)]
-            assert cache.get_seq_length() == 8
-            return torch.cat(steps, 1)
+    def run(model, forward):
+        cache = StaticCache(model.config, 12)
+        model(tiny.token_ids(2, 5), past_key_values=cache)
+        steps = [forward(tiny.token_ids(2, 1, seed), past_key_values=cache).logits for seed in range(3)]
+        assert cache.get_seq_length() == 8
+        return torch.cat(steps, 1)
 
-        assert tiny.distance(run(model, forward), run(as_written(model))) < 0.01
-        assert note(model) == REPLAYED
-    mlp = next(module for name, module in model.named_modules() if name.endswith("1.mlp"))
-    mlp.register_forward_hook(lambda module, args, output: -output)
-    assert tiny.distance(run(model, forward), run(as_written(model))) < 0.01
-
-
-def test_a_full_static_cache_is_an_error_when_compiled():
-    torch.compiler.reset()
-    model = sharp()
-    forward, cache = torch.compile(model.forward, fullgraph=True, backend="eager"), StaticCache(model.config, 5)
-    model(tiny.token_ids(2, 5), past_key_values=cache)
-    with pytest.raises(IndexError, match="outside a cache of 5"):
-        forward(tiny.token_ids(2, 1), past_key_values=cache)
+    plain = as_written(model)
+    assert (
+        tiny.distance(run(model, torch.compile(model.forward, fullgraph=True, backend=backend)), run(plain, plain))
+        < 0.01
+    )
+    assert not summary(model).notes
 
 
 def test_an_exported_graph_holds_no_replay_and_takes_any_batch():

@@ -4,10 +4,13 @@ import os
 import re
 import shutil
 import subprocess
+import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
 
+import tiny
 from hf_quant_kernels.cpu import instruction_sets
 
 HERE = Path(__file__).parent
@@ -41,6 +44,41 @@ def paths_that_pass(*command):
 def test_no_overrun_and_no_undefined_behaviour(tmp_path):
     program = build("cc", ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"], tmp_path)
     assert paths_that_pass(program) == instruction_sets()
+
+
+SANITIZED = """
+import importlib.util, itertools, sys
+
+# In place of the installed extension.
+spec = importlib.util.spec_from_file_location("hf_quant_kernels.cpu._native", sys.argv[1])
+sys.modules[spec.name] = extension = importlib.util.module_from_spec(spec)
+import replay_trials
+from hf_quant_kernels.cpu import native
+
+assert native.extension is extension
+print(sum(map(replay_trials.trial, range(100, 112))))
+junk = [None, -1, 2**70, "text", b"", (), (None,), ((),), (({}, []),), (({},),), (0,) * 99]
+calls = [(extension.unchanged, pair) for pair in itertools.product(junk, junk)]
+for function, sound in ((extension.run, [b"", (), 0, (), 1, 0]), (extension.matmul, [0] * 22)):
+    calls += [(function, [*sound[:at], bad, *sound[at + 1 :]]) for at in range(len(sound) + 1) for bad in junk]
+for function, arguments in calls:
+    try:
+        function(*arguments)
+    except (TypeError, ValueError, OverflowError, IndexError, SystemError):
+        pass
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="preloads a library")
+def test_the_module_under_the_sanitizers_on_real_tensors_and_on_junk(tmp_path):
+    require(shutil.which("gcc"), "gcc")
+    flags = ["-O1", "-shared", "-fPIC", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    module, headers = tmp_path / "_native.so", sysconfig.get_path("include")
+    subprocess.run(["gcc", "-std=gnu11", *flags, f"-I{headers}", *SOURCES.glob("*.c"), "-o", module], check=True)
+    # The sanitizer must find C++'s exceptions as it starts, and torch raises some.
+    found = [subprocess.getoutput(f"gcc -print-file-name={name}") for name in ("libasan.so", "libstdc++.so.6")]
+    variables = {"LD_PRELOAD": " ".join(found), "ASAN_OPTIONS": "detect_leaks=0", "PYTHONPATH": str(HERE.parent)}
+    assert int(tiny.python(SANITIZED, module, env=os.environ | variables)) >= 4
 
 
 def test_arm_with_and_without_dot_products(tmp_path):

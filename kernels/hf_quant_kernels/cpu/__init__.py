@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from ..operands import FLOATS, checked_for_c, paired
+from ..operands import FLOATS, checked_for_c, extents, paired
 from ..reference import dequantize
 from ..weight import QuantizedWeight, Scheme
 from . import native
@@ -90,7 +90,7 @@ class BoundLinear:
         _, weight, bias, _ = checked_for_c(x, weight, bias, None)
         # Aliases, so that the memory stays valid even if the layer's own tensors are given other data.
         self._held = [tensor.detach() for tensor in (*weight.tensors().values(), bias) if tensor is not None]
-        self._addresses = sorted(tensor.data_ptr() for tensor in self._held)
+        self._extents = extents(self._held)
         self._settings, self._dtype, self._shape = kernel.settings(weight, bias, None, x.dtype), x.dtype, weight.shape
 
     def __call__(
@@ -105,7 +105,7 @@ class BoundLinear:
             or not (x.is_cpu and x.is_contiguous())
         ):
             return None
-        if sorted([tensor.data_ptr() for tensor in tensors if tensor is not None]) != self._addresses:
+        if extents(tensors) != self._extents:
             return None
         out = x.new_empty((*shape[:-1], rows))
         native.extension.matmul(

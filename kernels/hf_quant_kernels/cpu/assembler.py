@@ -67,7 +67,7 @@ class Assembler:
         self._alive: list[Tensor] = []  # a freed tensor's address could come to name another
         self._constants: list[Tensor] = []
         self._joinable: dict[object, _Step] = {}
-        self._attention: tuple[int, Heads, Place, Place] | None = None
+        self._attention: tuple[int, Heads, Place, Place, Place] | None = None
 
     def new(self, tensor: Tensor) -> Tensor:
         """Give a result its place in the working memory."""
@@ -87,6 +87,8 @@ class Assembler:
         self._joinable.clear()
 
     def _locate(self, tensor: Tensor) -> tuple[int, int]:
+        if not tensor.numel():  # it has no address to be known by
+            raise Unsupported("it computes on an empty tensor")
         if _storage(tensor) not in self._places:
             raise Unsupported("it reads a tensor that is neither an input nor its own")
         base, offset = self._places[_storage(tensor)]
@@ -160,14 +162,14 @@ class Assembler:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """One token's [batch, heads, 1, size] each, to [batch, 1, heads, size]. The past comes with each run."""
         heads = Heads.of(key, value)
-        if self._attention or heads is None or key.shape[2] != 1 or query.shape[1] % heads.number:
+        if self._attention or heads is None or key.shape[2] != 1 or not heads.number or query.shape[1] % heads.number:
             raise Unsupported("it does not attend once, for one token")
         if query.shape != (heads.batch, query.shape[1], 1, heads.key_size) or query.stride(3) != 1:
             raise Unsupported("its queries are not laid out as usual")
         if max(heads.key_size, heads.value_size) > _MOST_HEAD_SIZE:
             raise Unsupported(f"its heads are wider than {_MOST_HEAD_SIZE}")
-        self._attention = len(self._steps), heads, self._place(key), self._place(value)
         out = self.new(query.new_zeros(heads.batch, 1, query.shape[1], heads.value_size))
+        self._attention = len(self._steps), heads, self._place(key), self._place(value), self._place(out)
         operands = [self._operand(tensor, tensor.stride()) for tensor in (out, query, key, value)]
         shape = heads.batch, query.shape[1], heads.number, heads.key_size
         self._add(Op.ATTEND, shape, operands, [heads.value_size, *struct.unpack("I", struct.pack("f", scale))])
@@ -188,14 +190,16 @@ class Assembler:
         for base, (copy, output) in enumerate(zip(copies, outputs, strict=True), self._bases):
             self._places[_storage(copy)] = base, 0
             self.map(Op.COPY, copy, output)
-        split, heads, key, value = self._attention
+        split, heads, key, value, attended = self._attention
         return Program(
             _encode(self._steps),
             len(_encode(self._steps[:split])),
+            len(_encode(self._steps[: split + 1])),
             self._memory_bytes,
             copies,
             heads,
             key,
             value,
+            attended,
             self._constants,
         )

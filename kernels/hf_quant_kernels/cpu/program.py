@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import native
 
-_NO_MASK = (0, 0, 0, 0, 0, 0)
+_NO_MASK = (0,) * 7
 _FASTEST_PATH = 0  # of `native.instruction_sets`
 
 
@@ -79,9 +79,6 @@ class History:
             keys, values = self.tensors()
             self._views = (*_view(keys), *_view(values))
 
-    def next_length(self) -> int:
-        return self._end - self._start + 1
-
     def take_position(self) -> tuple[tuple[int, ...], int]:
         """The keys and values as C reads them, and the position in them that it must fill."""
         if self._end == self._room:
@@ -90,22 +87,7 @@ class History:
         return self._views, self._end - self._start - 1
 
 
-class Slots:
-    """Keys and values of a fixed length, in which `position` is the next to fill. None: they are complete."""
-
-    def __init__(self, keys: Tensor, values: Tensor, position: int | None) -> None:
-        self.heads, self._keys, self._values, self._position = Heads.of(keys, values), keys, values, position
-
-    def next_length(self) -> int:
-        return self._keys.shape[2]
-
-    def take_position(self) -> tuple[tuple[int, ...], int]:
-        if self._position is not None and not 0 <= self._position < self._keys.shape[2]:
-            raise IndexError(f"position {self._position} is outside a cache of {self._keys.shape[2]} positions")
-        return (*_view(self._keys), *_view(self._values)), -1 if self._position is None else self._position
-
-
-Past = History | Slots | Callable[[Tensor, Tensor], Sequence[Tensor]]
+Past = History | Callable[[Tensor, Tensor], Sequence[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -114,11 +96,13 @@ class Program:
 
     steps: bytes
     split: int  # where attention starts in them
+    rest: int  # and where it ends
     memory_bytes: int
     outputs: list[Tensor]  # one like each
     heads: Heads
     new_key: Place
     new_value: Place
+    attended: Place
     constants: list[Tensor]  # keeps valid the addresses in the steps
 
     def takes(self, mask: Tensor | None) -> bool:
@@ -133,31 +117,48 @@ class Program:
     def run(self, inputs: Sequence[Tensor], mask: Tensor | None, past: Past) -> list[Tensor]:
         """`past` gains the new key and value. If it is a function, it returns all the keys and values."""
         outputs = [torch.empty_like(output) for output in self.outputs]
-        addresses, threads = [*map(Tensor.data_ptr, inputs), *map(Tensor.data_ptr, outputs)], torch.get_num_threads()
-        if isinstance(past, History | Slots):
-            steps, bases, needed = self.steps, (0, 0, *addresses), self.memory_bytes
-        else:
-            memory = inputs[0].new_empty(self.memory_bytes, dtype=torch.uint8)
-            steps, bases, needed = self.steps[self.split :], (0, memory.data_ptr(), *addresses), 0
-            native.extension.run(self.steps[: self.split], bases, 0, (), threads, _FASTEST_PATH)
-            keys, values = past(self.new_key.within(memory), self.new_value.within(memory))
-            past = Slots(keys, values, None)
-        if past.heads != self.heads:
-            raise ValueError(f"the cache's keys and values do not fit the layer's, which are {self.heads}")
-        length, masking = past.next_length(), _NO_MASK
-        if mask is not None:
-            (rows, _, _, covered), strides = mask.shape, mask.stride()
-            if covered not in (1, length):
-                raise ValueError(f"the attention mask covers {covered} positions, and the cache has {length}")
-            masking = (
-                mask.data_ptr(),
-                native.DTYPES.get(mask.dtype, 0),
-                strides[0] * (rows > 1),
-                0,
-                0,
-                strides[3] * (covered > 1),
-            )
-        views, position = past.take_position()
-        described = (*views, *masking, length, position, mask is not None and mask.dtype == torch.bool)
-        native.extension.run(steps, bases, needed, described, threads, _FASTEST_PATH)
+        addresses = [*map(Tensor.data_ptr, inputs), *map(Tensor.data_ptr, outputs)]
+        if isinstance(past, History):
+            self._run(self.steps, (0, 0, *addresses), self.memory_bytes, self._grown(past, mask))
+            return outputs
+        memory = inputs[0].new_empty(self.memory_bytes, dtype=torch.uint8)
+        bases = (0, memory.data_ptr(), *addresses)
+        self._run(self.steps[: self.split], bases, 0, ())
+        keys, values = past(self.new_key.within(memory), self.new_value.within(memory))
+        self._check_heads(Heads.of(keys, values))
+        masking, length = _masking(mask, keys.shape[2]), keys.shape[2]
+        self._run(self.steps[self.split :], bases, 0, (*_view(keys), *_view(values), *masking, length, -1))
         return outputs
+
+    def attend(self, inputs: Sequence[Tensor], mask: Tensor | None, past: History) -> Tensor:
+        """Runs only as far as attention, and gives its result."""
+        memory = inputs[0].new_empty(self.memory_bytes, dtype=torch.uint8)
+        bases = (0, memory.data_ptr(), *map(Tensor.data_ptr, inputs))
+        self._run(self.steps[: self.rest], bases, 0, self._grown(past, mask))
+        return self.attended.within(memory)
+
+    def _check_heads(self, heads: Heads | None) -> None:
+        if heads != self.heads:
+            raise ValueError(f"the cache's keys and values do not fit the layer's, which are {self.heads}")
+
+    def _grown(self, past: History, mask: Tensor | None) -> tuple[int, ...]:
+        """Adds a position to `past`, and describes it as the `Past` of csrc/program.h."""
+        self._check_heads(past.heads)
+        masking = _masking(mask, len(past) + 1)
+        views, position = past.take_position()
+        return *views, *masking, position + 1, position
+
+    @staticmethod
+    def _run(steps: bytes, bases: tuple[int, ...], memory_bytes: int, past: tuple[int, ...]) -> None:
+        native.extension.run(steps, bases, memory_bytes, past, torch.get_num_threads(), _FASTEST_PATH)
+
+
+def _masking(mask: Tensor | None, length: int) -> tuple[int, ...]:
+    """The mask as a view, and whether it is boolean."""
+    if mask is None:
+        return _NO_MASK
+    (rows, _, _, covered), strides = mask.shape, mask.stride()
+    if covered not in (1, length):
+        raise ValueError(f"the attention mask covers {covered} positions, and the cache has {length}")
+    steps = strides[0] * (rows > 1), 0, 0, strides[3] * (covered > 1)
+    return mask.data_ptr(), native.DTYPES.get(mask.dtype, 0), *steps, mask.dtype == torch.bool

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from ..dispatch import choose
 from ..operands import checked_for_c, paired
@@ -79,9 +79,20 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self.assembler = Assembler(inputs, constants)
 
+    # torch's own methods also set flags of the whole process, which threads that record at once would leave wrong.
+    def __enter__(self) -> "Recorder":
+        _push_mode(self)
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        _pop_mode()
+
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        with _disable_current_modes():
+        self.__exit__()
+        try:
             return self.assembler.attend(query, key, value, scale)
+        finally:
+            self.__enter__()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import routing
+from ..operands import extents
 from ..weight import QuantizedWeight
 from . import matmul, programs
 
@@ -24,9 +25,9 @@ class BoundMatmul:
         self._layout, self._dtype, self._device = (weight.scheme, weight.in_features), dtype, weight.codes.device
         self._shapes = [(tensor.shape, tensor.dtype) for tensor in tensors.values()]
         self._calls: dict[Any, programs.Call] = {}
-        self._addresses = addresses = sorted(tensor.data_ptr() for tensor in tensors.values())
+        self._extents = known = extents(tensors.values())
         # Once memory is freed, its address may come back as another tensor.
-        self._watched = [weakref.ref(t.untyped_storage(), lambda _: addresses.clear()) for t in tensors.values()]
+        self._watched = [weakref.ref(t.untyped_storage(), lambda _: known.clear()) for t in tensors.values()]
 
     def __call__(
         self, x: Tensor, tensors: Iterable[Tensor | None], ids: Tensor | None = None, order: Tensor | None = None
@@ -38,7 +39,7 @@ class BoundMatmul:
             or x.device != self._device
             or not x.is_contiguous()
             or x.data_ptr() % 16
-            or sorted([tensor.data_ptr() for tensor in tensors if tensor is not None]) != self._addresses
+            or extents(tensors) != self._extents
         ):
             return None
         key: Any = x.shape

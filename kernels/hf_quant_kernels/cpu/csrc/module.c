@@ -71,7 +71,7 @@ static Py_ssize_t read_integers(PyObject *tuple, int64_t *to, Py_ssize_t most) {
 static View view_of(const int64_t *v) { return (View){(char *)(uintptr_t)v[0], (Dtype)v[1], {v[2], v[3], v[4], v[5]}}; }
 
 /* run(words, bases, memory, past, threads, path). `memory` is how many bytes to provide as base 1, if any. `past` is empty,
- * or has the fields of a Past. */
+ * or has the three views of a Past, then boolean_mask, length and empty. */
 static PyObject *run(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     (void)module;
     enum { MOST_BASES = 32, VIEW = 2 + DIMS, PAST = 3 * VIEW + 3 };
@@ -84,11 +84,14 @@ static PyObject *run(PyObject *module, PyObject *const *args, Py_ssize_t count) 
         return NULL;
     long long memory_bytes = PyLong_AsLongLong(args[2]), threads = PyLong_AsLongLong(args[4]), path = PyLong_AsLongLong(args[5]);
     if (memory_bytes < 0 || threads < 1 || path < 0 || path >= path_count) return PyErr_Format(PyExc_ValueError, "bad settings for a run");
+    Past past = {view_of(v), view_of(v + VIEW), view_of(v + 2 * VIEW), v[PAST - 2], v[PAST - 1], v[PAST - 3] != 0};
+    /* An empty tensor has no address. */
+    if (PyTuple_Size(args[3]) && (!past.keys.start || !past.values.start || past.length < 1 || past.empty >= past.length))
+        return PyErr_Format(PyExc_ValueError, "the cache holds nothing to attend to");
     char *memory = memory_bytes ? aligned_alloc(64, (size_t)memory_bytes) : NULL;
     if (memory_bytes && !memory) return PyErr_NoMemory();
     if (memory) addresses[1] = (int64_t)(uintptr_t)memory;
     for (int i = 0; i < MOST_BASES; i++) bases[i] = (char *)(uintptr_t)addresses[i];
-    Past past = {view_of(v), view_of(v + VIEW), view_of(v + 2 * VIEW), v[PAST - 3], v[PAST - 2], v[PAST - 1] != 0};
     int status;
     Py_BEGIN_ALLOW_THREADS
     status = hfq_run((const int64_t *)words, bytes / 8, bases, &past, paths[path], (int)threads);
@@ -97,7 +100,8 @@ static PyObject *run(PyObject *module, PyObject *const *args, Py_ssize_t count) 
     return status ? PyErr_NoMemory() : Py_NewRef(Py_None);
 }
 
-/* unchanged(containers, contents). `contents` has each dict's keys and values or each list's items, and then Ellipsis.
+/* unchanged(containers, contents). `contents` has each dict's keys and values, each list's items, or for a pair of a dict
+ * and a key the value if there is one, and then Ellipsis.
  * Python would touch every object to compare it, and after a matmul none is in the cache. */
 static PyObject *unchanged(PyObject *module, PyObject *const *args, Py_ssize_t given) {
     (void)module;
@@ -112,7 +116,10 @@ static PyObject *unchanged(PyObject *module, PyObject *const *args, Py_ssize_t g
         if (PyDict_Check(container))
             while (same && PyDict_Next(container, &place, &key, &value))
                 same = at + 2 < end && PyTuple_GetItem(contents, at++) == key && PyTuple_GetItem(contents, at++) == value;
-        else
+        else if (PyTuple_Check(container)) {
+            PyObject *space = PyTuple_GetItem(container, 0), *name = PyTuple_GetItem(container, 1);
+            if (space && name && (value = PyDict_GetItem(space, name))) same = at + 1 < end && PyTuple_GetItem(contents, at++) == value;
+        } else
             while (same && place < PyList_Size(container))
                 same = at + 1 < end && PyTuple_GetItem(contents, at++) == PyList_GetItem(container, place++);
         same = same && at < end && PyTuple_GetItem(contents, at++) == Py_Ellipsis;
