@@ -9,6 +9,7 @@ from torch import nn
 from hf_quant_kernels import Scheme
 
 from . import patterns
+from .checkpoints import readers
 from .configs import AwqExtConfig, ExtConfig
 from .messages import family, listed, suggestion, warn
 from .naming import StoredNames, spellings
@@ -121,7 +122,7 @@ def select(model: Any, config: ExtConfig, names: StoredNames) -> Plan:
     if not plan.schemes:
         why = "; ".join(f"{reason}: {listed(names)}" for reason, names in by_reason(plan.reasons).items())
         raise ValueError(f"Nothing would be quantized in {type(model).__name__} ({why or 'it has no linear layer'}).")
-    _warn_of_split_sets(plan)
+    _warn_of_serving(plan)
     _warn_of_weak_choices(config, plan)
     _warn_of_coverage(model, plan, defaults)
     return plan
@@ -213,14 +214,15 @@ def _fit_groups(plan: Plan) -> None:
     _pair_experts(plan)
 
 
-def _warn_of_split_sets(plan: Plan) -> None:
-    split = [layers for layers in fused_sets(plan.layers) if len({plan.schemes.get(x.name) for x in layers}) > 1]
-    if split:
+def _warn_of_serving(plan: Plan) -> None:
+    if split := readers.split_sets(plan.layers, plan.schemes):
         example = "; ".join(f"{layer.name}: {plan.schemes.get(layer.name, 'floating point')}" for layer in split[0])
         warn(
             f"vLLM runs sibling layers as one and needs them to share a scheme, but {len(split)} sets differ, such as "
-            f"{example}. transformers runs this model; vLLM will not serve it."
+            f"{example}. transformers runs this model; stock vLLM will not serve it."
         )
+    if misfit := readers.misfit(plan.layers, plan.schemes):
+        warn(f"transformers runs this model, but vLLM will not serve it everywhere: {misfit}.")
 
 
 def _warn_of_coverage(model: Any, plan: Plan, defaults: dict[str, str]) -> None:

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from .nn import Packed, Slot
 from .nn.experts import projections
 
-HEAD = "output head"
+HEAD, ROUTER = "output head", "router"
 _TOWER = "vision or audio encoder"
 # Names that servers join into one matrix, which then has one scheme.
 _FUSED = (
@@ -204,7 +204,7 @@ def _routers(model: Any) -> dict[str, str]:
             for child_name, child in module.named_children() if count else ():
                 heights = [p.shape[0] for p in child.parameters() if p.dim() == 2]
                 if child is not experts and heights and _scores_experts(heights, count):
-                    found[f"{name}.{child_name}".lstrip(".")] = "router"
+                    found[f"{name}.{child_name}".lstrip(".")] = ROUTER
     return found
 
 

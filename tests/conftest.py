@@ -1,5 +1,7 @@
 import importlib.util
 import os
+import sys
+import warnings
 
 import pytest
 import torch
@@ -25,3 +27,21 @@ def _seeded():
 def no_gradients():
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    """Calls the command in this process, and checks its exit status."""
+    from hf_quant_ext.cli import main
+
+    def command(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["hf-quant-ext", *map(str, arguments)])
+        capsys.readouterr()
+        with warnings.catch_warnings(), pytest.raises(SystemExit) as end:
+            warnings.simplefilter("default", UserWarning)
+            main()
+        printed = capsys.readouterr()
+        assert (end.value.code or 0) == status, printed.err
+        return printed
+
+    return command

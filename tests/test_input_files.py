@@ -78,7 +78,7 @@ def test_a_bad_calibration_file_names_the_cause(name, content, said, tmp_path):
     ],
 )
 def test_other_bad_calibration_data(data, said):
-    with pytest.raises((ValueError, FileNotFoundError), match=said):
+    with pytest.raises(FileNotFoundError if said == "does not exist" else ValueError, match=said):
         AwqExtConfig(calibration_data=data)
 
 
@@ -121,6 +121,27 @@ def test_properties_files(text, way, tmp_path):
     (tmp_path / "serving.properties").write_bytes(SAVED_AS[way](text))
     expected = AwqExtConfig(4, 32, False, modules_to_not_convert=["o_proj", "down_proj"])
     assert config_from_options(tmp_path / "serving.properties", {}) == expected
+
+
+def test_properties_follow_javas_rules(tmp_path):
+    lines = [
+        "option.quantize: awq",
+        "option.awq_block_size 32",
+        "option.awq_ignore_layers = o_proj, \\",
+        "   down_\\u0070roj",
+    ]
+    (tmp_path / "serving.properties").write_text("\n".join(lines))
+    expected = AwqExtConfig(4, 32, modules_to_not_convert=["o_proj", "down_proj"])
+    assert config_from_options(tmp_path / "serving.properties", {}) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "said"), [('{"option.quantize": "fp8"}', "expected key=value"), ("dir=C:\\users", "is written twice")]
+)
+def test_a_file_that_java_would_misread_is_refused(text, said, tmp_path):
+    (tmp_path / "serving.properties").write_text(text)
+    with pytest.raises(ValueError, match=said):
+        config_from_options(tmp_path / "serving.properties", {})
 
 
 def test_an_empty_properties_file_does_not_mean_the_defaults(tmp_path):

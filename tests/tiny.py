@@ -1,6 +1,7 @@
 """Tiny random models of real architectures, and the steps that many tests share."""
 
 import contextlib
+import copy
 import importlib.util
 import json
 import os
@@ -246,6 +247,18 @@ def distance(found, expected):
     return float((found.float() - expected.float()).norm() / expected.float().norm())
 
 
+def share_lost(model, plain, part=""):
+    """The model's error, over what it would be if its quantized layers with `part` in their names were all zero.
+
+    A tiny random model's output comes mostly from its embedding, so an error that looks small may be the whole of it.
+    """
+    zeroed, expected = copy.deepcopy(model), output(plain)
+    for name, parameter in zeroed.named_parameters():
+        if name.endswith("weight_scale") and part in name:
+            parameter.data = torch.zeros_like(parameter)
+    return distance(output(model), expected) / distance(output(zeroed), expected)
+
+
 def schemes(model):
     return {layer.name: layer.scheme for layer in hf_quant_ext.summary(model).layers if layer.scheme}
 
@@ -256,6 +269,10 @@ def stored(folder):
         for path in sorted(Path(folder).glob("model*.safetensors"))
         for key, tensor in load_file(path).items()
     }
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def same_tensors(one, other):

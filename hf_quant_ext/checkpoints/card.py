@@ -84,7 +84,7 @@ def quality_lines(quality: dict[str, Any]) -> list[str]:
 def _our_part(model: Any, config: dict[str, Any], folder: Path, repo_id: str | None) -> str:
     section, report = config[OUR_KEY], summary(model)
     schemes = {row.name: row.scheme for row in report.layers if row.scheme}
-    served = readers.vllm(config, find_layers(model), schemes)
+    served = readers.vllm(model, config, find_layers(model), schemes)
     files = sum(path.stat().st_size for path in folder.glob("model*.safetensors"))
     facts = {
         "Method": _METHODS.get(section["method"], "quantized by another tool"),

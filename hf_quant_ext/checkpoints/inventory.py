@@ -176,8 +176,20 @@ class Inventory:
         if absent := [key for key in self.absent() if not is_optional(key)]:
             found.append(f"The checkpoint lacks {listed(absent, 12)}")
         if surplus := self.surplus():
-            found.append(f"The checkpoint holds blocks that its config.json does not have: {listed(surplus)}")
+            found.append(f"The checkpoint holds blocks that its config.json does not have: {named_blocks(surplus)}")
         return found
+
+
+def named_blocks(keys: list[str]) -> str:
+    """The blocks that these tensors lie in, and the first tensor."""
+    blocks = list(dict.fromkeys(_blocks_of(key)[0] for key in keys))
+    return f"{', '.join(blocks[:4])}{' and more' * (len(blocks) > 4)} ({len(keys)} tensors, such as {keys[0]})"
+
+
+def draft_of(name: str) -> str | None:
+    """The draft module or the block that a carried matrix lies in."""
+    found = _DRAFT.search(name)
+    return name[: found.end() - 1] if found else next(iter(_blocks_of(name)), None)
 
 
 def is_optional(key: str) -> bool:

@@ -18,8 +18,9 @@ from ..formats.base import Matrix
 from ..naming import StoredNames, parts_of, split, used_transforms
 from ..nn import Packed, packed_modules
 from ..nn.packed import PARAMETERS
-from ..structure import Layer, find_layers, output_head
+from ..structure import ROUTER, Layer, find_layers, kept_parts, output_head
 from . import stock
+from .inventory import draft_of
 
 
 @dataclass
@@ -47,7 +48,7 @@ def choose_layout(model: Any, preferred: str) -> Layout:
     for name in list(WRITERS)[list(WRITERS).index(preferred) :]:
         writer = WRITERS[name]
         contents = _contents(model, layers, writer.STACKS_EXPERTS)
-        contents.stock_misreads = stock.misreads(model, layers, shared and not untie)
+        contents.stock_misreads = stock.misreads(model, layers, shared and not untie, name)
         refusal = writer.refusal(contents)
         if interleaved and not writer.STACKS_EXPERTS:
             refusal = "it cannot hold experts whose gate and up rows are interleaved"
@@ -66,6 +67,8 @@ def _contents(model: Any, layers: list[Layer], stacked: bool) -> Contents:
             spelled = [list(dict.fromkeys([names.key(layer.key).removesuffix(".weight"), layer.name]))]
         if (holder := layer.slot.holder) is None:
             contents.kept += spelled
+            parents = [spelled[0][0].rsplit(".", 2)[0], layer.name.rpartition(".")[0]]
+            contents.kept_experts += parents if layer.is_experts and not stacked else []
             continue
         role = "expert" if layer.is_experts else "head" if layer.slot.module is head else "linear"
         rows = layer.shape[-2] // (parts_of(layer) if layer.is_experts else 1)
@@ -76,11 +79,25 @@ def _contents(model: Any, layers: list[Layer], stacked: bool) -> Contents:
         weight = module._parameters.get("weight")
         if weight is not None and weight.dim() == 2 and module not in known and not isinstance(module, nn.Embedding):
             contents.kept.append(list(dict.fromkeys([names.key(f"{name}.weight").removesuffix(".weight"), name])))
-    contents.kept += [[name] for name in model.hf_quantizer.carried.matrices()]
+    carried = model.hf_quantizer.carried.matrices()
+    contents.kept += [[name] for name in carried]
+    towers = [name for name, reason in kept_parts(model).items() if reason != ROUTER]
+    contents.kept_parts = _shortest_ends([*towers, *filter(None, map(draft_of, carried))], contents)
+    contents.renamed_in_blocks = model.config.is_encoder_decoder
     if head is None and model.base_model is model and any(part.tie_word_embeddings for part in tie_flags(model.config)):
         contents.kept.append(["lm_head"])  # which it gets if it is opened as a language model
     contents.kv_cache = any("k_scale" in module._parameters for module in model.modules())
     return contents
+
+
+def _shortest_ends(parts: list[str], contents: Contents) -> list[str]:
+    """Readers change the start of a name. A part that has a quantized layer in it gets no end at all."""
+    quantized = "\n".join(f".{name}." for matrix in contents.matrices for name in matrix.names)
+    ends = []
+    for segments in (part.split(".") for part in dict.fromkeys(parts)):
+        tails = [".".join(segments[-count:]) for count in range(1, len(segments) + 1)]
+        ends += [tail for tail in tails if not tail.isdigit() and f".{tail}." not in quantized][:1]
+    return list(dict.fromkeys(ends))
 
 
 def tie_flags(config: Any) -> list[Any]:

@@ -44,7 +44,7 @@ def _facts(folder: Path, trust: bool) -> dict[str, Any]:
     facts["bits_per_weight_overall"] = 8 * facts["bytes"] / model.num_parameters()
     if not facts["damage"]:
         facts["transformers"] = readers.stock_transformers(config)._asdict()
-        facts["vllm"] = readers.vllm(config, layers, schemes)._asdict()
+        facts["vllm"] = readers.vllm(model, config, layers, schemes, may_import=True)._asdict()
     return facts
 
 

@@ -96,7 +96,10 @@ def run(
     config, properties = _config(method, options, flags)
     if dtype is not None and (dtype := dtype.lower()) not in _DTYPES:
         raise ValueError(f"--dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
-    split_torch_state_dict_into_shards({}, max_shard_size=max_shard_size)  # refuses a bad size now, not at the end
+    try:
+        split_torch_state_dict_into_shards({}, max_shard_size=max_shard_size)  # now, and not at the end
+    except ValueError:
+        raise ValueError(f"--max-shard-size must be a size such as 2GB, not {max_shard_size!r}") from None
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     device = checked_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if device == "cuda" else device)
     if ranks > 1 and config.needs_data:

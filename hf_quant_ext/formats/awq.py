@@ -9,7 +9,7 @@ from torch import Tensor
 from hf_quant_kernels import QuantizedWeight, Scheme
 from hf_quant_kernels.packing import pack, unpack
 
-from .base import FLOATS, Contents, Fetch, Reader, Shape, Spec, Unsupported, beside, whole_number
+from .base import FLOATS, GUARD, Contents, Fetch, Reader, Shape, Spec, Unsupported, beside, whole_number
 
 STACKS_EXPERTS = False
 # The output column that each nibble of a word holds, from the lowest up, and the reverse.
@@ -23,7 +23,10 @@ def _skips(contents: Contents) -> list[str]:
     That is a router `mlp.gate` beside a dense `mlp.gate_proj`, and no reader quantizes a router in any case.
     """
     quantized = "\n".join(name for matrix in contents.matrices for name in matrix.names)
-    return list(dict.fromkeys(name for names in contents.kept for name in names if name not in quantized))
+    # vLLM asks about a module of experts as a whole.
+    names = [*(name for names in contents.kept for name in names), *contents.kept_experts]
+    names += [f"{part}." for part in contents.kept_parts]
+    return list(dict.fromkeys(name for name in names if name not in quantized))
 
 
 def refusal(contents: Contents) -> str | None:
@@ -57,7 +60,8 @@ def encode(stem: str, weight: QuantizedWeight) -> dict[str, Tensor]:
 
 
 def describe(contents: Contents) -> dict[str, Any]:
-    return {
+    # transformers rejects a backend that it does not know.
+    return ({"backend": GUARD} if contents.stock_misreads else {}) | {
         "quant_method": "awq",
         "bits": 4,
         "group_size": contents.matrices[0].scheme.group_size or -1,

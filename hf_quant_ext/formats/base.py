@@ -14,6 +14,8 @@ from hf_quant_kernels import QuantizedWeight, Scheme
 
 OUR_KEY = "hf_quant_ext"
 FORMAT_VERSION = 1
+# Written where transformers would misread a checkpoint, to make it raise. vLLM passes over it.
+GUARD = "open_with_import_hf_quant_ext"
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 Shape = tuple[int, ...]
@@ -50,6 +52,10 @@ class Matrix(NamedTuple):
 class Contents:
     matrices: list[Matrix] = field(default_factory=list)
     kept: list[list[str]] = field(default_factory=list)  # the names of each float layer, the stored one first
+    # Modules that are float throughout, each by the shortest end of its name that no quantized layer has.
+    kept_parts: list[str] = field(default_factory=list)
+    kept_experts: list[str] = field(default_factory=list)  # the names of float modules of experts
+    renamed_in_blocks: bool = False  # a reader may add segments after a block's number
     kv_cache: bool = False
     stock_misreads: str | None = None  # why transformers without us would run this on wrong weights
 

@@ -12,6 +12,7 @@ from hf_quant_kernels import QuantizedWeight, Scheme
 from . import unpacked
 from .base import (
     FLOATS,
+    GUARD,
     CheckpointError,
     Contents,
     Fetch,
@@ -25,8 +26,6 @@ from .base import (
 )
 
 STACKS_EXPERTS = False
-# compressed-tensors rejects a group with an unknown field, and vLLM passes over it.
-GUARD = "open_with_import_hf_quant_ext"
 _PACKED = "pack-quantized"
 _UNPACKED = ("int-quantized", "float-quantized", "naive-quantized")
 
@@ -78,6 +77,23 @@ def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
     return {"targets": targets, "weights": weights, "input_activations": inputs, "format": _format(scheme)}
 
 
+def _patterns(name: str, contents: Contents) -> list[str]:
+    """What still finds a layer in a reader that names the inside of its block otherwise."""
+    found = re.fullmatch(r"(?:model\.)?(.*\.\d+\.)(.+)", name) if contents.renamed_in_blocks else None
+    return [] if found is None else [rf"re:(.*\.)?{re.escape(found[1])}(.*\.)?{re.escape(found[2])}$"]
+
+
+def _ignored(contents: Contents) -> list[str]:
+    outside = [
+        names[0] for names in contents.kept if not any(f".{part}." in f".{names[0]}." for part in contents.kept_parts)
+    ]
+    return [
+        *dict.fromkeys(name for names in contents.kept for name in names),
+        *(rf"re:(.*\.)?{re.escape(part)}\..*" for part in contents.kept_parts),
+        *(pattern for name in outside for pattern in _patterns(name, contents)),
+    ]
+
+
 def describe(contents: Contents) -> dict[str, Any]:
     roles = ("linear", "expert", "head")
     schemes = {role: {m.scheme for m in contents.matrices if m.role == role} for role in roles}
@@ -89,17 +105,21 @@ def describe(contents: Contents) -> dict[str, Any]:
         elif role == "expert" and len(schemes["expert"]) == 1:
             # transformers finds the experts' group by such a pattern, and it survives vLLM's renaming of prefixes.
             names = [rf"re:.*\.{re.escape(names[0].split('.')[-3])}\.\d+\.[^.]+$"]
+        elif role == "head":  # in a model that sees, vLLM has it under another prefix
+            names = [*names, rf"re:(.*\.)?{re.escape(names[-1].rpartition('.')[2])}$"]
+        else:
+            names = [*names, *_patterns(names[0], contents)]
         targets.setdefault(scheme, {}).update(dict.fromkeys(names))
     groups = [_group(scheme, list(names)) for scheme, names in targets.items()]
     if contents.stock_misreads:
-        groups[0][GUARD] = contents.stock_misreads
+        groups[0][GUARD] = contents.stock_misreads  # compressed-tensors rejects a field that it does not know
     formats = {group["format"] for group in groups}
     return {
         "quant_method": "compressed-tensors",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
-        "ignore": list(dict.fromkeys(name for names in contents.kept for name in names)),
+        "ignore": _ignored(contents),
         "kv_cache_scheme": _arguments("fp8", 8, "tensor") if contents.kv_cache else None,
     }
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from hf_quant_kernels import BackendError, Scheme, prepare
 from hf_quant_kernels.reference import REFERENCE
 
-from ..checkpoints.inventory import Inventory
+from ..checkpoints.inventory import Inventory, named_blocks
 from ..devices import accelerators_in, placed_on
 from ..formats import CheckpointError
 from ..messages import listed, warn
@@ -22,7 +22,7 @@ def account_for(inventory: Inventory) -> Inventory:
     if lost := inventory.lost():
         raise CheckpointError(f"The checkpoint has no weights for {listed(lost, 12)}")
     if surplus := inventory.surplus():  # as when the user asks for fewer layers
-        warn(f"The config has fewer blocks than the checkpoint, so these are left out: {listed(surplus)}.")
+        warn(f"The config has fewer blocks than the checkpoint, so these are left out: {named_blocks(surplus)}.")
     return inventory
 
 

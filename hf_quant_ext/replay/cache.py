@@ -1,6 +1,5 @@
 """Lets transformers' growing cache layers take a token without copying all the others."""
 
-import copy
 import functools
 import threading
 from typing import Any
@@ -50,7 +49,7 @@ def _settling(name: str, place: int) -> property:
             layer.history = [value if at == place else old for at, old in enumerate(_pair(layer.history))]
         else:
             _settle(layer)
-            vars(layer)[name] = value
+            layer.__dict__[name] = value
 
     return property(read, write)
 
@@ -64,7 +63,7 @@ class _Growing(DynamicLayer):
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy is a stock layer, and this one stays as it is."""
         with _settling_lock:
-            state = copy.copy(vars(self))
+            state = dict(vars(self))
         if (history := state.pop("history", None)) is not None:
             state.update(zip(("keys", "values"), _pair(history), strict=True))
         return object.__new__, (_stock_class(self),), state

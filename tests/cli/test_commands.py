@@ -2,7 +2,6 @@
 
 import json
 import sys
-import warnings
 
 import pytest
 import torch
@@ -10,24 +9,9 @@ from safetensors.torch import save_file
 
 import tiny
 from hf_quant_ext import AwqExtConfig, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig
-from hf_quant_ext.cli import main
 
 OTHERS = tiny.DATA / "other_tools"
 TEXT = " ".join(f"w{(7 * n * n + n) % 250 + 3}" for n in range(700))
-
-
-@pytest.fixture
-def run(capsys, monkeypatch):
-    def command(*arguments, status=0):
-        monkeypatch.setattr(sys, "argv", ["hf-quant-ext", *map(str, arguments)])
-        capsys.readouterr()
-        with warnings.catch_warnings(), pytest.raises(SystemExit) as end:
-            main()
-        printed = capsys.readouterr()
-        assert (end.value.code or 0) == status, printed.err
-        return printed
-
-    return command
 
 
 @pytest.fixture
@@ -138,12 +122,17 @@ def test_serving_options(run, source, tmp_path, monkeypatch):
     (tmp_path / "serving.properties").write_text(
         "engine=Python\noption.quantize=awq\noption.max_num_tokens=9\noption.fp8_ignore=lm_head, down_proj\n"
     )
-    for name, value in {"QUANTIZE": "fp8", "CALIB_SIZE": "2", "HF_TOKEN": "abc"}.items():
+    awkward = {"DIR": "C:\\models\\", "NOTE": "café\noption.engine=other"}
+    for name, value in {"QUANTIZE": "fp8", "CALIB_SIZE": "2", "HF_TOKEN": "abc", **awkward}.items():
         monkeypatch.setenv(f"OPTION_{name}", value)
     run("quantize", source, tmp_path / "out", "--options", tmp_path / "serving.properties")
-    assert (
-        tmp_path / "out/serving.properties"
-    ).read_text() == "engine=Python\noption.max_num_tokens=9\noption.quantize=compressed-tensors\n"
+    assert (tmp_path / "out/serving.properties").read_text().splitlines() == [
+        "engine=Python",
+        "option.max_num_tokens=9",
+        r"option.dir=C\:\\models\\",
+        r"option.note=caf\u00e9\noption.engine\=other",
+        "option.quantize=compressed-tensors",
+    ]
     schemes = tiny.schemes(tiny.load(folder=tmp_path / "out"))
     assert len(schemes) == 12 and set(map(str, schemes.values())) == {"fp8, per tensor, static activations"}
 
@@ -158,7 +147,7 @@ def test_serving_options(run, source, tmp_path, monkeypatch):
         ("quantize {source} {out} --method fp8 --group-size 32", "--group-size does not go with --method fp8", 1),
         ("quantize {source} {out} --overrides nope", "not valid JSON", 1),
         ("quantize {source} {out} --calibration-data {out}.txt", "does not exist", 1),
-        ("quantize {source} {out} --max-shard-size big", "ig", 1),
+        ("quantize {source} {out} --max-shard-size big", "--max-shard-size must be a size such as 2GB, not 'big'", 1),
         ("quantize {source} {out} --device abacus", "--device abacus", 1),
         ("quantize {source}/config.json {out}", "is a file", 1),
         ("quantize {source}/no/such {out}", "neither a folder nor", 1),

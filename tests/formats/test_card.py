@@ -1,8 +1,13 @@
 import re
+from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
-from huggingface_hub import ModelCard
+import yaml
+from huggingface_hub import HfApi, ModelCard
+from huggingface_hub.errors import EntryNotFoundError
+from transformers.utils.hub import create_and_tag_model_card
 
 import tiny
 from hf_quant_ext import HqqExtConfig
@@ -83,25 +88,105 @@ def test_names_stay_text(tmp_path):
     assert r"(\<b\>a\|b\</b\> \# \[c\](d))" in written.text
 
 
-@pytest.mark.parametrize("through_save", [False, True])
-def test_a_push_carries_the_card_and_keeps_the_repositorys_text(from_the_hub, through_save, tmp_path, monkeypatch):
-    from huggingface_hub import HfApi
+METADATA = """# A comment.
+language: [no]
+version: 1.10
+tags:
+    - no  # Norwegian
+model-index:
+- name: first
+  results: []
+- name: second
+  results: []
+base_model: someone/else
+"""
 
-    pushed = {}
+
+def test_metadata_that_we_did_not_write_stays_as_it_is(from_the_hub, tmp_path):
+    (tmp_path / "README.md").write_text(f"---\n{METADATA}---\nMine.  \n")
+    for _ in range(2):
+        from_the_hub.save_pretrained(tmp_path)
+        lines = iter((text := (tmp_path / "README.md").read_text()).splitlines())
+        assert all(line in lines for line in [*METADATA.splitlines(), "Mine.  "])
+        data = yaml.load(text.split("---")[1], yaml.BaseLoader)
+        assert data["tags"] == ["no", "hf-quant-ext", "quantized", "hqq", "compressed-tensors"]
+        assert "base_model_relation" not in data
+
+
+@pytest.mark.parametrize("tags", ["tags:", "tags: []", "tags: one", "tags: ['no', fp8]", "tags:\n- fp8", "  a: b"])
+def test_tags_in_any_spelling(tags, tmp_path):
+    (tmp_path / "README.md").write_text(f"---\n{tags}\n---\n")
+    given = yaml.safe_load(tags).get("tags") or []
+    card(tiny.load(HqqExtConfig(zero_point="float")), tmp_path)
+    expected = [
+        *([given] if isinstance(given, str) else given),
+        "hf-quant-ext",
+        "quantized",
+        "hqq",
+        "compressed-tensors",
+    ]
+    assert card(tiny.load(HqqExtConfig()), tmp_path).data.tags == expected
+
+
+def test_text_after_a_lost_end_comment_is_kept(tmp_path):
+    model, path = tiny.load(HqqExtConfig()), tmp_path / "README.md"
+    path.write_text(card(model, tmp_path).content.replace("<!-- hf-quant-ext: end -->", "My own findings."))
+    with pytest.warns(UserWarning, match="only one of the comments"):
+        card(model, tmp_path)
+    assert "My own findings." in card(model, tmp_path).text and path.read_text().count("## Quantization") == 2
+
+
+@pytest.mark.parametrize("filled", [False, True])
+def test_the_hubs_blank_form_goes_unless_someone_has_written_in_it(filled, tmp_path, monkeypatch):
+    monkeypatch.setattr(ModelCard, "load", Mock(side_effect=EntryNotFoundError("none")))
+    form = create_and_tag_model_card("me/new").content
+    (tmp_path / "README.md").write_text(form.replace("[More Information Needed]", "By me.", filled))
+    tiny.load(HqqExtConfig()).save_pretrained(tmp_path)
+    text = (tmp_path / "README.md").read_text()
+    assert ("By me." in text) == ("More Information Needed" in text) == filled
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Its `cards` hold each repository's README, or an error to raise. Its `files` are what was pushed."""
+    state = SimpleNamespace(cards={"me/small": "---\nlanguage: [no]\n---\nWritten on the Hub."}, files={}, tokens=[])
+
+    def download(repo_id, name, token, revision):
+        state.tokens.append(token)
+        if isinstance(state.cards[repo_id], Exception):
+            raise state.cards[repo_id]
+        (path := tmp_path / repo_id.replace("/", "-")).write_text(state.cards[repo_id])
+        return path
 
     def commit(self, *_, operations, **__):
-        pushed.update({op.path_in_repo: open(op.path_or_fileobj, "rb").read() for op in operations})  # noqa: SIM115
+        state.files.update({op.path_in_repo: Path(op.path_or_fileobj).read_bytes() for op in operations})
 
     monkeypatch.setattr(HfApi, "create_repo", lambda *_, **__: SimpleNamespace(repo_id="me/small"))
     monkeypatch.setattr(HfApi, "create_commit", commit)
-    monkeypatch.setattr(ModelCard, "load", lambda *_, **__: ModelCard("---\nlicense: mit\n---\nWritten on the Hub."))
-    from_the_hub.save_pretrained(tmp_path / "small", push_to_hub=True) if through_save else from_the_hub.push_to_hub(
-        "me/small"
-    )
-    written = ModelCard(pushed["README.md"].decode())
-    assert (
-        "model.safetensors" in pushed
-        and written.data.license == "mit"
-        and written.data.base_model == "some-org/tiny_model"
-    )
-    assert "Written on the Hub." in written.text and 'checkpoint = "me/small"' in written.text
+    monkeypatch.setattr(ModelCard, "load", lambda *_, **__: ModelCard(state.cards["me/small"]))
+    monkeypatch.setattr("hf_quant_ext.checkpoints.card.hf_hub_download", download)
+    return state
+
+
+@pytest.mark.parametrize("through_save", [False, True])
+def test_a_push_carries_the_card_and_keeps_the_repositorys_text(hub, through_save, tmp_path):
+    model, local = tiny.load(HqqExtConfig()), tmp_path / "small"
+    model.hf_quantizer.origin, hub.cards["org/gated"] = Origin("org/gated"), "---\nlicense: mit\n---"
+    local.mkdir()
+    (local / "README.md").write_text("Written here.")
+    if through_save:
+        model.save_pretrained(local, push_to_hub=True, token="mine")
+    else:
+        model.push_to_hub("me/small", token="mine")
+    written = ModelCard(text := hub.files["README.md"].decode())
+    assert "model.safetensors" in hub.files and (written.data.license, written.data.base_model) == ("mit", "org/gated")
+    assert "Written on the Hub." in text and "language: [no]" in text and 'checkpoint = "me/small"' in text
+    assert hub.tokens == ["mine"] * 2 and "Written here." in (local / "README.md").read_text()
+
+
+def test_a_base_card_that_cannot_be_fetched_costs_one_line(hub):
+    model = tiny.load(HqqExtConfig())
+    model.hf_quantizer.origin, hub.cards["org/base"] = Origin("org/base"), type("ProxyError", (Exception,), {})("403")
+    with pytest.warns(UserWarning, match=r"^The model card of org/base could not be fetched \(ProxyError: 403\)\.$"):
+        model.push_to_hub("me/small")
+    assert "model.safetensors" in hub.files

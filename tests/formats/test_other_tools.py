@@ -218,7 +218,7 @@ def test_the_fp8_method(kind, family, tmp_path):
         family, tmp_path, config, encode, ["lm_head", "gate."], hidden_size=256, intermediate_size=192
     )
     model = ours(folder, family)
-    assert tiny.distance(tiny.output(model), tiny.output(expected)) < 0.1
+    assert tiny.share_lost(model, expected) < 0.1
     model.save_pretrained(tmp_path / "again")
     assert tiny.same_tensors(ours(tmp_path / "again", family).state_dict(), model.state_dict())
     assert tiny.same_tensors(dict(sorted(model.dequantize().state_dict().items())), expected.state_dict())

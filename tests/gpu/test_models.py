@@ -62,6 +62,7 @@ def run_job(method, family, folder, device_map, dtype=torch.float32, offloads=Fa
     assert tiny.distance(found, logits(reopened)) < (0.03 if dtype == torch.bfloat16 else 0.015)
     exact = logits(tiny.load(None, family, dtype=dtype))
     on_the_cpu = logits(tiny.load(METHODS[method](backend="reference"), family, dtype=dtype))
+    assert tiny.share_lost(reopened, tiny.load(None, family)) < 0.5
     assert 0 < tiny.distance(found, exact) < 1.25 * tiny.distance(on_the_cpu, exact)
     return model
 

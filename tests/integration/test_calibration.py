@@ -139,7 +139,7 @@ def test_a_fold_that_fails_its_proof_is_dropped(monkeypatch, tmp_path):
         tiny.load(c, "gemma", folder) for c in (None, HqqExtConfig(8, calibration_data=DATA, backend="reference"))
     )
     assert torch.equal(model.model.layers[0].input_layernorm.weight, plain.model.layers[0].input_layernorm.weight)
-    assert tiny.distance(tiny.output(model), tiny.output(plain)) < 0.01
+    assert tiny.share_lost(model, plain) < 0.02
 
 
 def test_scales_that_lose_to_plain_rounding_on_the_block_give_way_to_none(monkeypatch):
@@ -194,7 +194,7 @@ def test_awq_leaves_towers_gates_and_encoders_alone(family, kept, tmp_path):
     assert before and tiny.same_tensors(before, after)
     assert any(key.endswith("qweight") for key in tiny.stored(tmp_path))
     assert torch.equal(tiny.output(again), tiny.output(model))
-    assert tiny.distance(tiny.output(model), tiny.output(tiny.load(None, family))) < 0.15
+    assert tiny.share_lost(model, tiny.load(None, family)) < 0.2
 
 
 def tokens_used(model):
@@ -223,9 +223,10 @@ def test_ragged_samples_count_in_full_in_any_order_and_padding_does_not():
 def test_experts_that_no_token_chose_are_fed_others_and_reported():
     folder = tiny.source("mixtral", num_local_experts=8, num_experts_per_tok=1)
     with pytest.warns(UserWarning, match=r"\d+ experts were chosen by no token"):
-        model = tiny.load(HqqExtConfig(calibration_data=[[4, 5, 6, 7]]), "mixtral", folder)
+        config = HqqExtConfig(calibration_data=[[4, 5, 6, 7]], modules_to_not_convert=["self_attn"])
+        model = tiny.load(config, "mixtral", folder)
     assert "chosen by no token" in str(summary(model))
-    assert tiny.distance(tiny.output(model), tiny.output(tiny.load(None, "mixtral", folder))) < 0.2
+    assert tiny.share_lost(model, tiny.load(None, "mixtral", folder)) < 0.3
 
 
 def test_a_tower_that_the_data_never_reaches_is_reported():

@@ -21,7 +21,8 @@ def error(model, folder=None, family="llama"):
 )
 def test_what_is_saved_and_that_fused_layers_share_their_scales(kind, dtype, limit, granularity, activations, tmp_path):
     model = tiny.load(kind(activations, granularity, calib_size=4))
-    assert error(model) < limit and summary(model).bits_per_weight < 8.5
+    assert error(model) < limit and tiny.share_lost(model, tiny.load()) < 0.1
+    assert summary(model).bits_per_weight < 8.5
     assert tiny.same_tensors(tiny.reload(model, tmp_path).state_dict(), model.state_dict())
     config, tensors = json.loads((tmp_path / "config.json").read_text())["quantization_config"], tiny.stored(tmp_path)
     assert (config["config_groups"]["group_0"]["targets"], config["ignore"]) == (["Linear"], ["lm_head"])
@@ -44,7 +45,8 @@ def test_a_partial_block_rounds_the_grid_up(tmp_path):
     stem = "model.layers.0.mlp.up_proj.weight"
     corner = tensors[stem][128:, 128:].float() * tensors[f"{stem}_scale"][1, 1]
     assert torch.equal(model.model.layers[0].mlp.up_proj.dense()[128:, 128:], corner)
-    assert tiny.distance(corner, tiny.stored(folder)[stem][128:, 128:]) < 0.04 and error(model, folder) < 0.1
+    assert tiny.distance(corner, tiny.stored(folder)[stem][128:, 128:]) < 0.04
+    assert tiny.share_lost(model, tiny.load(folder=folder)) < 0.1
 
 
 def test_static_mode_smooths_outlier_channels_into_the_weights(tmp_path):

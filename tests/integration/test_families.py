@@ -24,9 +24,9 @@ TOWERS = {
 def test_quantize_run_save_and_reload(family, tmp_path):
     plain, model = tiny.load(None, family), tiny.load(HqqExtConfig(group_size=32), family)
     assert model.get_memory_footprint() < 0.8 * plain.get_memory_footprint()
-    assert 0 < tiny.distance(tiny.output(model), tiny.output(plain)) < 0.3
+    assert 0 < tiny.share_lost(model, plain) < 0.35
     fine = tiny.load(HqqExtConfig(nbits=8, group_size=32, backend="reference"), family)
-    assert tiny.distance(tiny.output(fine), tiny.output(plain)) < 0.02
+    assert tiny.share_lost(fine, plain) < 0.02
     model.save_pretrained(tmp_path)
     again, report = tiny.load(None, family, tmp_path, output_loading_info=True)
     assert not any(report.values())
@@ -47,6 +47,10 @@ def test_experts_are_quantized_and_routers_are_not(family):
     assert routers and all((row.scheme, row.reason) == (None, "router") for row in routers)
     assert all(row.scheme for name, row in rows.items() if "shared_expert" in name and name.endswith("proj"))
     assert model.get_memory_footprint() < 0.4 * plain.get_memory_footprint()
+    only_experts = HqqExtConfig(
+        modules_to_not_convert=[name for name, row in rows.items() if len(row.shape) == 2 and row.scheme]
+    )
+    assert tiny.share_lost(tiny.load(only_experts, family), plain) < 0.3
     # transformers' own experts, on the same values, are the oracle for our routing.
     before = tiny.output(model)
     torch.testing.assert_close(tiny.output(model.dequantize()), before, atol=1e-5, rtol=1e-4)

@@ -55,6 +55,12 @@ RAISES = {
     "asymmetric moe": ("mixtral", HqqExtConfig(overrides={"experts": {"zero_point": "int"}})),
     "w8a8 moe": ("qwen3_moe", W8A8ExtConfig()),
 }
+CAUSES = {
+    **dict.fromkeys(("float zeros", "axis 0", "float zero moe"), "ignore_mismatched_sizes"),
+    **dict.fromkeys(("granite", "gpt2"), "open_with_import_hf_quant_ext"),
+    **dict.fromkeys(("asymmetric moe", "w8a8 moe"), "automatic conversion of the weights"),
+    "falcon": "has no attribute 'weight'",
+}
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +98,7 @@ def test_stock_transformers_opens_it_and_agrees(opened_without_us, name):
 @pytest.mark.xdist_group("stock")
 @pytest.mark.parametrize("name", RAISES)
 def test_stock_transformers_raises_where_it_would_run_on_wrong_weights(opened_without_us, name):
-    assert (opened_without_us / name / "error").exists()
+    assert CAUSES[name] in (opened_without_us / name / "error").read_text()
     assert not verdict(opened_without_us / name).opens
 
 

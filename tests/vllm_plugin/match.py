@@ -1,7 +1,7 @@
 """Runs in vLLM's environment, on a folder of checkpoints. Prints where vLLM's idea of each differs from its files.
 
 It builds vLLM's own model, asks vLLM's own config which layers are quantized, and has vLLM's own loader fill the layers
-with marks: 1 where the checkpoint is quantized, and 0 where it is not. No kernel is needed, so any build will do.
+with marks: the bits of a quantized matrix, and 0 for a float one. No kernel is needed, so any build will do.
 """
 
 import json
@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 from vllm.config import set_current_vllm_config
-from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+from vllm.distributed import destroy_model_parallel, ensure_model_parallel_initialized, init_distributed_environment
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
@@ -26,17 +26,18 @@ def is_experts(layer):
     return type(layer).__name__ in ("RoutedExperts", "FusedMoE")
 
 
-def is_quantized(config, layer, prefix):
-    """As `get_quant_method` decides it, short of choosing a kernel."""
+def bits_of(config, layer, prefix):
+    """As `get_quant_method` decides them, short of choosing a kernel."""
     if hasattr(config, "get_scheme_dict"):
         if is_experts(layer):
             config._add_fused_moe_to_target_scheme_map()
-            prefix += ".0.down_proj"
-        return config.get_scheme_dict(layer, prefix) is not None
+            prefix += f".0.{layer.ckpt_down_proj_name}"
+        scheme = config.get_scheme_dict(layer, prefix)
+        return 0 if scheme is None else scheme["weights"].num_bits
     if isinstance(layer, ParallelLMHead) and not config.lm_head_quantized:
-        return False
+        return 0
     fused = {} if is_experts(layer) else config.packed_modules_mapping
-    return not is_layer_skipped(prefix, config.modules_to_not_convert, fused, match_mode="substring")
+    return 0 if is_layer_skipped(prefix, config.modules_to_not_convert, fused, match_mode="substring") else 4
 
 
 def differences(folder, rendezvous):
@@ -46,7 +47,7 @@ def differences(folder, rendezvous):
 
     def get_quant_method(self, layer, prefix):
         if isinstance(layer, LinearBase | ParallelLMHead) or is_experts(layer):
-            expected[layer] = is_quantized(self, layer, prefix)
+            expected[layer] = bits_of(self, layer, prefix)
         if is_experts(layer):
             return UnquantizedFusedMoEMethod(layer.moe_config)
         return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
@@ -54,6 +55,7 @@ def differences(folder, rendezvous):
     type(config.quant_config).get_quant_method = get_quant_method
     with set_current_vllm_config(config):
         init_distributed_environment(1, 0, f"file://{rendezvous}", 0, "gloo")
+        destroy_model_parallel()  # its groups depend on the model
         ensure_model_parallel_initialized(1, 1)
         model = initialize_model(config)
         for parameter in model.parameters():
@@ -62,10 +64,10 @@ def differences(folder, rendezvous):
     found = []
     for name, layer in model.named_modules():
         if isinstance(layer, LinearBase | ParallelLMHead) or is_experts(layer):
-            marked = bool((layer.w2_weight if is_experts(layer) else layer.weight).any())
-            if marked != expected.get(layer, False):
-                found.append(f"{name} is {'quantized' if marked else 'float'} in the files")
-    if any(name.endswith("head") for name in json.loads((folder / "marked.json").read_text())):
+            marked = float((layer.w2_weight if is_experts(layer) else layer.weight).max())
+            if marked != expected.get(layer, 0):
+                found.append(f"{name} has {marked:.0f} bits in the files, and {expected.get(layer, 0)} for vLLM")
+    if config.model_config.hf_config.quantization_config["hf_quant_ext"]["packed_head"]:
         heads = [layer for layer in expected if isinstance(layer, ParallelLMHead) and layer.weight.any()]
         found += ["no layer takes the quantized head"] * (not heads)
     return found
