@@ -5,8 +5,6 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import javaproperties
-
 from .configs import AwqExtConfig, ExtConfig, Fp8ExtConfig
 from .messages import suggestion, warn
 from .textfiles import read_text
@@ -50,6 +48,8 @@ _OPTIONS: dict[str, tuple[Callable[[str], Any], str]] = {
 
 def read_properties(path: str | os.PathLike[str] | None, environ: Mapping[str, str] | None = None) -> dict[str, str]:
     """The file's keys, overridden by the variables. Keys under `option.` are in lower case."""
+    import javaproperties  # here, so that a command without serving options runs where it is not installed
+
     properties = {}
     try:
         pairs = [] if path is None else javaproperties.loads(read_text(path, FILE_LIMIT), list)
@@ -140,6 +140,8 @@ def config_from_options(
 
 def output_properties(properties: dict[str, str], quant_method: str) -> str:
     """The `serving.properties` of the quantized model."""
+    import javaproperties
+
     kept = {key: value for key, value in properties.items() if key.removeprefix(_PREFIX) not in _OPTIONS}
     for key in [key for key in kept if _SECRET.search(key.lower())]:
         del kept[key]

@@ -57,4 +57,8 @@ def install():
         return _narrowed(result) if _is_brain(left) else result
 
     InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op = cast_impl, binary_op
+    # Its own rounds the product. A double holds that of two floats exactly.
+    InterpreterBuilder.create_fma = lambda self, a, b, c: TensorHandle(
+        (a.data.astype(np.float64) * b.data + c.data).astype(c.data.dtype), c.dtype.scalar
+    )
     InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, _widened(a), _widened(b), *rest)

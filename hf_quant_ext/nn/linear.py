@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 import hf_quant_kernels as kernels
+from hf_quant_kernels.ops import traced_linear
 
 from ..messages import warn
 from .lazy_weight import LazyWeight
@@ -43,7 +44,7 @@ class PackedMatrix(Packed):
         if bias is not ...:
             self._parameters["bias"] = bias
         change_class(self, self.float_class)
-        for name in ("scheme", "packed_width", "dtype", "backend", "float_class", "loading", "bound"):
+        for name in ("scheme", "packed_width", "dtype", "backend", "float_class", "loading", "bound", "spelling"):
             self.__dict__.pop(name, None)
 
 
@@ -62,6 +63,11 @@ class _PackedLinear(PackedMatrix):
         kind = "cuda" if input.is_cuda else "cpu" if input.is_cpu or input.is_meta else input.device.type
         if torch.is_autocast_enabled(kind):
             input = input.to(torch.get_autocast_dtype(kind))
+        if torch.compiler.is_compiling() and self.spelling:
+            held = self._parameters
+            return traced_linear(
+                input, held.get("bias"), [held.get(name) for name in PARAMETERS.values()], self.spelling
+            )
         return self.multiply(input)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 import hf_quant_kernels as kernels
 from hf_quant_kernels import QuantizedWeight, Scheme, dequantize
+from hf_quant_kernels.ops import spell
 
 # A weight's fields, and the parameters that hold them.
 PARAMETERS = {
@@ -16,6 +17,7 @@ PARAMETERS = {
     "zeros": "weight_zero_point",
     "input_scale": "input_scale",
 }
+_SETTINGS = {"scheme", "packed_width", "backend"}
 
 
 class _Shortcut:
@@ -34,11 +36,14 @@ class Packed(nn.Module):
     backend: str
     transposed = False  # the float weight is [K, N]
     bound: _Shortcut | None = None
+    spelling = ""  # the settings in one string; a layer that 0.1.0 pickled has none
 
     def __setattr__(self, name: str, value: Any) -> None:
         if self.bound is not None:
             self.bound.call = None  # such as on a new backend
         super().__setattr__(name, value)
+        if name in _SETTINGS and vars(self).keys() >= _SETTINGS:
+            self.spelling = spell(self.scheme, self.packed_width, self.backend)
 
     def multiply(self, x: Tensor, ids: Tensor | None = None, order: Tensor | None = None) -> Tensor:
         """Without gradients, calls after the first go straight to the kernel."""

@@ -34,7 +34,9 @@ def round_activations(x: Tensor, scheme: Scheme, input_scale: Tensor | None) -> 
     """What the matmul sees of `x`, in float32."""
     x = x.float()
     if input_scale is None:
-        scale = spread(peaks(x, scheme.group_size) / PEAK[scheme.number], scheme.group_size, x.shape[-1])
+        # By a tensor: on a GPU, torch multiplies by a plain number's inverse, and ties then fall otherwise.
+        scale = peaks(x, scheme.group_size) / x.new_full((), PEAK[scheme.number])
+        scale = spread(scale, scheme.group_size, x.shape[-1])
     else:
         scale = input_scale.float()
     scale = scale.clamp(min=_TINY)

@@ -113,11 +113,25 @@ _ACTIVATIONS: tuple[Any, ...] = (None, "dynamic", "static")
 _ZEROS: tuple[Any, ...] = ("none", "int", "float")
 
 
-def _flatten(weight: QuantizedWeight) -> tuple[Any, ...]:
-    bits, group_size, axis, zero_point, number, activations, shared_rows = weight.scheme
+def _layout(scheme: Scheme, in_features: int) -> list[int]:
+    bits, group_size, axis, zero_point, number, activations, shared_rows = scheme
     words = [_ZEROS.index(zero_point), _NUMBERS.index(number), _ACTIVATIONS.index(activations)]
-    layout = [weight.in_features, bits, group_size or 0, axis, *words, shared_rows or 0]
-    return weight.codes, weight.scales, weight.zeros, weight.input_scale, layout
+    return [in_features, bits, group_size or 0, axis, *words, shared_rows or 0]
+
+
+def _flatten(weight: QuantizedWeight) -> tuple[Any, ...]:
+    return weight.codes, weight.scales, weight.zeros, weight.input_scale, _layout(weight.scheme, weight.in_features)
+
+
+def spell(scheme: Scheme, in_features: int, backend: str) -> str:
+    """A layer's settings as one value. At each step, a compiled model checks every value that its trace has read."""
+    return " ".join([backend, *map(str, _layout(scheme, in_features))])
+
+
+def traced_linear(x: Tensor, bias: Tensor | None, tensors: Sequence[Tensor | None], spelling: str) -> Tensor:
+    """`linear` under `torch.compile`, for a weight's codes, scales, zeros and input scale."""
+    backend, *numbers = spelling.split(" ")
+    return _op(x, bias)(x, bias, None, *tensors, [int(number) for number in numbers], backend)
 
 
 def unflatten(tensors: Sequence[Any], layout: list[int]) -> QuantizedWeight:

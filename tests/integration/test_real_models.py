@@ -22,7 +22,8 @@ def test_smollm2_is_small_and_loses_less_than_the_hqq_library(tmp_path):
     AutoModelForCausalLM.from_pretrained(SMALL, quantization_config=HqqExtConfig()).save_pretrained(tmp_path)
     assert (tmp_path / "model.safetensors").stat().st_size < 120e6
     ours, other = (AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32) for name in (tmp_path, SMALL))
-    ids = AutoTokenizer.from_pretrained(SMALL)(" ".join(TEXT.split()), return_tensors="pt").input_ids[:, :512]
+    ids = AutoTokenizer.from_pretrained(SMALL)(" ".join(TEXT.split()), return_tensors="pt").input_ids
+    ids = ids[0, : 3 * 512].view(3, 512)
     with torch.no_grad():
         expected = other(ids).logits.log_softmax(-1)
         for name in tiny.schemes(ours):
@@ -32,7 +33,7 @@ def test_smollm2_is_small_and_loses_less_than_the_hqq_library(tmp_path):
             )
             weight.copy_(((codes - meta["zero"]) * meta["scale"]).view_as(weight))
         divergences = [(expected.exp() * (expected - m(ids).logits.log_softmax(-1))).sum() for m in (ours, other)]
-    assert divergences[0] < divergences[1]
+    assert divergences[0] < 0.9 * divergences[1]
 
 
 def test_smolvlm_describes_a_picture(tmp_path, monkeypatch, capsys):

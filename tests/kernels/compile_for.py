@@ -77,12 +77,13 @@ def tool(path, option, binary):
 
 
 def main_loop(listing):
-    """The instructions of the longest loop that multiplies."""
+    """The instructions of the longest loop that multiplies. A layer of one step has none, and they all count."""
     labels = {name: int(address, 16) for name, address in re.findall(r"(\.L_x_\d+):\s+/\*(\w+)\*/", listing)}
     jumps = re.findall(r"/\*(\w+)\*/.*BRA.*`\((\.L_x_\d+)\)", listing)
     lines = [(int(at, 16), name) for at, name in re.findall(r"/\*(\w{4,})\*/\s+(?:@\S+ )?\s*([\w.]+)", listing)]
     loops = [[name for at, name in lines if labels.get(to, 1 << 30) <= at <= int(end, 16)] for end, to in jumps]
-    return max((loop for loop in loops if any("MMA" in name or "FFMA" in name for name in loop)), key=len, default=[])
+    loops = [loop for loop in loops if any("MMA" in name or "FFMA" in name for name in loop)]
+    return max(loops, key=len, default=[name for _, name in lines])
 
 
 def bytes_stored(instruction):
@@ -107,7 +108,7 @@ def describe(built, plan, count):
     wide = r"ld\.global[.\w]*\.v4\.b32|cp\.async\.c[ag]\.shared\.global.*0x10|load_dwordx4"
     facts["wide_loads"] = bool(re.search(wide, code))
     facts["converts_integers"] = bool(re.search(r"cvt\.rn\.f32\.[us]|v_cvt_f32_(i32|ubyte)", code))
-    if "cubin" in built.asm and built.name in ("gemm", "gemv") and count:
+    if "cubin" in built.asm and built.name.endswith(("gemm", "gemv")) and count:
         loop = main_loop(tool(triton.knobs.nvidia.nvdisasm.path, "-c", built.asm["cubin"]))
         threads = 32 * plan.warps
         facts["instructions_a_weight"] = round(len(loop) * threads / (plan.bn * plan.bk), 2)

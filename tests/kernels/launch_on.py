@@ -25,6 +25,8 @@ launcher.DIRECT = sys.argv[1] == "direct"
 INT8, FP8 = (Scheme(8, None, 1, "none", number, "dynamic") for number in ("int", "fp8"))
 LAYERS = {
     "4-bit": (Scheme(4, 64), 3),
+    "4-bit, one row": (Scheme(4, 64), 1),
+    "4-bit, whole tiles": (Scheme(4, 64), 3),
     "4-bit, many rows": (Scheme(4, 64), 300),
     "3-bit": (Scheme(3, 64), 1),
     "static FP8": (FP8._replace(activations="static"), 2),
@@ -39,8 +41,11 @@ for name, (scheme, rows) in LAYERS.items():
         layer.store(random_weight((3, 24, 1024), scheme, torch.bfloat16), torch.bfloat16, "triton")
         inputs.append(torch.randint(3, (rows, 2)))
     else:
-        dense = torch.nn.Linear(1024, 24, dtype=torch.bfloat16)
-        layer = make_packed(Slot(dense), random_weight((24, 1024), scheme, torch.bfloat16), torch.bfloat16, "triton")
+        height = 32 if "whole tiles" in name else 24
+        dense = torch.nn.Linear(1024, height, dtype=torch.bfloat16)
+        layer = make_packed(
+            Slot(dense), random_weight((height, 1024), scheme, torch.bfloat16), torch.bfloat16, "triton"
+        )
     layer(*inputs)
     driver.launches.clear()
     driver.stream = 7  # it must be asked for at each launch

@@ -102,7 +102,7 @@ def test_decoding_is_one_launch_and_no_other_work(scheme, count, launches, monke
     with Calls(monkeypatch) as calls:
         layer(x)
     [(kernel, grid)] = launches
-    assert kernel == "gemv" or grid[2] > 1
+    assert kernel.endswith("gemv") or grid[2] > 1
     assert set(calls.names) <= {"empty", "new_empty"} and len(calls.names) <= 2
 
 
@@ -139,7 +139,8 @@ def test_experts_in_half_precision_on_each_kind_of_tile(scheme, tokens, capabili
         assert (
             faults.difference(layer(x, ids, kernels.route(ids, 2, "triton")), REFERENCE.experts(x, weight, ids)) < 5e-3
         )
-    assert (launches[-1][1][2] > 1) == (tokens == 1)
+    kernel, grid = launches[-1]
+    assert (kernel == "wide_gemv" or grid[2] > 1) == (tokens == 1)
 
 
 def test_both_projections_share_one_routing(launches):
@@ -179,6 +180,14 @@ def test_the_gptq_kernel_rounds_as_plain_torch_does(top):
         results.append((targets, weights))
     assert (results[0][0] != results[1][0]).any(1).sum() <= 1  # a row may meet a tie
     assert (~torch.isclose(results[0][1], results[1][1], atol=1e-4)).any(1).sum() <= 1
+
+
+@pytest.mark.parametrize("size", [1e-12, 1e12])
+def test_the_gemv_keeps_its_precision_on_small_and_large_inputs(size, launches):
+    layer, x = layer_of(), (size * rows(1).float())
+    layer.bias = None
+    assert faults.difference(layer(x), x.double() @ layer.dense(torch.float64).T) < 1e-5
+    assert launches[-1][0] == "wide_gemv"
 
 
 @pytest.mark.parametrize("junk", [0, -1, 1, 2**63 - 1, 0x5A3C96E1D2B47800 - 1])
@@ -298,7 +307,7 @@ def test_a_weight_that_shows_nothing_neither_passes_nor_fails_a_kernel(scale, mo
 def test_a_t4_runs_eight_bit_layers_weight_only_and_is_told_to_use_float16(launches, monkeypatch):
     monkeypatch.setattr(programs, "gpu_of", lambda device: Gpu(75, 40))
     layer = layer_of(INT8, (16, 256))
-    for x, kernel in ((rows(2, 256), "gemv"), (rows(17, 256), "expand")):
+    for x, kernel in ((rows(2, 256), "wide_gemv"), (rows(17, 256), "expand")):
         assert faults.difference(layer(x), torch.nn.functional.linear(x, layer.dense(), layer.bias)) < 2e-3
         assert launches[-1][0] == kernel
     with pytest.warns(RuntimeWarning, match="dtype=torch.float16 is much quicker") as caught:
@@ -338,7 +347,7 @@ def test_a_binary_that_cannot_load_inside_a_capture_is_not_held_against_the_kern
         layer(rows(1))
     monkeypatch.setattr(first_launch, "is_capturing", lambda device: False)
     monkeypatch.setattr(launcher.Launcher, "__init__", init)
-    assert is_right(layer, rows(1)) and launches[-1][0] in ("gemm", "gemv")
+    assert is_right(layer, rows(1)) and launches[-1][0] == "wide_gemv"
 
 
 def test_threads_that_meet_a_new_kernel_check_it_once():
@@ -371,4 +380,6 @@ def test_a_compiled_moe_holds_its_routing_and_both_projections(launches):
         expected = experts(*(tensor.to(DEVICE) for tensor in arguments))
         launches.clear()
         assert torch.equal(compiled(*(tensor.to(DEVICE) for tensor in arguments)), expected)
-        assert [kernel for kernel, _ in launches] == (["sort_pairs", "gemm", "gemm"] if tokens > 8 else ["gemv"] * 2)
+        assert [kernel for kernel, _ in launches] == (
+            ["sort_pairs", "gemm", "gemm"] if tokens > 8 else ["wide_gemv"] * 2
+        )

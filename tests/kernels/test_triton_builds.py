@@ -31,22 +31,30 @@ def test_default_plans_compile_well(target):
         return [f"{build['plan']}: {build['case']}" for build in builds if condition(build)]
 
     eight_bit = {"gemm_8bit", "round_inputs"} if gpu.has_tensor_cores else set()
-    assert {build["kernel"] for build in builds} == {"gemv", "gemm", "expand", "sort_pairs", "sweep"} | eight_bit
+    everywhere = {"gemv", "wide_gemv", "gemm", "expand", "sort_pairs", "sweep"}
+    assert {build["kernel"] for build in builds} == everywhere | eight_bit | (
+        {"sliced_gemm"} if target == "sm_90" else set()
+    )
     assert not cases(lambda build: build["spilled"])
-    matmuls = [build for build in builds if build["kernel"].startswith("gem")]
+    matmuls = [build for build in builds if "gem" in build["kernel"]]
     if gpu.has_tensor_cores:
-        tiled = [build for build in matmuls if build["kernel"] != "gemv" and "float32" not in build["case"]]
+        tiled = [build for build in matmuls if "gemv" not in build["kernel"] and "float32" not in build["case"]]
         assert not cases(lambda build: build in tiled and not build["tensor_cores"])
     # Under 4 bits, 16 bytes of codes a thread would not fit its registers once they are floats.
     narrow = ("1-bit", "2-bit", "3-bit")
     assert not cases(lambda b: b in matmuls and not b["wide_loads"] and not any(bits in b["case"] for bits in narrow))
     if gpu.is_amd:
         return
-    assert not cases(lambda build: build in matmuls and build["converts_integers"] and "8bit" not in build["kernel"])
+    unpacking = [*matmuls, *(build for build in builds if build["kernel"] == "expand")]
+    assert not cases(lambda build: build in unpacking and build["converts_integers"] and "8bit" not in build["kernel"])
     four = [b for b in matmuls if "4-bit" in b["case"] and "float32" not in b["case"] and "axis" not in b["case"]]
     decoding = [build for build in four if build["rows"] <= 16]
     assert len(decoding) > 3
-    assert not cases(lambda build: build in (four if gpu.has_tensor_cores else decoding) and build["stores_weights"])
+    # From 128 rows on, an H100 is faster with a tile too tall for its registers.
+    in_registers = (
+        [build for build in four if target != "sm_90" or build["rows"] < 128] if gpu.has_tensor_cores else decoding
+    )
+    assert not cases(lambda build: build in in_registers and build["stores_weights"])
     # At 4.7, an H100 issues a layer's instructions as fast as its memory delivers the codes.
     most = 4.7 if gpu.has_tensor_cores else 7
     paired = [build for build in decoding if "with scales in" not in build["case"]]
@@ -64,6 +72,8 @@ def test_compiled_launches_are_given_the_right_arguments(call):
     assert found.pop("streams") == [7]
     assert {name: launches for name, (launches, _) in found.items()} == {
         "4-bit": ["gemm"],
+        "4-bit, one row": ["wide_gemv"],
+        "4-bit, whole tiles": ["sliced_gemm"],
         "4-bit, many rows": ["expand"],
         "3-bit": ["gemv"],
         "static FP8": ["gemm_8bit"],

@@ -52,14 +52,19 @@ def test_every_plan_covers_its_layer():
         for plan in plans.candidates(case):
             assert plan.split <= -(-case.k // plan.bk)
             assert plan.split == 1 or case.rows < plans.BUCKETS[-1]  # the last has no limit on its rows
-            assert not plan.run or (plan.bk * scheme.bits % 512, plan.bn % (16 * plan.warps)) == (0, 0)
+            assert plan.kernel not in ("wide_gemv", "sliced_gemm") or case.n % plan.bn == 0
+            assert (
+                not plan.run
+                or plan.kernel == "sliced_gemm"
+                or (plan.bk * scheme.bits % 512, plan.bn % (16 * plan.warps)) == (0, 0)
+            )
         assert case.rows > 16 or plans.default(case).kernel != "expand"
 
 
 @pytest.mark.parametrize("scheme", [SCHEME, Scheme(8, None, 1, "none", "int", "dynamic")], ids=str)
 @pytest.mark.parametrize("gpu", [gpu for gpu in GPUS if gpu.has_tensor_cores], ids=str)
 def test_k_is_split_to_fill_the_gpu(gpu, scheme):
-    for rows in (1, 16, 64):
+    for rows in (32, 64) if scheme == SCHEME else (1, 16, 64):
         splits = []
         for count in (8, gpu.multiprocessors):
             case = plans.Case(4096, 4096, scheme, torch.half, rows, gpu._replace(multiprocessors=count), torch.half)
@@ -73,6 +78,11 @@ def test_k_is_split_to_fill_the_gpu(gpu, scheme):
     ("scheme", "shape", "rows"),
     [
         (Scheme(4, 128), (70, 1408), 1),
+        (Scheme(4, 64, 1, "float"), (16, 1344), 1),
+        (Scheme(2, 64), (20, 4160), 1),
+        (Scheme(8, 32), (8, 1056), 1),
+        (Scheme(4, 64), (64, 1344), 11),
+        (Scheme(4, None, 1, "none"), (32, 512), 16),
         (Scheme(4, 32), (130, 544), 33),
         (Scheme(2, 32), (1, 1280), 9),
         (Scheme(8, 64), (20, 640), 17),

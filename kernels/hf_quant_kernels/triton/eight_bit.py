@@ -27,6 +27,19 @@ def nearest(values, FP8: tl.constexpr):
 
 
 @triton.jit
+def divide(values, scale, UNBOUNDED: tl.constexpr):
+    """An IEEE division of many values by few scales, in three instructions a value (Markstein's correction).
+
+    The GPU's own takes about ten, and far more for a zero, which every row that only fills a tile is.
+    """
+    if UNBOUNDED:  # these saturate in any case, and must not overflow
+        values = tl.minimum(tl.maximum(values, -512.0 * scale), 512.0 * scale)
+    inverse = tl.div_rn(1.0, scale)
+    guess = values * inverse
+    return tl.fma(tl.fma(-guess, scale, values), inverse, guess)
+
+
+@triton.jit
 def magnitudes(values):
     """As integers, among which a NaN is the largest."""
     return values.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
@@ -150,7 +163,7 @@ def gemm_8bit(
             peaks = tl.maximum(peaks, magnitudes(inputs))
             if GROUPS > 1 and static is None:
                 step_scale = scale_for(tl.max(magnitudes(inputs), 0), FP8)
-            inputs = nearest(tl.div_rn(inputs.to(tl.float32), step_scale[None, :]), FP8).to(CODE)
+            inputs = nearest(divide(inputs.to(tl.float32), step_scale[None, :], static is not None), FP8).to(CODE)
         elif GROUPS > 1:
             step_scale = tl.load(x_scales + step * BK // GROUP)
         if not FP8:

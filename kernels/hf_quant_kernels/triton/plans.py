@@ -68,7 +68,7 @@ class Case(NamedTuple):
 
 
 class Plan(NamedTuple):
-    kernel: str  # gemv, gemm, expand, gemm_8bit, or round_8bit, which rounds the inputs in a launch of its own
+    kernel: str  # a key of `programs.build`; round_8bit rounds the inputs in a launch of its own
     bm: int = 1
     bn: int = 16
     bk: int = 256
@@ -105,6 +105,8 @@ def _in_registers(case: Case) -> Plan | None:
         return None
     narrowest = 512 // bits  # 16 words
     if capability == 90:  # wgmma
+        if case.rows >= 128 and case.in_pairs:  # a taller tile dequantizes less often, which pays for shared memory
+            return None
         bm = _tile_height(case, 64 if bits > 2 else 32)
         if bm <= 16:
             return Plan("gemm", bm, 64, min(2 * narrowest, 256), run=2)
@@ -117,7 +119,31 @@ def _in_registers(case: Case) -> Plan | None:
     return Plan("gemm", bm, 64, narrowest, run=4, warps=2) if bits > 2 else None
 
 
+def _wide_gemv(case: Case, warps: int = 4) -> Plan | None:
+    bits, lanes = case.scheme.bits, 64 if case.gpu.is_amd else 32
+    held, bn = 128 // bits, min(2 * bits, 8)
+    fits = case.group % held == case.k % held == case.n % bn == 0 and case.n // bn < 1 << 16
+    if case.scheme.number != "int" or bits not in (2, 4, 8) or not fits:
+        return None
+    while warps > 1 and held * lanes * warps >= 2 * case.k:
+        warps //= 2
+    return Plan("wide_gemv", bn=bn, bk=held * lanes * warps, warps=warps)
+
+
+def _sliced(case: Case) -> list[Plan]:
+    """Those that fit the layer, from the one that should be fastest."""
+    is_served = case.gpu.capability >= 80 and case.routed is None and case.rows == DECODING_ROWS
+    if not (is_served and case.scheme.bits == 4 and case.in_pairs and case.k % 32 == 0):
+        return []
+    warps, heights = 8 if case.k > 512 else 4, [height for height in (64, 32, 16) if case.n % height == 0]
+    # A taller tile reads the inputs less often, as long as there is one for nearly every multiprocessor.
+    heights.sort(key=lambda height: max(0.9 * case.gpu.multiprocessors - case.n // height, 0))
+    return [Plan("sliced_gemm", DECODING_ROWS, bn, 128 * warps, run=4, warps=warps, stages=1) for bn in heights]
+
+
 def _through_shared_memory(case: Case) -> Plan:
+    if case.gpu.capability == 90 and case.in_pairs and case.rows >= 128:
+        return Plan("gemm", 128, 128, 64, warps=8)
     bm = max(16, _tile_height(case, 64 if case.in_pairs and case.gpu.has_tensor_cores else 32))
     if not case.gpu.has_tensor_cores or case.dtype == torch.float32 or not case.has_wide_groups:
         return Plan("gemm", bm, 64, 32)
@@ -133,6 +159,12 @@ def _eight_bit(case: Case) -> Plan:
     # Experts with static scales each round the same token in their own way.
     own_rounding = case.routed is not None and case.scheme.activations == "static"
     inside = own_rounding or (case.rows <= DECODING_ROWS and case.group in (case.k, bk))
+    if case.gpu.capability == 90 and case.rows == BUCKETS[-1] and case.group == case.k:
+        return (
+            Plan("round_8bit", 128, 128, bk, warps=8, stages=4)
+            if case.scheme.number == "fp8"
+            else Plan("round_8bit", 256, 128, bk, warps=8)
+        )
     return Plan("gemm_8bit" if inside else "round_8bit", min(bm, 32) if inside else bm, bn, bk, warps=bn // 16)
 
 
@@ -156,6 +188,8 @@ def register_limit(case: Case, plan: Plan) -> int | None:
     """Without one, ptxas may spill a few registers to fit one more program than the plan counts on."""
     if case.gpu.is_amd:
         return None
+    if plan.kernel == "sliced_gemm":
+        return 255
     is_light = case.gpu.capability >= 90 if plan.rounds_inputs else case.in_pairs
     return 168 if is_light and plan.bm <= 16 and _occupancy(case, plan) == 3 else 255
 
@@ -177,10 +211,14 @@ def default(case: Case) -> Plan:
         if case.routed is None and case.rows > _fused_rows(case):
             return EXPAND
         if not case.gpu.has_tensor_cores and (case.routed is None or case.routed.lone_pairs):
-            return GEMV
-        # Even for one row, tensor cores take fewer instructions a weight, unless floats go through shared memory.
+            return _wide_gemv(case) or GEMV
+        if case.rows == 1 and (wide := _wide_gemv(case)):
+            return wide
+        # Tensor cores take fewer instructions a weight than the plain GEMV, unless floats go through shared memory.
         if case.rows == 1 and not (tiles.run or case.in_pairs):
             return GEMV
+        if case.gpu.capability == 90 and (sliced := _sliced(case)):
+            return sliced[0]
     return _split(case, tiles, _occupancy(case, tiles))
 
 
@@ -198,6 +236,10 @@ def candidates(case: Case) -> list[Plan]:
     if usual.run and case.rows > 32:  # it dequantizes less often, which may pay for the shared memory
         shapes.append(_through_shared_memory(case))
     others = [_split(case, plan, share * _occupancy(case, plan)) for plan in shapes for share in (0.5, 1, 2)]
+    if usual.kernel == "gemm_8bit" and case.routed is None:  # a second launch, but each input is rounded only once
+        others.append(default(case)._replace(kernel="round_8bit"))
     if not case.rounds_inputs:
+        others += _sliced(case)
+        others += [wide for warps in (2, 4, 8) if case.rows == 1 and (wide := _wide_gemv(case, warps))]
         others += [GEMV] * (case.rows == 1) + [EXPAND] * (case.rows >= min(_fused_rows(case), 128))
     return list(dict.fromkeys([default(case), *others]))

@@ -18,6 +18,8 @@ from . import eight_bit, kernels
 from .gpus import gpu_of
 from .launcher import Launcher
 from .plans import Case, Plan, Routed, bucket, register_limit
+from .sliced_gemm import sliced_gemm
+from .wide_gemv import wide_gemv
 
 # Takes x, and for experts the ids and their order. x is contiguous and starts on 16 bytes.
 Call = Callable[[Tensor, Tensor | None, Tensor | None], Tensor]
@@ -53,6 +55,8 @@ def case_of(weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype, sh
 def build(case: Case, plan: Plan, device: torch.device) -> Program:
     kinds: dict[str, Callable[..., Program]] = {
         "gemv": Gemv,
+        "wide_gemv": Gemv,
+        "sliced_gemm": SlicedGemm,
         "gemm": Gemm,
         "gemm_8bit": Gemm8,
         "round_8bit": RoundedGemm8,
@@ -97,7 +101,8 @@ class Gemv:
         self.case, self.plan = case, plan
         types = (case.dtype, case.dtype, torch.int64 if case.routed else None, case.bias_dtype, *_weight_types(case))
         sizes = (*_weight_sizes(case), *_routing_sizes(case))
-        self._launcher = Launcher(kernels.gemv, device, types, sizes, **_weight_constants(case, plan))
+        kernel = wide_gemv if plan.kernel == "wide_gemv" else kernels.gemv
+        self._launcher = Launcher(kernel, device, types, sizes, **_weight_constants(case, plan))
 
     def bind(self, weight: QuantizedWeight, bias: Tensor | None, shape: Shape) -> Call:
         launch = self._launcher.bind(bias, *weight[:3])
@@ -106,6 +111,27 @@ class Gemv:
         def call(x: Tensor, ids: Tensor | None, order: Tensor | None) -> Tensor:
             out = x.new_empty(*out_shape)
             launch(grid, x, out, ids)
+            return out
+
+        return call
+
+
+class SlicedGemm:
+    def __init__(self, case: Case, plan: Plan, device: torch.device) -> None:
+        self.case, self.plan = case, plan
+        types = (case.dtype, case.dtype, _ANY_SIZE, case.bias_dtype, *_weight_types(case))
+        constants = _weight_constants(case, plan) | {"BM": plan.bm, "RUN": plan.run, "WARPS": plan.warps}
+        self._launcher = Launcher(
+            sliced_gemm, device, types, (case.n,), registers=register_limit(case, plan), **constants
+        )
+
+    def bind(self, weight: QuantizedWeight, bias: Tensor | None, shape: Shape) -> Call:
+        launch, m = self._launcher.bind(bias, *weight[:3]), math.prod(shape)
+        grid, out_shape = (self.case.n // self.plan.bn, 1, 1), (*shape, self.case.n)
+
+        def call(x: Tensor, ids: Tensor | None, order: Tensor | None) -> Tensor:
+            out = x.new_empty(*out_shape)
+            launch(grid, x, out, m)
             return out
 
         return call
