@@ -17,6 +17,7 @@ from pathlib import Path
 
 import torch
 from transformers import LlamaForCausalLM
+from transformers.utils import logging
 
 import tiny
 from hf_quant_ext import HqqExtConfig, convert
@@ -99,6 +100,7 @@ def trial(seed, candidates, root):
 if __name__ == "__main__":
     first, count = map(int, sys.argv[1:])
     torch.set_num_threads(1)  # OpenMP does not survive a fork
+    logging.disable_progress_bar()  # a child that is killed would keep the lock that all bars share
     warnings.simplefilter("ignore")
     # The first two have the same names and shapes, so a mix of their shards would load.
     other = tiny.source(initializer_range=0.05)

@@ -55,7 +55,7 @@ def _replayed_class(plain: Any) -> type[nn.Module]:
     @functools.wraps(plain.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = None
-        # A tracer would not see the C call. A compiled graph holds the block's own operations, which is as fast.
+        # A tracer would not see the C call, so a compiled graph holds the block's own operations.
         if not kernels.is_recorded() and is_plain_decoding(args[0] if args else kwargs.get(names[0])):
             result = self._replayer.step(self, take_apart(names, args, kwargs))
         return plain.forward(self, *args, **kwargs) if result is None else result

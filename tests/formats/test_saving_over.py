@@ -64,6 +64,8 @@ def test_a_failed_push_keeps_the_save(new, tmp_path, monkeypatch):
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 def test_random_interrupts():
     command = [sys.executable, Path(tiny.__file__).with_name("save_trials.py"), "0", "24"]
-    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    result = subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, timeout=600
+    )
     assert result.returncode == 0, result.stderr[-3000:]
     assert "'old'" in result.stdout and "'nothing'" in result.stdout
