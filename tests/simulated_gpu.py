@@ -5,6 +5,7 @@ follows torch's setting, and Triton's kernels run in its interpreter. Custom ops
 """
 
 import contextlib
+import gc
 import threading
 import types
 import weakref
@@ -75,6 +76,7 @@ class Simulation:
     def __init__(self, kind, memory):
         self.kind, self.memory, self.current = kind, memory, 0
         self.peak, self.moved, self.waits, self.launches = Counter(), Counter(), Counter(), []
+        gc.collect()  # or an earlier model would be freed later, and count as room gained
         self.before = held.copy()
 
     def used(self, device):
