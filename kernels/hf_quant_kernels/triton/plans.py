@@ -131,13 +131,11 @@ def _wide_gemv(case: Case, warps: int = 4) -> Plan | None:
 
 
 def _sliced(case: Case) -> list[Plan]:
-    """Those that fit the layer, from the one that should be fastest."""
+    """Those that fit the layer. This kernel has been timed on no GPU, so only tuning chooses it."""
     is_served = case.gpu.capability >= 80 and case.routed is None and case.rows == DECODING_ROWS
     if not (is_served and case.scheme.bits == 4 and case.in_pairs and case.k % 32 == 0):
         return []
     warps, heights = 8 if case.k > 512 else 4, [height for height in (64, 32, 16) if case.n % height == 0]
-    # A taller tile reads the inputs less often, as long as there is one for nearly every multiprocessor.
-    heights.sort(key=lambda height: max(0.9 * case.gpu.multiprocessors - case.n // height, 0))
     return [Plan("sliced_gemm", DECODING_ROWS, bn, 128 * warps, run=4, warps=warps, stages=1) for bn in heights]
 
 
@@ -217,8 +215,6 @@ def default(case: Case) -> Plan:
         # Tensor cores take fewer instructions a weight than the plain GEMV, unless floats go through shared memory.
         if case.rows == 1 and not (tiles.run or case.in_pairs):
             return GEMV
-        if case.gpu.capability == 90 and (sliced := _sliced(case)):
-            return sliced[0]
     return _split(case, tiles, _occupancy(case, tiles))
 
 
