@@ -59,7 +59,7 @@ def main() -> None:
         weight = random_weight((SIDE, SIDE), scheme, torch.bfloat16)
 
         def run(x: torch.Tensor, codes: Any, scales: Any, zeros: Any = None, weight: Any = weight) -> torch.Tensor:
-            return kernel.linear(x, weight._replace(codes=codes, scales=scales, zeros=zeros), None)
+            return kernel.linear(x, weight.replace(codes=codes, scales=scales, zeros=zeros), None)
 
         add(f"ours: {scheme}", list(weight.tensors().values()), torch.bfloat16, run)
     # Rounds alternate and the best counts, as a shared machine's speed drifts.

@@ -19,7 +19,7 @@ import hf_quant_ext
 from common import SMALL, Judge, header, hqq_library, load, machine, rounded_by, row, windows
 from hf_quant_ext import AwqExtConfig, Fp8Cache, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig
 from hf_quant_ext.algorithms.solve import round_to_nearest
-from hf_quant_ext.calibration.samples import self_written
+from hf_quant_ext.calibration.samples import generate_samples
 from hf_quant_kernels import Scheme
 
 Case = tuple[str, float | None, Callable[[], Any]]  # a label, a peer's stored bits a weight, and how to make the model
@@ -136,7 +136,7 @@ def main() -> None:
             notes.append("{} with the FP8 cache: KL {:.4f}, perplexity {:.2f}.".format(label, *judges[0].score(logits)))
         if label == 'HQQ, "self"':
             plain, start = load(given.model), time.perf_counter()
-            for batch in self_written(plain, None, 0).split(4):
+            for batch in generate_samples(plain, None, 0).split(4):
                 plain(batch)
             floor = time.perf_counter() - start
             notes.append(

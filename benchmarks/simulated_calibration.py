@@ -15,7 +15,7 @@ import torch
 from common import SMALL, header, load, row
 from hf_quant_ext import HqqExtConfig
 from hf_quant_ext.calibration import blocks
-from hf_quant_ext.integrations.room import Room
+from hf_quant_ext.integrations.transformers.room import Room
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import simulated_gpu

@@ -6,22 +6,30 @@ Importing the package teaches transformers our checkpoints. It does not import t
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .integrations import registration
+from .integrations import hooks
 
 if TYPE_CHECKING:
-    from .configs import AwqExtConfig, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig
-    from .conversion import convert
-    from .integrations.kv_cache import Fp8Cache
-    from .integrations.registration import enable
-    from .report import set_backend, summary
-    from .serving import config_from_options
+    from hf_quant_kernels import BackendError
+
+    from .config import AwqExtConfig, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig
+    from .config.serving import config_from_options
+    from .formats import CheckpointError
+    from .integrations.transformers.kv_cache import Fp8Cache
+    from .integrations.transformers.registration import enable
+    from .model.backends import set_backend
+    from .model.report import Summary
+    from .tools.convert import convert
+    from .tools.summary import summary
 
 __version__ = "0.1.0"
 __all__ = [
     "AwqExtConfig",
+    "BackendError",
+    "CheckpointError",
     "Fp8Cache",
     "Fp8ExtConfig",
     "HqqExtConfig",
+    "Summary",
     "W8A8ExtConfig",
     "config_from_options",
     "convert",
@@ -30,23 +38,26 @@ __all__ = [
     "summary",
 ]
 _HOMES = {
-    "Fp8Cache": ".integrations.kv_cache",
-    "config_from_options": ".serving",
-    "convert": ".conversion",
-    "enable": ".integrations.registration",
-    "set_backend": ".report",
-    "summary": ".report",
+    "BackendError": "hf_quant_kernels",
+    "CheckpointError": ".formats",
+    "Fp8Cache": ".integrations.transformers.kv_cache",
+    "Summary": ".model.report",
+    "config_from_options": ".config.serving",
+    "convert": ".tools.convert",
+    "enable": ".integrations.transformers.registration",
+    "set_backend": ".model.backends",
+    "summary": ".tools.summary",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES.get(name, ".configs"), __name__), name)
+    return getattr(importlib.import_module(_HOMES.get(name, ".config"), __name__), name)
 
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
-registration.install()
+hooks.install()

@@ -5,6 +5,7 @@ follows torch's setting, and Triton's kernels run in its interpreter. Custom ops
 """
 
 import contextlib
+import functools
 import gc
 import threading
 import types
@@ -228,6 +229,11 @@ def _interpreting(sim):
     return mock.patch.object(GridExecutor, "__call__", launch)
 
 
+def _with_tall_tiles(plan_for, case, *more):
+    plan = plan_for(case, *more)
+    return plan._replace(bn=64) if plan and case.n % 64 == 0 else plan
+
+
 def _forget():
     import transformers.utils
 
@@ -273,6 +279,7 @@ def devices(kind="cuda", count=1, memory=1 << 30, interpret_gptq=False):
         mock.patch.object(hub_kernels, "_kernels_kernelize", lambda *_, **__: None, create=True),  # they are binaries
         _interpreting(sim),
         mock.patch.object(plans, "GEMV", plans.GEMV._replace(bn=128, bk=128)),  # the interpreter pays by the program
+        mock.patch.object(plans, "_wide_gemv", functools.partial(_with_tall_tiles, plans._wide_gemv)),
         *[mock.patch.object(gptq, "obstacle", lambda _: "the interpreter is slow")] * (not interpret_gptq),
         _Mode(sim),
     ]

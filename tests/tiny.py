@@ -247,6 +247,10 @@ def distance(found, expected):
     return float((found.float() - expected.float()).norm() / expected.float().norm())
 
 
+def error(model, plain):
+    return distance(output(model), output(plain))
+
+
 def share_lost(model, plain, part=""):
     """The model's error, over what it would be if its quantized layers with `part` in their names were all zero.
 

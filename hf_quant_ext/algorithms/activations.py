@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from hf_quant_kernels import Scheme
-from hf_quant_kernels.eight_bit import PEAK, round_activations
+from hf_quant_kernels.scales import round_activations
 
 
 class Sample(NamedTuple):
@@ -34,9 +34,9 @@ def rounding_error(sample: Sample, weight: Tensor, scheme: Scheme, scale: Tensor
 
 def static_scale(sample: Sample, weight: Tensor, scheme: Scheme) -> Tensor:
     """The input scale [1]."""
-    full = (sample.rows.abs().max() / PEAK[scheme.number]).clamp(min=1e-20).view(1)
-    if scheme.number == "fp8":
-        # FP8's relative precision is the same over most of its range, so room for unseen peaks costs nothing.
+    full = (sample.rows.abs().max() / scheme.number_format.max_value).clamp(min=1e-20).view(1)
+    if not scheme.is_integer:
+        # A float's relative precision is the same over most of its range, so room for unseen peaks costs nothing.
         return full * 2
     # Clipping stops at half: the tokens with the largest values steer attention, and errors understate their worth.
     return min(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hf_quant_kernels import QuantizedWeight, Scheme
 
+from .recipe import Solver
 from .solve import check_finite
 
 
@@ -19,7 +20,7 @@ def quantizer() -> Any:
 
 
 @torch.no_grad()
-def solve(weight: Tensor, scheme: Scheme, dtype: torch.dtype) -> QuantizedWeight:
+def solve(weight: Tensor, scheme: Scheme, dtype: torch.dtype, absmax: float | None) -> QuantizedWeight:
     check_finite(weight)
     codes, meta = quantizer().quantize(
         weight.float().contiguous(),
@@ -31,7 +32,9 @@ def solve(weight: Tensor, scheme: Scheme, dtype: torch.dtype) -> QuantizedWeight
         device=str(weight.device),
     )
     grid = scheme.grid(*weight.shape)
-    scales, zeros = (
-        meta[name].reshape(grid).to(dtype, copy=True) for name in ("scale", "zero")
-    )  # out of inference mode
+    # Copies, as the library's are inference-mode tensors.
+    scales, zeros = (meta[name].reshape(grid).to(dtype, copy=True) for name in ("scale", "zero"))
     return QuantizedWeight.from_codes(codes.view(weight.shape), scales, zeros, scheme)
+
+
+HQQ_LIBRARY = Solver("HQQ, by the hqq library", solve)

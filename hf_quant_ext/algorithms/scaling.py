@@ -1,4 +1,4 @@
-"""Activation-aware scaling: multiply a weight's columns and divide its inputs, so that rounding hurts less.
+"""AWQ and SmoothQuant: multiply a weight's columns and divide its inputs, so that rounding hurts less.
 
 `source` [K] names the upstream channel of each input. Inputs with one source must share a scale.
 """
@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from hf_quant_kernels import Scheme
-from hf_quant_kernels.eight_bit import peaks
+from hf_quant_kernels.scales import absmax
 
-from .activations import Sample, rounding_error, static_scale
+from .activations import rounding_error, static_scale
+from .recipe import InputStatistics, Scaling
 
 # A group's range is taken as this norm of it, which unlike the maximum responds to every column.
 _POWER = 8
-# A column costs its inputs' energy to this power. Under 1, as error feedback recovers most from the largest.
+# A column costs its inputs' energy to this power. Under 1, as GPTQ recovers most from the largest.
 _STRENGTH = 0.8
 _STEPS = 24
 _MOST_ROWS = 1024
@@ -34,12 +35,13 @@ def _balanced(weights: list[Tensor]) -> Tensor:
     return torch.cat([part / part.norm().clamp(min=1e-30) for part in parts])
 
 
-def for_weights(weights: list[Tensor], energies: Tensor, group: int, source: Tensor) -> Tensor:
+def awq_scales(weights: list[Tensor], inputs: InputStatistics, scheme: Scheme, source: Tensor) -> Tensor:
     """Scales [K] that minimize the expected output error: each group's squared range times its columns' cost.
 
-    `energies` are the inputs' mean squares. Raising a column's scale cuts its own cost and widens its group.
+    Raising a column's scale cuts its own cost and widens its group.
     Each step moves toward the balance of the two, starting from no scaling, and the best point is kept.
     """
+    energies, group = inputs.hessian.diagonal(), scheme.group_size or len(source)
     cost = (energies / energies.median().clamp(min=1e-30)).clamp(0.05, 1e12).pow(_STRENGTH)
     rows = _balanced(weights).abs_().T.unflatten(0, (-1, group))  # [groups, group, N]
     reach = rows.amax(1, keepdim=True).clamp(min=1e-30)
@@ -60,9 +62,10 @@ def for_weights(weights: list[Tensor], energies: Tensor, group: int, source: Ten
     return best.flatten()
 
 
-def for_activations(weights: list[Tensor], sample: Sample, scheme: Scheme, source: Tensor) -> Tensor:
-    """SmoothQuant's scales [K] at the strength with the least error from both roundings. No scaling competes."""
-    rows = _balanced(weights)
+def smoothquant_scales(weights: list[Tensor], statistics: InputStatistics, scheme: Scheme, source: Tensor) -> Tensor:
+    """Scales [K] at the strength with the least error from both roundings. The identity is also a candidate."""
+    rows, sample = _balanced(weights), statistics.sample
+    assert sample is not None
     inputs = _pooled(sample.rows.abs().amax(0), source, "amax")
     inputs = inputs.clamp(min=float(inputs.median()) * 0.1 + 1e-30)
     columns = _pooled(rows.abs().amax(0), source, "amax").clamp(min=1e-30)
@@ -74,9 +77,13 @@ def for_activations(weights: list[Tensor], sample: Sample, scheme: Scheme, sourc
     def error(scales: Tensor) -> float:
         moved, weight = sample.divided(scales), rows * scales
         static = static_scale(moved, weight, scheme) if scheme.activations == "static" else None
-        steps = peaks(weight, None) / 127
+        steps = absmax(weight, None) / 127
         steps = steps if scheme.shared_rows else steps.max().expand_as(steps)
         from_weights = moved.rows.square().sum(1) * steps.square().sum() / 12
         return rounding_error(moved, weight, scheme, static) + float(from_weights @ moved.shares(weight))
 
     return min(candidates, key=error)
+
+
+AWQ = Scaling("AWQ scaling", awq_scales)
+SMOOTHQUANT = Scaling("SmoothQuant", smoothquant_scales, needs_sample=True)

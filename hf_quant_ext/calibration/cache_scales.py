@@ -5,16 +5,17 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import Cache
+from transformers import Cache, PreTrainedModel
 
-from hf_quant_kernels.eight_bit import PEAK
+from hf_quant_kernels import NUMBER_FORMATS
 
+from ..model.structure import CACHE_SCALES
 from .samples import Batch
 
 _HEADROOM = 2  # for peaks that the samples did not reach; it costs a float no precision
 
 
-def attention_modules(model: Any) -> list[Any]:
+def attention_modules(model: PreTrainedModel) -> list[Any]:
     decoder = model.get_decoder() if model.can_generate() and not model.config.is_encoder_decoder else nn.Module()
     found = [m for m in decoder.modules() if hasattr(m, "k_proj") and isinstance(getattr(m, "layer_idx", None), int)]
     if not found:
@@ -25,16 +26,16 @@ def attention_modules(model: Any) -> list[Any]:
 
 
 @torch.no_grad()
-def calibrate(model: Any, batches: list[Batch]) -> None:
+def calibrate(model: PreTrainedModel, batches: list[Batch]) -> None:
     modules = attention_modules(model)
     last_only = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
-    peaks = torch.zeros(len(modules), 2)
+    absmax = torch.zeros(len(modules), 2)
     for batch in batches:
         output = model(**batch | {"use_cache": True} | last_only)
         layers = next(value for value in output.values() if isinstance(value, Cache)).layers  # its name varies
         held = [(layers[module.layer_idx].keys, layers[module.layer_idx].values) for module in modules]
-        peaks = peaks.maximum(torch.tensor([[float(part.abs().max()) for part in pair] for pair in held]))
-    for module, pair in zip(modules, peaks * _HEADROOM / PEAK["fp8"], strict=True):
-        for name, scale in zip(("k_scale", "v_scale"), pair.clamp(min=2.0**-24), strict=True):
+        absmax = absmax.maximum(torch.tensor([[float(part.abs().max()) for part in pair] for pair in held]))
+    for module, pair in zip(modules, absmax * _HEADROOM / NUMBER_FORMATS["fp8"].max_value, strict=True):
+        for name, scale in zip(CACHE_SCALES, pair.clamp(min=2.0**-24), strict=True):
             device = next(module.parameters()).device
             module.register_parameter(name, nn.Parameter(scale.view(1).to(device, model.dtype, copy=True), False))

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..model.structure import Layer
 from ..nn import Slot, float_weight
-from ..structure import Layer
-from .bench import Bench, token_errors, watching
-from .lockstep import Call
-from .statistics import Group
+from .lockstep import BlockInputs
+from .runner import BlockRunner, token_errors, watching
+from .statistics import SharedInput
 
 _NEAREST = 6  # earlier modules that are tried for each group
 # Squared and relative. float32 leaves about 1e-12, and a wrong fold 1e-4 or more.
@@ -28,7 +28,7 @@ class _Seen(Exception):
 
 
 def _input_under(
-    bench: Bench, probe: Call, consumer: nn.Module, producer: nn.Module, factors: Tensor | None
+    runner: BlockRunner, probe: BlockInputs, consumer: nn.Module, producer: nn.Module, factors: Tensor | None
 ) -> Tensor | None:
     """The consumer's input when the producer's output channels are multiplied by `factors`."""
     found = []
@@ -42,7 +42,7 @@ def _input_under(
         return output * factors if fits else output
 
     with watching([consumer], stop), watching([producer], after=multiply), contextlib.suppress(_Seen):
-        bench.run(probe)
+        runner.run(probe)
     return found[0] if found else None
 
 
@@ -68,14 +68,14 @@ def _sources(before: Tensor, after: Tensor | None, factors: Tensor) -> Tensor | 
 
 
 def _trace(
-    bench: Bench, probe: Call, consumer: nn.Module, producer: nn.Module, width: int, before: Tensor
+    runner: BlockRunner, probe: BlockInputs, consumer: nn.Module, producer: nn.Module, width: int, before: Tensor
 ) -> Tensor | None:
-    channels = torch.arange(width, device=bench.device)
+    channels = torch.arange(width, device=runner.device)
     factors = 1.5 + channels / width  # distinct, so a ratio names its channel
 
     def under(chosen: Tensor) -> Tensor | None:
         only = torch.ones_like(factors).index_copy_(0, chosen, factors[chosen])
-        return _input_under(bench, probe, consumer, producer, only)
+        return _input_under(runner, probe, consumer, producer, only)
 
     after = under(channels)
     if (source := _sources(before, after, factors)) is not None or width <= before.shape[1]:
@@ -88,51 +88,51 @@ def _trace(
     return next((source for source in found if source is not None), None)
 
 
-def discover(bench: Bench, probe: Call, group: Group, planned: list[Layer]) -> Fold | None:
+def discover(runner: BlockRunner, probe: BlockInputs, group: SharedInput, planned: list[Layer]) -> Fold | None:
     """Layers that stay in floating point are never changed, so none may be the producer or share the input."""
     consumer, linears = group.layers[0].slot.module, {layer.slot.module: layer for layer in planned}
-    before = _input_under(bench, probe, consumer, consumer, None) if group.exclusive else None
+    before = _input_under(runner, probe, consumer, consumer, None) if group.exclusive else None
     if before is None:
         return None
-    names = {module: name for name, module in bench.block.named_modules()}
-    expected = bench.run(probe)
+    names = {module: name for name, module in runner.block.named_modules()}
+    expected = runner.run(probe)
     for producer in group.earlier[:_NEAREST]:
         weight = producer._parameters.get("weight")
         if producer not in linears and (weight is None or weight.shape != before.shape[1:]):
             continue
         width = linears[producer].shape[0] if producer in linears else before.shape[1]
-        source = _trace(bench, probe, consumer, producer, width, before)
-        for offset in () if source is None else (0.0,) if producer in linears else (0.0, 1.0):
-            assert source is not None
+        if (source := _trace(runner, probe, consumer, producer, width, before)) is None:
+            continue
+        for offset in (0.0,) if producer in linears else (0.0, 1.0):
             fold = Fold(names[producer], source, offset)
-            apply(bench, group, fold, 0.5 + 1.5 * (source % 5) / 4)
-            holds = unchanged(bench, probe, expected)
-            bench.reset()
+            apply(runner, group, fold, 0.5 + 1.5 * (source % 5) / 4)
+            holds = unchanged(runner, probe, expected)
+            runner.reset()
             if holds:
                 return fold
     return None
 
 
-def unchanged(bench: Bench, probe: Call, expected: list[Tensor]) -> bool:
+def unchanged(runner: BlockRunner, probe: BlockInputs, expected: list[Tensor]) -> bool:
     # A few tokens may pick another expert, from noise alone.
-    errors = token_errors(bench.run(probe), expected)
+    errors = token_errors(runner.run(probe), expected)
     return all(float((~(error <= _TOLERANCE)).float().mean()) <= 0.02 for error in errors if len(error))
 
 
-def storable(bench: Bench, fold: Fold, scales: Tensor) -> Tensor:
+def exactly_foldable(runner: BlockRunner, fold: Fold, scales: Tensor) -> Tensor:
     """The nearest scales for which a norm's new weight is exact in its dtype, so that folding adds no error."""
-    weight = bench.block.get_submodule(fold.producer).weight
+    weight = runner.block.get_submodule(fold.producer).weight
     assert isinstance(weight, Tensor)
     if weight.dim() != 1:
         return scales
     gain = weight.data[fold.source] + fold.offset
-    exact = gain / ((gain / scales - fold.offset).to(bench.dtype(weight)).float() + fold.offset)
+    exact = gain / ((gain / scales - fold.offset).to(runner.dtype(weight)).float() + fold.offset)
     return torch.where(gain == 0, scales, torch.where(exact.isfinite() & (exact > 0), exact, 1.0))
 
 
-def apply(bench: Bench, group: Group, fold: Fold, scales: Tensor) -> list[Tensor]:
+def apply(runner: BlockRunner, group: SharedInput, fold: Fold, scales: Tensor) -> list[Tensor]:
     """Multiplies the group's columns by `scales`, and divides the producer. Returns the vectors that changed."""
-    producer: Any = bench.block.get_submodule(fold.producer)
+    producer: Any = runner.block.get_submodule(fold.producer)
     is_norm = producer.weight.dim() == 1
     weight = producer.weight.data if is_norm else float_weight(Slot(producer))
     divisor = weight.new_ones(len(weight)).index_copy_(0, fold.source, scales)
@@ -145,4 +145,4 @@ def apply(bench: Bench, group: Group, fold: Fold, scales: Tensor) -> list[Tensor
         bias.data.div_(divisor)
     for layer in group.layers:
         float_weight(layer.slot).mul_(scales)
-    return [producer.weight] * is_norm + [bias] * (bias is not None)
+    return [vector for vector in (producer.weight, bias) if vector is not None and vector.dim() == 1]

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from .samples import Batch
 
 
-class Call(NamedTuple):
+class BlockInputs(NamedTuple):
     """What one batch is about to pass to a block."""
 
     args: tuple[Any, ...]
@@ -34,7 +34,7 @@ class _Run(threading.Thread):
         super().__init__(daemon=True)
         self.model, self.batch = model, batch
         self.block: nn.Module | None = None  # where it waits; None once it has ended
-        self.call = Call((), {}, None)
+        self.call = BlockInputs((), {}, None)
         self._orders: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._reports: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
         self._away: list[tuple[weakref.ref[Tensor], torch.device]] = []
@@ -56,7 +56,7 @@ class _Run(threading.Thread):
     def pause(self, block: nn.Module, args: Any, kwargs: Any) -> None:
         """Called on this thread. While it waits, the activations that it has passed to blocks stay on the CPU."""
         mask = self.batch.get("attention_mask")
-        self.block, self.call = block, Call(args, kwargs, None if mask is None else mask.bool())
+        self.block, self.call = block, BlockInputs(args, kwargs, None if mask is None else mask.bool())
         for tensor in tree_leaves((args, kwargs)):
             if isinstance(tensor, Tensor) and not tensor.is_cpu and not isinstance(tensor, nn.Parameter):
                 self._away.append((weakref.ref(tensor), tensor.device))
@@ -66,7 +66,7 @@ class _Run(threading.Thread):
             self._move(home=True)
             raise _Stop
         self._move(home=True)
-        self.call = Call((), {}, None)
+        self.call = BlockInputs((), {}, None)
 
     def _move(self, home: bool) -> None:
         self._away = [(reference, device) for reference, device in self._away if reference() is not None]
@@ -84,9 +84,9 @@ class _Run(threading.Thread):
         self.join()
 
 
-def visits(
+def iter_block_inputs(
     model: nn.Module, batches: list[Batch], blocks: list[nn.Module]
-) -> Generator[tuple[nn.Module, list[Call]], None, None]:
+) -> Generator[tuple[nn.Module, list[BlockInputs]], None, None]:
     """Each block once, with its calls. The batches then go on through the block as the caller has left it."""
     pending = list(blocks)
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 
 def _ids(*sources: Any, name: str) -> set[int]:
@@ -14,7 +15,7 @@ def _leading(row: list[int], token: int) -> int:
     return next((place for place, value in enumerate(row) if value != token), len(row))
 
 
-def unpadded(rows: list[Tensor], config: Any, tokenizer: Any) -> list[Tensor]:
+def unpadded(rows: list[Tensor], config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase | None) -> list[Tensor]:
     """People pad with the pad token, the end token or 0. The last two are padding only if some row repeats them."""
     marks = _ids(config, tokenizer, name="eos_token_id") | _ids(config, tokenizer, name="bos_token_id")
     pads = _ids(config, tokenizer, name="pad_token_id")

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoProcessor, AutoTokenizer
+from transformers import AutoProcessor, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
-from . import chats, media
-from .records import WithMedia
+from ..config.data import chats, media
+from ..config.data.records import WithMedia
 
 _INPUTS = {media.IMAGE: {"pixel_values"}, media.AUDIO: {"input_features", "input_values"}}
 _QUESTIONS = {media.IMAGE: "Describe this picture.", media.AUDIO: "What is said here?"}
@@ -18,7 +18,7 @@ _QUESTIONS = {media.IMAGE: "Describe this picture.", media.AUDIO: "What is said 
 _WINDOW_SECONDS = 30
 
 
-def token_ids(item: Any, tokenizer: Any) -> Tensor:
+def token_ids(item: Any, tokenizer: PreTrainedTokenizerBase) -> Tensor:
     """Of a text or a chat."""
     if isinstance(item, Tensor):
         return item
@@ -29,7 +29,7 @@ def token_ids(item: Any, tokenizer: Any) -> Tensor:
 
 
 class Preprocessing:
-    def __init__(self, model: Any, download: dict[str, Any]) -> None:
+    def __init__(self, model: PreTrainedModel, download: dict[str, Any]) -> None:
         """`download` says where the weights came from, in the arguments of `from_pretrained`."""
         self.model, self._download = model, download
 

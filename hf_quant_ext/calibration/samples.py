@@ -2,19 +2,20 @@
 
 import hashlib
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
 from transformers.utils import logging
 
-from ..devices import input_device, seeded
-from ..messages import warn
+from ..config.data.records import WithMedia
+from ..config.data.sources import Records
+from ..utils.devices import input_device, seeded
+from ..utils.messages import warn
 from .padding import unpadded
 from .preprocessing import Preprocessing, token_ids
-from .records import WithMedia
-from .sources import Records
 
 Batch = dict[str, Any]
 
@@ -22,20 +23,20 @@ SAMPLE_TOKENS = 512
 DEFAULT_TOKENS = 16_384  # of given text, unless calib_size says otherwise
 DEFAULT_BATCHES = 32  # of processor batches
 SELF_SAMPLES, SELF_TOKENS = 32, 256
-_BATCH_TOKENS = 1024
+BATCH_TOKENS = 1024
 # Fewer than this usually means that the data was not what its owner thought.
 _FEW_TOKENS = 500
 # Long texts are tokenized in pieces of this many characters, and only the pieces that are drawn.
 _PIECE = 1 << 14
 
 
-def longest(model: Any, wanted: int) -> int:
+def clamp_seq_len(model: PreTrainedModel, wanted: int) -> int:
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     reserved = 0 if model.can_generate() else 2  # by RoBERTa and its like
     return min(wanted, positions - reserved) if isinstance(positions, int) and positions > 2 else wanted
 
 
-def takes_tokens(model: Any) -> bool:
+def takes_tokens(model: PreTrainedModel) -> bool:
     return model.main_input_name == "input_ids" or (
         "input_ids" in inspect.signature(model.forward).parameters and not model.config.is_encoder_decoder
     )
@@ -118,7 +119,7 @@ def _drawn(preprocessing: Preprocessing, items: list[Any], count: int | None, se
         ids = token_ids(piece, tokenizer)
         if len(ids) and not 0 <= int(ids.min()) <= int(ids.max()) < vocabulary:
             raise ValueError(f"calibration_data holds token ids outside this model's vocabulary of {vocabulary}")
-        samples += [part for part in ids.split(longest(model, SAMPLE_TOKENS)) if len(part)]
+        samples += [part for part in ids.split(clamp_seq_len(model, SAMPLE_TOKENS)) if len(part)]
     samples.sort(key=lambda sample: _draw(seed, sample))
     ends = torch.tensor([len(sample) for sample in samples], dtype=torch.long).cumsum(0)
     used = samples[: count or int((ends <= DEFAULT_TOKENS).sum())]
@@ -130,13 +131,13 @@ def batched(samples: list[Tensor]) -> list[Batch]:
     by_length: dict[int, list[Tensor]] = {}
     for sample in sorted(samples, key=len, reverse=True):
         by_length.setdefault(len(sample), []).append(sample)
-    stacks = [part for n, same in by_length.items() for part in torch.stack(same).split(max(1, _BATCH_TOKENS // n))]
+    stacks = [part for n, same in by_length.items() for part in torch.stack(same).split(max(1, BATCH_TOKENS // n))]
     # The first batch is run many times for each block, to trace and prove folds, so it is one sample.
     stacks[:1] = [part for stack in stacks[:1] for part in (stack[:1], stack[1:]) if len(part)]
     return [{"input_ids": ids} for ids in stacks]
 
 
-def check_runs(model: Any) -> None:
+def check_runs(model: PreTrainedModel) -> None:
     if type(model).forward is torch.nn.Module.forward:
         parts = [type(part).__name__ for part in model.children() if hasattr(part, "from_pretrained")]
         raise ValueError(
@@ -145,7 +146,7 @@ def check_runs(model: Any) -> None:
         )
 
 
-def check_can_write(model: Any) -> None:
+def check_can_write(model: PreTrainedModel) -> None:
     if not (model.can_generate() and takes_tokens(model)) or model.config.is_encoder_decoder:
         raise ValueError(
             f"{type(model).__name__} cannot write its own calibration text. Pass calibration_data: a file, "
@@ -153,28 +154,21 @@ def check_can_write(model: Any) -> None:
         )
 
 
-class _Ticker:
-    """A streamer that only moves a progress bar."""
+class OnTokens:
+    """A streamer for `generate` that only calls a function with each step's tokens."""
 
-    def __init__(self, bar: Any) -> None:
-        self.bar = bar
-
-    def put(self, tokens: Tensor) -> None:
-        self.bar.update(tokens.numel())
+    def __init__(self, put: Callable[[Tensor], object]) -> None:
+        self.put = put
 
     def end(self) -> None:
         pass
 
 
-def self_written(model: Any, count: int | None, seed: int, length: int = SELF_TOKENS) -> Tensor:
+def generate_samples(model: PreTrainedModel, count: int | None, seed: int, length: int = SELF_TOKENS) -> Tensor:
     """[count, length] token ids. Each sample starts from a random token and goes on at temperature 1."""
-    config, count, length = model.config.get_text_config(), count or SELF_SAMPLES, longest(model, length)
-    marks = {
-        v
-        for c in (model.config, config)
-        for k, v in vars(c).items()
-        if k.endswith(("token_id", "token_index")) and isinstance(v, int)
-    }
+    config, count, length = model.config.get_text_config(), count or SELF_SAMPLES, clamp_seq_len(model, length)
+    fields = [*vars(model.config).items(), *vars(config).items()]
+    marks = {value for name, value in fields if name.endswith(("token_id", "token_index")) and isinstance(value, int)}
     start = model.generation_config.bos_token_id
     # Low ids are the frequent tokens of most vocabularies.
     common = torch.tensor([token for token in range(min(config.vocab_size, 8192)) if token not in marks])
@@ -194,17 +188,16 @@ def self_written(model: Any, count: int | None, seed: int, length: int = SELF_TO
             prompts = common[torch.randint(len(common), (count, 1))]
             if isinstance(start, int) and 0 <= start < config.vocab_size:
                 prompts = torch.cat([torch.full_like(prompts, start), prompts], 1)
+            ticker = OnTokens(lambda tokens: bar.update(tokens.numel()))
             for part in prompts.to(device).split(SELF_SAMPLES):
-                written.append(
-                    model.generate(input_ids=part, attention_mask=torch.ones_like(part), streamer=_Ticker(bar))
-                )
+                written.append(model.generate(input_ids=part, attention_mask=torch.ones_like(part), streamer=ticker))
     finally:
         model.generation_config = own
         bar.close()
     return torch.cat(written).cpu()
 
 
-def completed(model: Any, batch: Batch) -> Batch:
+def prepare_batch(model: PreTrainedModel, batch: Batch) -> Batch:
     """On the model's device, with the decoder's side of an encoder-decoder's input filled in."""
     batch = {name: value for name, value in batch.items() if name != "labels" or model.config.is_encoder_decoder}
     for name, value in batch.items():
@@ -214,7 +207,9 @@ def completed(model: Any, batch: Batch) -> Batch:
         if not model.can_generate():
             raise ValueError(f"Calibration batches for {type(model).__name__} need decoder_input_ids.")
         with torch.no_grad():
-            batch["decoder_input_ids"] = model.generate(**batch, max_new_tokens=longest(model, 40) - 1, do_sample=False)
+            batch["decoder_input_ids"] = model.generate(
+                **batch, max_new_tokens=clamp_seq_len(model, 40) - 1, do_sample=False
+            )
     parameters = inspect.signature(model.forward).parameters
     caches = "use_cache" in parameters or (model.can_generate() and "kwargs" in parameters)
     return batch | {"use_cache": False} if caches else batch

@@ -4,11 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.utils import logging
 
 from ..algorithms.allocation import allocate
-from ..selection import Plan
-from ..structure import Layer, fused_sets
+from ..config import ExtConfig
+from ..config.selection import Selection
+from ..model.structure import Layer, fused_sets
 from .samples import Batch
 
 # Each backward pass keeps this many tokens' activations, and this many passes are enough to rank layers.
@@ -16,8 +18,8 @@ _TOKENS = 256
 _PASSES = 16
 
 
-def _noise(output: Any, generator: torch.Generator) -> Tensor:
-    """A number whose squared gradient is, on average, the curvature of the output's divergence from itself."""
+def _fisher_probe(output: Any, generator: torch.Generator) -> Tensor:
+    """A random probe of the Fisher information's diagonal."""
     logits = getattr(output, "logits", None)
     values = (output[0] if logits is None else logits).float()
     signs = torch.randn(values.shape, generator=generator).to(values.device)
@@ -27,7 +29,7 @@ def _noise(output: Any, generator: torch.Generator) -> Tensor:
     return (log_probabilities * (log_probabilities.detach() / 2).exp() * signs).sum()
 
 
-def measure(model: Any, layers: list[Layer], batches: list[Batch], seed: int) -> dict[Layer, float]:
+def measure(model: PreTrainedModel, layers: list[Layer], batches: list[Batch], seed: int) -> dict[Layer, float]:
     """From the Fisher information's diagonal. Each gradient is reduced to one number a column as soon as it exists."""
     columns: dict[Layer, Any] = dict.fromkeys(layers, 0)
     trainable = {parameter: parameter.requires_grad for parameter in model.parameters()}
@@ -52,7 +54,7 @@ def measure(model: Any, layers: list[Layer], batches: list[Batch], seed: int) ->
     try:
         with torch.enable_grad():
             for batch in logging.tqdm((texts or batches)[:_PASSES], desc="Measuring sensitivity"):
-                _noise(model(**batch), generator).backward()
+                _fisher_probe(model(**batch), generator).backward()
     finally:
         for handle in handles:
             handle.remove()
@@ -66,16 +68,23 @@ def measure(model: Any, layers: list[Layer], batches: list[Batch], seed: int) ->
     return {layer: float(root.mean(1).square().sum()) * layer.shape[-1] for layer, root in roots.items()}
 
 
-def choose_widths(model: Any, config: Any, plan: Plan, layers: list[Layer], batches: list[Batch]) -> None:
+def choose_widths(
+    model: PreTrainedModel,
+    config: ExtConfig,
+    target: float,
+    selection: Selection,
+    layers: list[Layer],
+    batches: list[Batch],
+) -> None:
     """Layers whose overrides set `nbits` keep it, and count toward the average."""
-    sets = [same for same in fused_sets(layers) if not any("nbits" in plan.changes[layer.name] for layer in same)]
+    sets = [same for same in fused_sets(layers) if not any("nbits" in selection.changes[layer.name] for layer in same)]
     free = [layer for same in sets for layer in same]
-    fixed = sum(layer.numel * plan.schemes[layer.name].bits for layer in set(layers) - set(free))
+    fixed = sum(layer.numel * selection.schemes[layer.name].bits for layer in set(layers) - set(free))
     found = measure(model, free, batches, config.seed) if free else {}
     sensitivities = [sum(found[layer] for layer in same) for same in sets]
     sizes = [sum(layer.numel for layer in same) for same in sets]
-    widths = allocate(sensitivities, sizes, config.target_bits * sum(layer.numel for layer in layers) - fixed)
+    widths = allocate(sensitivities, sizes, target * sum(layer.numel for layer in layers) - fixed)
     for same, width in zip(sets, widths, strict=True):
         for layer in same:
-            scheme = config.scheme(plan.changes[layer.name] | {"nbits": width}, layer.is_experts)
-            plan.schemes[layer.name] = scheme._replace(group_size=plan.schemes[layer.name].group_size)
+            scheme = config.scheme(selection.changes[layer.name] | {"nbits": width}, layer.is_experts)
+            selection.schemes[layer.name] = scheme._replace(group_size=selection.schemes[layer.name].group_size)

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from ..algorithms.activations import Sample
-from ..structure import Layer
-from .bench import Bench, watching
-from .lockstep import Call
+from ..algorithms.recipe import InputStatistics
+from ..model.structure import Layer
+from ..utils.messages import with_layer_name
+from .lockstep import BlockInputs
+from .runner import BlockRunner, watching
 
 _SAMPLE_ROWS = 1024
 _EXTREME_ROWS = 4
@@ -19,7 +21,7 @@ _PANEL = 256
 
 
 @dataclass(eq=False)
-class Group:
+class SharedInput:
     """Linear layers that read one tensor."""
 
     layers: list[Layer]
@@ -46,8 +48,11 @@ class Group:
             self._rows.append(x[torch.cat([extreme, spaced])])
             self._counts.append(torch.cat([x.new_ones(len(extreme)), x.new_full(spaced.shape, len(x) / len(spaced))]))
 
-    def sample(self) -> Sample:
-        return Sample(torch.cat(self._rows), torch.cat(self._counts))
+    def statistics(self) -> InputStatistics:
+        assert self.hessian is not None
+        sample = Sample(torch.cat(self._rows), torch.cat(self._counts)) if self._rows else None
+        with with_layer_name(self.layers[0].name):
+            return InputStatistics(mirrored(self.hessian), self.tokens, sample)
 
 
 def add_moments(hessian: Tensor | None, x: Tensor) -> Tensor:
@@ -67,7 +72,7 @@ def mirrored(hessian: Tensor) -> Tensor:
     return hessian
 
 
-def find_groups(bench: Bench, layers: list[Layer], probe: Call) -> list[Group]:
+def find_shared_inputs(runner: BlockRunner, layers: list[Layer], probe: BlockInputs) -> list[SharedInput]:
     """In the order in which they run. A layer that the probe does not reach is a group of its own."""
     by_module = {layer.slot.module: layer for layer in layers}
     seen: list[tuple[nn.Module, Tensor]] = []  # holds each input, so that no address is used twice
@@ -76,17 +81,17 @@ def find_groups(bench: Bench, layers: list[Layer], probe: Call) -> list[Group]:
         if inputs and isinstance(inputs[0], Tensor) and all(module is not other for other, _ in seen):
             seen.append((module, inputs[0]))
 
-    with watching([module for module in bench.block.modules() if module._parameters], note):
-        bench.run(probe)
-    groups: dict[Any, Group] = {}
+    with watching([module for module in runner.block.modules() if module._parameters], note):
+        runner.run(probe)
+    groups: dict[Any, SharedInput] = {}
     addresses = [(x.data_ptr(), x.numel(), x.shape[-1:], x.stride()[-1:]) for _, x in seen]
     for place, ((module, _), address) in enumerate(zip(seen, addresses, strict=True)):
         if module in by_module:
             earlier = [other for other, _ in reversed(seen[:place])]
-            groups.setdefault(address, Group([], earlier=earlier)).layers.append(by_module.pop(module))
+            groups.setdefault(address, SharedInput([], earlier=earlier)).layers.append(by_module.pop(module))
     for address, group in groups.items():
         group.exclusive = addresses.count(address) == len(group.layers)
-    return [*groups.values(), *(Group([layer], exclusive=False) for layer in by_module.values())]
+    return [*groups.values(), *(SharedInput([layer], exclusive=False) for layer in by_module.values())]
 
 
 def real_rows(x: Tensor, mask: Tensor | None) -> Tensor:
@@ -97,7 +102,7 @@ def real_rows(x: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def gather(
-    bench: Bench, groups: list[Group], experts: list[nn.Module], calls: list[Call], sampled: bool
+    runner: BlockRunner, groups: list[SharedInput], experts: list[nn.Module], calls: list[BlockInputs], sampled: bool
 ) -> dict[nn.Module, list[Tensor]]:
     """Fills in the groups, and returns each module of experts' inputs [T, K] and choices [T, S], on the CPU."""
     firsts = {group.layers[0].slot.module: group for group in groups}
@@ -111,5 +116,5 @@ def gather(
                 routed[module].append((real_rows(inputs[0], mask).cpu(), real_rows(inputs[1], mask).cpu()))
 
         with watching([*firsts, *experts], note):
-            bench.run(call)
+            runner.run(call)
     return {module: [torch.cat(parts) for parts in zip(*seen, strict=True)] for module, seen in routed.items() if seen}

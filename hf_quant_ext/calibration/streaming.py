@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..structure import Layer
+from ..model.structure import Layer
 
 
 class Streaming(contextlib.ExitStack):

@@ -3,19 +3,25 @@
 import json
 import re
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import yaml
 from huggingface_hub import ModelCard, ModelCardData, hf_hub_download
 from huggingface_hub.errors import RemoteEntryNotFoundError, RevisionNotFoundError
+from transformers import PreTrainedModel
 
-from ..formats import OUR_KEY, WRITERS
-from ..messages import listed, printable, size, warn
-from ..report import summary
-from ..structure import find_layers
-from ..textfiles import decode
-from . import readers
+from hf_quant_kernels.files import atomic_write
+
+from ..config import METHODS
+from ..formats import OUR_KEY, writers
+from ..formats.section import QUALITY
+from ..model.report import summarize
+from ..model.structure import find_layers
+from ..utils.messages import format_names, printable, size, warn
+from ..utils.textfiles import decode
+from . import compatibility
 from .front_matter import FrontMatter, split_card
 from .origin import card_data, license_in
 
@@ -25,14 +31,6 @@ _BLANK_TEMPLATE = (
     "This is the model card of a 🤗 transformers model that has been pushed on the Hub. "
     "This model card has been automatically generated."
 )
-_METHODS = {"hqq": "HQQ", "awq": "AWQ", "w8a8": "W8A8", "fp8": "FP8"}
-_QUALITY = {
-    "kl": "KL divergence from the base model",
-    "top_token_agreement": "Top-token agreement",
-    "perplexity": "Perplexity",
-    "base_perplexity": "Perplexity of the base model",
-    "tokens": "Tokens measured",
-}
 
 
 def _text(value: object) -> str:
@@ -40,18 +38,24 @@ def _text(value: object) -> str:
     return re.sub(r"[\\`*_{}\[\]<>|&#!~$]", lambda found: f"\\{found[0]}", printable(" ".join(str(value).split())))
 
 
-def _snippets(model: Any, config: dict[str, Any], folder: Path, repo_id: str | None, serves: bool) -> list[str]:
+def _snippets(
+    model: PreTrainedModel, config: dict[str, Any], folder: Path, repo_id: str | None, serves: bool
+) -> list[str]:
     base, kind = config[OUR_KEY].get("base_model"), type(model).__name__
-    where = f"checkpoint = {json.dumps(repo_id or '.')}" + (
-        "" if repo_id else "  # this folder, or its name on the Hub"
+    where = (
+        f"checkpoint = {json.dumps(repo_id)}" if repo_id else 'checkpoint = "."  # this folder, or its name on the Hub'
     )
     remote = type(model).__module__.startswith("transformers_modules")
     chats = model.can_generate() and kind.endswith(("ForCausalLM", "LMHeadModel"))
     kind = "AutoModelForCausalLM" if chats else "AutoModel" if remote else kind
-    trust = ", trust_remote_code=True" * remote
+    trust = ", trust_remote_code=True" if remote else ""
     own_tokenizer = (folder / "tokenizer_config.json").exists()
     words = "checkpoint" if own_tokenizer else json.dumps(base) if base else None
-    lines = ["import hf_quant_ext", f"from transformers import {kind}" + ", AutoTokenizer" * bool(chats and words), ""]
+    lines = [
+        "import hf_quant_ext",
+        f"from transformers import {kind}{', AutoTokenizer' if chats and words else ''}",
+        "",
+    ]
     lines += [where, f"model = {kind}.from_pretrained(checkpoint{trust})"]
     if chats and words:
         lines += [
@@ -67,42 +71,42 @@ def _snippets(model: Any, config: dict[str, Any], folder: Path, repo_id: str | N
     return blocks
 
 
-def quality_lines(quality: dict[str, Any]) -> list[str]:
-    rows = [f"| {label} | {quality[name]:.5g} |" for name, label in _QUALITY.items() if name in quality]
-    return [
-        "### Measured quality",
-        "",
-        f"On {_text(quality.get('text', 'text'))}.",
-        "",
-        "| | |",
-        "| --- | --- |",
-        *rows,
-        "",
-    ]
+def _table(rows: Iterable[tuple[str, object]], header: str = "| | |") -> list[str]:
+    return [header, "| --- | --- |", *(f"| {_text(name)} | {_text(value)} |" for name, value in rows), ""]
 
 
-def _our_part(model: Any, config: dict[str, Any], folder: Path, repo_id: str | None) -> str:
-    section, report = config[OUR_KEY], summary(model)
+def _method(model: PreTrainedModel, section: dict[str, Any]) -> dict[str, str]:
+    if section["method"] not in METHODS:
+        return {"Method": "quantized by another tool"}
+    algorithms = model.hf_quantizer.quantization_config.recipe().algorithms("calibration" in section)
+    return {"Method": section["method"].upper(), "Algorithms": ", then ".join(algorithms)}
+
+
+def _our_part(model: PreTrainedModel, config: dict[str, Any], folder: Path, repo_id: str | None) -> str:
+    section, report = config[OUR_KEY], summarize(model)
     schemes = {row.name: row.scheme for row in report.layers if row.scheme}
-    served = readers.vllm(model, config, find_layers(model), schemes)
+    served = compatibility.vllm(model, config, find_layers(model), schemes)
     files = sum(path.stat().st_size for path in folder.glob("model*.safetensors"))
     facts = {
-        "Method": _METHODS.get(section["method"], "quantized by another tool"),
+        **_method(model, section),
         "Format": config["quant_method"],
         "Weight files": size(files),
         "Quantized layers": f"{size(report.quantized_bytes)}, {report.bits_per_weight:.2f} bits a weight",
         "Calibration": f"{section['calibration']['tokens']} tokens" if "calibration" in section else "none recorded",
-        "Opens in stock transformers": readers.stock_transformers(config),
+        "Opens in stock transformers": compatibility.stock_transformers(config),
         "Opens in vLLM": served,
     }
     base = section.get("base_model")
     source = f"[{_text(base)}](https://huggingface.co/{base})" if base else "a model"
     lines = [_START, "## Quantization", "", f"This is {source}, quantized and saved with hf-quant-ext.", ""]
-    lines += ["| | |", "| --- | --- |", *(f"| {name} | {_text(value)} |" for name, value in facts.items()), ""]
-    lines += ["| Layers | Stored as |", "| --- | --- |"]
-    lines += [f"| {_text(listed(names, 12))} | {_text(what)} |" for what, names in report.grouped().items()]
-    lines += ["", "Norms, biases and other small tensors stay in floating point.", ""]
-    lines += quality_lines(section["quality"]) if "quality" in section else []
+    lines += _table(facts.items())
+    lines += _table(
+        ((format_names(names, 12), what) for what, names in report.grouped().items()), "| Layers | Stored as |"
+    )
+    lines += ["Norms, biases and other small tensors stay in floating point.", ""]
+    if quality := section.get("quality"):
+        lines += ["### Measured quality", "", f"On {_text(quality.get('text', 'text'))}.", ""]
+        lines += _table((label, f"{quality[name]:.5g}") for name, label in QUALITY.items())
     return "\n".join([*lines, "### Use", "", *_snippets(model, config, folder, repo_id, served.opens), _END])
 
 
@@ -117,7 +121,7 @@ def _fetch_card(repo_id: str, token: Any, revision: str | None = None) -> Path |
         return None
 
 
-def write_pushed_card(model: Any, folder: Path, repo_id: str, token: Any, revision: str | None) -> None:
+def write_pushed_card(model: PreTrainedModel, folder: Path, repo_id: str, token: Any, revision: str | None) -> None:
     """transformers has put the repository's card into `folder`, but loaded and dumped, so the file is fetched again."""
     if (own := _fetch_card(repo_id, token, revision)) is not None:
         shutil.copyfile(own, folder / "README.md")
@@ -152,8 +156,8 @@ def _describe(data: FrontMatter, config: dict[str, Any], licence: Any, old_part:
             data.set(key, value)
     old = data.strings("tags")
     ours = old[old.index(_TAG) :] if _TAG in old else []
-    new = [*tags, _TAG, "quantized", *[section["method"]] * (section["method"] in _METHODS), config["quant_method"]]
-    data.edit_list("tags", [tag for tag in ours if tag in (*_METHODS, *WRITERS) and tag not in new], new)
+    new = [*tags, _TAG, "quantized", *(METHODS.keys() & {section["method"]}), config["quant_method"]]
+    data.edit_list("tags", [tag for tag in ours if tag in (*METHODS, *writers()) and tag not in new], new)
     base, named = section.get("base_model"), data.strings("base_model")
     if base and (not named or f"(https://huggingface.co/{named[0]})" in old_part):
         data.set("base_model", base)
@@ -163,7 +167,9 @@ def _describe(data: FrontMatter, config: dict[str, Any], licence: Any, old_part:
         data.set("base_model_relation", "quantized")
 
 
-def write_card(model: Any, folder: Path, repo_id: str | None = None, licence: dict[str, str] | None = None) -> None:
+def write_card(
+    model: PreTrainedModel, folder: Path, repo_id: str | None = None, licence: dict[str, str] | None = None
+) -> None:
     path, config = folder / "README.md", model.hf_quantizer.quantization_config.stored
     try:
         content = decode(path.read_bytes(), path) if path.exists() else ""
@@ -175,7 +181,5 @@ def write_card(model: Any, folder: Path, repo_id: str | None = None, licence: di
     before, old_part, after = _around_our_part(text)
     _describe(data, config, config[OUR_KEY].get("license") or licence, old_part, list(model.model_tags or ()))
     card = f"---\n{data.text}---\n{before}{_our_part(model, config, folder, repo_id)}{after}"
-    # The Hub reads only UTF-8.
-    partial = path.with_name(".README.md.partial")
-    partial.write_text(card, "utf-8", newline="\r\n" if "\r\n" in content else "\n")
-    partial.replace(path)
+    with atomic_write(path) as draft:
+        draft.write_text(card, "utf-8", newline="\r\n" if "\r\n" in content else "\n")  # the Hub reads only UTF-8

@@ -54,7 +54,9 @@ class FrontMatter:
         if (node := self._nodes().get(key)) is None:
             self.text += f"{self._indent()}{key}: {_spelled(value)}\n"
         elif isinstance(node, yaml.ScalarNode):
-            self._replace(node.start_mark.index, node.end_mark.index, " " * (not node.value) + _spelled(value))
+            self._replace(
+                node.start_mark.index, node.end_mark.index, _spelled(value) if node.value else f" {_spelled(value)}"
+            )
 
     def edit_list(self, key: str, removed: list[str], added: list[str]) -> None:
         node, items = self._nodes().get(key), self._items(key)
@@ -72,9 +74,8 @@ class FrontMatter:
                 self._replace(start, self.text.index("\n", item.end_mark.index) + 1, "")
         elif not isinstance(node, yaml.MappingNode):
             own = [_spelled(item.value) if isinstance(item.value, str) else self._source(item) for item in kept]
-            self._replace(
-                node.start_mark.index, node.end_mark.index, " " * (node.value == "") + f"[{', '.join(own + new)}]"
-            )
+            space = " " if node.value == "" else ""
+            self._replace(node.start_mark.index, node.end_mark.index, f"{space}[{', '.join(own + new)}]")
 
     def _source(self, node: Any) -> str:
         return self.text[node.start_mark.index : node.end_mark.index]

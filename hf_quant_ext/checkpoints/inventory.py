@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from hf_quant_kernels import dequantize
 
-from ..formats import CheckpointError, Unsupported, reader_for
-from ..formats.base import FLOATS, check_layout
-from ..messages import family, listed
+from ..formats import CheckpointError, UnsupportedCheckpoint, reader_for
+from ..formats.base import FLOATS
+from ..utils import compat
+from ..utils.messages import family, format_names
 from .files import Files
 from .reading import Entry, Locator
 
@@ -31,41 +33,40 @@ class Carried:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     stored: dict[str, Any] | None = None  # their checkpoint's `quantization_config`
 
-    def _stems(self) -> set[str]:
+    def _weight_keys(self) -> set[str]:
         """The matrices among them that are quantized."""
         reader = reader_for(self.stored) if self.stored else None
-        return {stem for key in self.tensors if reader and (stem := reader.stem(key))}
+        return {weight_key for key in self.tensors if reader and (weight_key := reader.weight_key(key))}
 
     def matrices(self) -> list[str]:
         weights = {key for key, tensor in self.tensors.items() if key.endswith(".weight") and tensor.dim() == 2}
-        return sorted(key.removesuffix(".weight") for key in weights | self._stems())
+        return sorted(key.removesuffix(".weight") for key in weights | self._weight_keys())
 
     def floats(self, dtype: torch.dtype) -> dict[str, Tensor]:
         """As they were, but that quantized ones are expanded: the checkpoint that gets them may have another format."""
         tensors, fetch = dict(self.tensors), self.tensors.get
-        for stem in sorted(self._stems()):
+        for weight_key in sorted(self._weight_keys()):
             assert self.stored is not None
-            reader, name = reader_for(self.stored), stem.removesuffix(".weight")
+            reader, name = reader_for(self.stored), weight_key.removesuffix(".weight")
             try:
-                shape = reader.shape(stem, self.tensors)
+                shape = reader.shape(weight_key, self.tensors)
             except KeyError as missing:
                 raise CheckpointError(f"The checkpoint lacks {missing}, so {name} cannot be carried over") from None
-            if (scheme := reader.scheme(stem, [name], ["Linear"], shape, fetch)) is None:
-                raise CheckpointError(f"{name} has quantized tensors, but quantization_config does not quantize it")
-            check_layout(layout := reader.layout(stem, scheme, shape, fetch), self.tensors, scheme)
-            for key in layout:
-                tensors.pop(key, None)
-            tensors[stem] = dequantize(reader.decode(stem, self.tensors, scheme, shape), dtype)
+            scheme, keys = reader.examine(weight_key, [name], ["Linear"], shape, fetch)
+            for key in keys:
+                del tensors[key]
+            tensors[weight_key] = dequantize(reader.decode(weight_key, self.tensors, scheme, shape), dtype)
         return {key: tensor.contiguous() for key, tensor in tensors.items()}
 
 
 class Inventory:
-    def __init__(self, model: Any, files: Files, locator: Locator, entries: Collection[Entry] = ()) -> None:
+    def __init__(self, model: PreTrainedModel, files: Files, locator: Locator, entries: Collection[Entry] = ()) -> None:
         """Made on the empty model. `entries` are the checkpoint's quantized weights."""
         self._model, self._files, self._locator = model, files, locator
-        packed = {stem.removesuffix(".weight") for entry in entries for stem in entry.stems.values()}
+        packed = {weight_key.removesuffix(".weight") for entry in entries for weight_key in entry.weight_keys.values()}
         taken = {key for entry in entries for key in entry.tensors}
-        self._filled = {entry.key for entry in entries}
+        self._quantized = {entry.key for entry in entries}
+        self._filled = set(self._quantized)
         self._places: dict[str, list[str]] = {}
         self._unplaced: list[str] = []
         for key in sorted(files.headers.keys() - taken):
@@ -87,6 +88,8 @@ class Inventory:
     def check_floats(self) -> None:
         """transformers casts whatever it finds to the model's dtype, which makes garbage of quantized codes."""
         state, headers = self._locator.state, self._files.headers
+        if both := sorted(self._quantized & {place for places in self._places.values() for place in places}):
+            raise CheckpointError(f"The checkpoint holds both float and quantized weights for {format_names(both)}")
         weights = {place.rpartition(".")[0] for place, value in state.items() if value.dim() >= 2}
         codes = [
             key
@@ -102,14 +105,14 @@ class Inventory:
             and (self._locator.plain(f"{key.rpartition('.')[0]}.weight") or "").rpartition(".")[0] in weights
         ]
         if found := codes or scales:
-            raise Unsupported(
+            raise UnsupportedCheckpoint(
                 f"This checkpoint is quantized already, in a way that its config.json does not name or that we do not "
-                f"read: it holds {listed(found, 3)} ({headers[found[0]].dtype}). Quantize its base model."
+                f"read: it holds {format_names(found, 3)} ({headers[found[0]].dtype}). Quantize its base model."
             )
 
     def absent(self) -> list[str]:
         """Parameters that transformers would fill with random numbers."""
-        allowed = self._model._keys_to_ignore_on_load_missing or ()
+        allowed = getattr(self._model, compat.IGNORED_IF_MISSING) or ()
         keys = [key for key, _ in self._model.named_parameters() if key not in self._filled]
         return [key for key in keys if not any(re.search(pattern, key) for pattern in allowed)]
 
@@ -118,14 +121,22 @@ class Inventory:
         model, absent = self._model, self.absent()
         families = {family(key) for key in self._filled}
         has_blocks = any(family(key) != key for key in self._filled)
-        body = {id(parameter) for parameter in model.base_model.parameters()}
-        if model.can_generate() and (head := model.get_output_embeddings()) is not None:
-            body |= {id(parameter) for parameter in head.parameters()}
+        head = model.get_output_embeddings() if model.can_generate() else None
+        body = {*model.base_model.parameters(), *(() if head is None else head.parameters())}
 
         def is_lost(key: str) -> bool:
-            if family(key) != key:
-                return family(key) in families or (not has_blocks and id(model.get_parameter(key)) in body)
-            return self._is_saved_class and id(model.get_parameter(key)) in body and not is_optional(key)
+            parameter, is_in_block = model.get_parameter(key), family(key) != key
+            # Nobody adds a matrix to a quantized model's blocks, or gives it another output head.
+            if (
+                self._quantized
+                and parameter in body
+                and parameter.dim() >= 2
+                and (is_in_block or parameter is getattr(head, "weight", None))
+            ):
+                return True
+            if is_in_block:
+                return family(key) in families or (not has_blocks and parameter in body)
+            return self._is_saved_class and parameter in body and not is_optional(key)
 
         return list(filter(is_lost, absent))
 
@@ -138,7 +149,7 @@ class Inventory:
 
     def surplus(self) -> list[str]:
         """Tensors of blocks that the config does not have. Either it or the weights are of another model."""
-        state, known = self._locator.state, self._model._keys_to_ignore_on_load_unexpected or ()
+        state, known = self._locator.state, getattr(self._model, compat.IGNORED_IF_UNEXPECTED) or ()
         modules = {name for key in state for name in _blocks_of(key)}
         lists = {name.rpartition(".")[0] for name in modules}
         prefix = f"{self._locator.prefix}."
@@ -174,7 +185,7 @@ class Inventory:
         """For the commands, where nobody has asked for a model that differs from its files."""
         found = self.misshapen()
         if absent := [key for key in self.absent() if not is_optional(key)]:
-            found.append(f"The checkpoint lacks {listed(absent, 12)}")
+            found.append(f"The checkpoint lacks {format_names(absent, 12)}")
         if surplus := self.surplus():
             found.append(f"The checkpoint holds blocks that its config.json does not have: {named_blocks(surplus)}")
         return found
@@ -183,7 +194,7 @@ class Inventory:
 def named_blocks(keys: list[str]) -> str:
     """The blocks that these tensors lie in, and the first tensor."""
     blocks = list(dict.fromkeys(_blocks_of(key)[0] for key in keys))
-    return f"{', '.join(blocks[:4])}{' and more' * (len(blocks) > 4)} ({len(keys)} tensors, such as {keys[0]})"
+    return f"{', '.join(blocks[:4])}{' and more' if len(blocks) > 4 else ''} ({len(keys)} tensors, such as {keys[0]})"
 
 
 def draft_of(name: str) -> str | None:

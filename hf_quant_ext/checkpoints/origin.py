@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
+from transformers import PreTrainedConfig
 
 from ..formats import OUR_KEY
-from ..textfiles import decode
+from ..utils.textfiles import decode
 from .front_matter import split_card
 
 _REPO_ID = re.compile(r"[\w.-]+(/[\w.-]+)?", re.ASCII)
@@ -37,7 +38,7 @@ def license_in(data: dict[str, Any]) -> dict[str, str] | None:
     return {name: data[name] for name in _LICENSE_FIELDS if isinstance(data.get(name), str) and data[name]} or None
 
 
-def find_origin(config: Any, files: list[str] | None, stored: dict[str, Any] | None) -> Origin:
+def find_origin(config: PreTrainedConfig, files: list[str] | None, stored: dict[str, Any] | None) -> Origin:
     """`stored` is the `quantization_config` of a checkpoint that is quantized already."""
     name = str(config.name_or_path)
     data = card_data(Path(files[0]).parent / "README.md") if files else {}

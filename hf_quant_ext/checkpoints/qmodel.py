@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from ..formats import CheckpointError
-from ..modelfiles import read_json
+from ..formats import CheckpointError, HqqCodec
+from .modelfiles import read_json
 
 
 def _as_tensor(value: Any) -> torch.Tensor | None:
@@ -38,7 +38,9 @@ def unpickle_to(source: Path, target: Path) -> Path:
         for key, value in state.items()
         if (tensor := _as_tensor(value)) is not None
     }
-    config = read_json(source / "config.json") | {"quantization_config": {"quant_method": "hqq", "quant_config": {}}}
+    config = read_json(source / "config.json") | {
+        "quantization_config": {"quant_method": HqqCodec.name, "quant_config": {}}
+    }
     if (scale := next((tensor for key, tensor in tensors.items() if key.endswith(".scale")), None)) is not None:
         config.pop("torch_dtype", None)
         config["dtype"] = str(scale.dtype).removeprefix("torch.")  # hqq casts the model and does not tell its config

@@ -6,15 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.core_model_loading import dot_natural_key, rename_source_key
 
 from hf_quant_kernels import QuantizedWeight, Scheme
 
-from ..formats import CheckpointError, Reader, Unsupported
-from ..formats.base import check_layout
-from ..messages import family, listed
-from ..naming import parts_of, split, stacks_experts
-from ..structure import Layer, find_layers
+from ..formats import CheckpointError, Codec, UnsupportedCheckpoint
+from ..model.naming import parts_of, split, stacks_experts
+from ..model.structure import CACHE_SCALES, Layer, find_layers
 from .files import Files
 
 _PER_EXPERT = re.compile(r"(?P<parent>.*)\.(?P<number>\d+)\.(?P<part>[^.]+)\.weight")
@@ -32,19 +31,23 @@ class Entry:
 
     key: str
     layer: Layer | None  # None: a parameter that we do not run packed, so it is expanded as it loads
-    stems: dict[tuple[int, int] | None, str] = field(default_factory=dict)  # by (expert, part), or None for the whole
+    weight_keys: dict[tuple[int, int] | None, str] = field(
+        default_factory=dict
+    )  # by (expert, part), or None for the whole
     tensors: list[str] = field(default_factory=list)
     shape: tuple[int, ...] = ()  # of one stored matrix
     scheme: Scheme = field(init=False)
     scale_dtype: torch.dtype = torch.float32
 
-    def decode(self, reader: Reader, tensors: dict[str, Tensor]) -> QuantizedWeight:
+    def decode(self, reader: Codec, tensors: dict[str, Tensor]) -> QuantizedWeight:
         decoded = {}
-        for place, stem in self.stems.items():
-            weight = decoded[place] = reader.decode(stem, tensors, self.scheme, self.shape)
+        for place, weight_key in self.weight_keys.items():
+            weight = decoded[place] = reader.decode(weight_key, tensors, self.scheme, self.shape)
             for name, tensor in weight.tensors().items():
                 if tensor.is_floating_point() and not tensor.isfinite().all():
-                    raise CheckpointError(f"the {name} of {stem.removesuffix('.weight')} hold NaN or infinite values")
+                    raise CheckpointError(
+                        f"the {name} of {weight_key.removesuffix('.weight')} hold NaN or infinite values"
+                    )
         if None in decoded:
             return decoded[None]
         assert self.layer is not None
@@ -55,7 +58,7 @@ class Entry:
 class Locator:
     """Follows transformers' renamings and converters from a stored key to the model's."""
 
-    def __init__(self, model: Any, transforms: list[Any]) -> None:
+    def __init__(self, model: PreTrainedModel, transforms: list[Any]) -> None:
         self.state, self.prefix = model.state_dict(), model.base_model_prefix
         self.renamings, self.converters = split(transforms)
 
@@ -85,111 +88,88 @@ class Locator:
         converter, first, _ = converted
         return [first.replace(converter.target_patterns[0], target) for target in converter.target_patterns]
 
-    def stem(self, stem: str, ours: bool) -> tuple[str, tuple[int, int] | None] | None:
+    def weight_key(self, weight_key: str, ours: bool) -> tuple[str, tuple[int, int] | None] | None:
         """The model's key for a quantized matrix, and its (expert, part) there."""
-        expert = _PER_EXPERT.fullmatch(self.renamed(stem))
+        expert = _PER_EXPERT.fullmatch(self.renamed(weight_key))
         # We store a weight as it sits in memory, so the converters have already been applied to it.
-        if ours and (key := self.plain(stem)):
+        if ours and (key := self.plain(weight_key)):
             return key, None
-        if converted := self.converted(stem):
+        if converted := self.converted(weight_key):
             converter, key, part = converted
             if not (expert and stacks_experts(converter)):
-                raise Unsupported(f"transformers rearranges {stem} as it loads, which cannot be done to packed weights")
+                raise UnsupportedCheckpoint(
+                    f"transformers rearranges {weight_key} as it loads, which cannot be done to packed weights"
+                )
             return key, (int(expert["number"]), part)
-        if key := self.plain(stem):
+        if key := self.plain(weight_key):
             return key, None
-        for projection, part in _PARTS.get(expert["part"], ()) if expert else ():
-            if expert and (key := self.in_model(f"{expert['parent']}.{projection}")):
+        if expert is None:
+            return None
+        for projection, part in _PARTS.get(expert["part"], ()):
+            if key := self.in_model(f"{expert['parent']}.{projection}"):
                 return key, (int(expert["number"]), part)
         return None
 
 
-def read_entries(model: Any, files: Files, reader: Reader, locator: Locator, ours: bool) -> list[Entry]:
+def read_entries(model: PreTrainedModel, files: Files, reader: Codec, locator: Locator, ours: bool) -> list[Entry]:
     layers = {layer.key: layer for layer in find_layers(model)}
     entries: dict[str, Entry] = {}
-    for stem in _quantized_stems(files, reader, locator):
-        located = locator.stem(stem, ours)
+    for weight_key in _quantized_keys(files, reader, locator):
+        located = locator.weight_key(weight_key, ours)
         if located is not None and locator.state[located[0]].dim() >= 2:
-            entries.setdefault(located[0], Entry(located[0], layers.get(located[0]))).stems[located[1]] = stem
+            entries.setdefault(located[0], Entry(located[0], layers.get(located[0]))).weight_keys[located[1]] = (
+                weight_key
+            )
     if not entries:
         raise CheckpointError("config.json has a quantization_config, but no quantized tensor belongs to this model")
     for entry in entries.values():
         _describe(model, entry, files, reader)
-    _check_coverage(model, files, locator, entries)
     return list(entries.values())
 
 
-def _quantized_stems(files: Files, reader: Reader, locator: Locator) -> list[str]:
-    stems = set()
+def _quantized_keys(files: Files, reader: Codec, locator: Locator) -> list[str]:
+    weight_keys = set()
     for key, header in files.headers.items():
-        stem = reader.stem(key)
-        if stem is not None and (stem == key or locator.plain(key) is None):
-            stems.add(stem)
+        weight_key = reader.weight_key(key)
+        if weight_key is not None and (weight_key == key or locator.plain(key) is None):
+            weight_keys.add(weight_key)
         elif key.endswith(".weight") and len(header.shape) >= 2 and getattr(header.dtype, "itemsize", 1) == 1:
-            stems.add(key)  # codes whose scales are missing must not be read as plain numbers
-    return sorted(stems, key=dot_natural_key)
+            weight_keys.add(key)  # codes whose scales are missing must not be read as plain numbers
+    return sorted(weight_keys, key=dot_natural_key)
 
 
-def _describe(model: Any, entry: Entry, files: Files, reader: Reader) -> None:
+def _describe(model: PreTrainedModel, entry: Entry, files: Files, reader: Codec) -> None:
     layer, name = entry.layer, entry.key.removesuffix(".weight")
     entry.shape = layer.shape if layer else tuple(model.get_parameter(entry.key).shape)
-    if None not in entry.stems:
+    if None not in entry.weight_keys:
         if layer is None or not layer.is_experts or not getattr(layer.slot.module, "is_concatenated", True):
-            raise Unsupported(f"{name} is stored expert by expert, in a kind of module that we do not run")
+            raise UnsupportedCheckpoint(f"{name} is stored expert by expert, in a kind of module that we do not run")
         entry.shape = (layer.shape[1] // parts_of(layer), layer.shape[2])
         wanted = {(number, part) for number in range(layer.shape[0]) for part in range(parts_of(layer))}
-        for number, _ in sorted(wanted ^ {place for place in entry.stems if place}):
-            raise CheckpointError(f"the quantized tensors of expert {number} of {name} are missing or surplus")
+        if odd := sorted(wanted ^ {place for place in entry.weight_keys if place}):
+            raise CheckpointError(f"the quantized tensors of expert {odd[0][0]} of {name} are missing or surplus")
     module = model.get_submodule(entry.key.rpartition(".")[0])
     classes = [type(module).__name__, "Embedding" if isinstance(module, nn.Embedding) else "Linear"]
     schemes = set()
-    for stem in entry.stems.values():
-        stored = stem.removesuffix(".weight")
-        scheme = reader.scheme(stem, [stored, name], classes, entry.shape, files.peek)
-        if scheme is None:
-            raise CheckpointError(f"{stored} has quantized tensors, but quantization_config does not quantize it")
-        try:
-            layout = reader.layout(stem, scheme, entry.shape, files.peek)
-        except CheckpointError:
-            raise
-        except ValueError as error:
-            raise CheckpointError(f"quantization_config does not fit {stored}: {error}") from None
-        check_layout(layout, files.headers, scheme)
-        entry.tensors += [key for key in layout if key in files.headers]
-        entry.scheme, entry.scale_dtype = scheme, files.headers[reader.scales_key(stem)].dtype
+    for weight_key in entry.weight_keys.values():
+        scheme, keys = reader.examine(
+            weight_key, [weight_key.removesuffix(".weight"), name], classes, entry.shape, files.peek
+        )
+        entry.tensors += keys
+        entry.scheme, entry.scale_dtype = scheme, files.headers[reader.scales_key(weight_key)].dtype
         schemes.add(scheme)
     if len(schemes) > 1:
-        raise Unsupported(f"the experts of {name} have different schemes")
-
-
-def _check_coverage(model: Any, files: Files, locator: Locator, entries: dict[str, Entry]) -> None:
-    """transformers would fill a weight that is absent with random numbers. Only a new head may be absent."""
-    taken = {key for entry in entries.values() for key in entry.tensors}
-    filled = {target for key in files.headers.keys() - taken for target in locator.filled_by(key)}
-    if both := sorted(filled & entries.keys()):
-        raise CheckpointError(f"The checkpoint holds both float and quantized weights for {listed(both)}")
-    ties = model.all_tied_weights_keys
-    filled |= {*entries, *ties, *ties.values()}
-    absent = [key for key, value in model.named_parameters() if key not in filled and value.dim() >= 2]
-    head = model.get_output_embeddings() if model.can_generate() else None
-    lost = [
-        key.removesuffix(".weight")
-        for key in absent
-        if (family(key) != key and key.startswith(_body(model)))
-        or getattr(head, "weight", None) is model.get_parameter(key)
-    ]
-    if lost:
-        raise CheckpointError(f"The checkpoint has no weights for {listed(lost)}")
+        raise UnsupportedCheckpoint(f"the experts of {name} have different schemes")
 
 
 def cache_scales(
-    model: Any, files: Files, reader: Reader, locator: Locator, config: dict[str, Any]
+    model: PreTrainedModel, files: Files, reader: Codec, locator: Locator
 ) -> list[tuple[nn.Module, str, Tensor]]:
     """The scales of an FP8 key-value cache: each one's attention module, name and value."""
     if not reader.kv_cache:
         return []
-    owners = {key.rpartition(".")[0] for key in files.headers if key.endswith((".k_scale", ".v_scale"))}
-    if config["quant_method"] != "fp8":
+    owners = {key.rpartition(".")[0] for key in files.headers if key.rpartition(".")[2] in CACHE_SCALES}
+    if reader.declares_kv_cache:
         caching = {key.rpartition(".k_proj.")[0] for key in files.headers if ".k_proj." in key}
         siblings = {re.sub(r"\d+", "", owner) for owner in owners}
         owners |= {owner for owner in caching if not owners or re.sub(r"\d+", "", owner) in siblings}
@@ -199,13 +179,9 @@ def cache_scales(
         spellings = (name, f"{prefix}.{name}", name.removeprefix(f"{prefix}."))
         if (module := next((modules[spelling] for spelling in spellings if spelling in modules), None)) is None:
             continue
-        for part in ("k_scale", "v_scale"):
+        for part in CACHE_SCALES:
             scale = files.peek(f"{owner}.{part}")
             if scale is None or scale.numel() != 1 or not scale.is_floating_point() or not 0 < float(scale) < torch.inf:
                 raise CheckpointError(f"{owner}.{part} is missing, or is not one positive number")
             found.append((module, part, scale))
     return found
-
-
-def _body(model: Any) -> str:
-    return "" if model.base_model is model else f"{model.base_model_prefix}."

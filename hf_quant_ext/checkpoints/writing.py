@@ -6,19 +6,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from hf_quant_kernels import QuantizedWeight, dequantize
 
-from .. import workspace
-from ..formats import WRITERS, Contents
+from ..formats import CompressedCodec, Contents, HqqExtCodec, Writer
 from ..formats.base import Matrix
-from ..naming import StoredNames, parts_of, split, used_transforms
+from ..model.naming import StoredNames, parts_of, split, used_transforms
+from ..model.structure import ROUTER, Layer, cache_scale_owners, find_layers, kept_parts, output_head
 from ..nn import Packed, packed_modules
 from ..nn.packed import PARAMETERS
-from ..structure import ROUTER, Layer, find_layers, kept_parts, output_head
+from ..utils import compat, workspace
 from . import stock
 from .inventory import draft_of
 
@@ -27,38 +28,34 @@ from .inventory import draft_of
 class Layout:
     """How a model will be stored."""
 
-    format: str
+    writer: type[Writer]
     contents: Contents
     passed_over: str | None  # why not the format that was preferred
     shared_embedding: bool  # an embedding shares the head's packed weight
     untie: bool  # and so the saved config says that they are not tied
 
-    def config(self) -> dict[str, Any]:
-        return WRITERS[self.format].describe(self.contents)
 
-
-def choose_layout(model: Any, preferred: str) -> Layout:
-    """The first format from `preferred` on that can hold the model."""
+def choose_layout(model: PreTrainedModel, preferred: type[Writer]) -> Layout:
+    """In the first format that can hold the model: the preferred one, the most widely read, or our own."""
     shared = any(isinstance(module, nn.Embedding) for _, module in packed_modules(model))
     untie = shared and _can_untie(model)
     layers, passed_over = find_layers(model), None
     interleaved = any(
         x.slot.holder and x.is_experts and not getattr(x.slot.module, "is_concatenated", True) for x in layers
     )
-    for name in list(WRITERS)[list(WRITERS).index(preferred) :]:
-        writer = WRITERS[name]
-        contents = _contents(model, layers, writer.STACKS_EXPERTS)
-        contents.stock_misreads = stock.misreads(model, layers, shared and not untie, name)
+    for writer in (preferred, CompressedCodec, HqqExtCodec):
+        contents = _contents(model, layers, writer.stacks_experts)
+        contents.stock_misreads = stock.misreads(model, layers, shared and not untie, writer.stock_misreads(contents))
         refusal = writer.refusal(contents)
-        if interleaved and not writer.STACKS_EXPERTS:
+        if interleaved and not writer.stacks_experts:
             refusal = "it cannot hold experts whose gate and up rows are interleaved"
         if refusal is None:
-            return Layout(name, contents, passed_over, shared, untie)
-        passed_over = passed_over or f"the {name} format does not fit, as {refusal}"
-    raise AssertionError("hqq_ext holds everything")
+            return Layout(writer, contents, passed_over, shared, untie)
+        passed_over = passed_over or f"the {writer.name} format does not fit, as {refusal}"
+    raise AssertionError("our own format holds everything")
 
 
-def _contents(model: Any, layers: list[Layer], stacked: bool) -> Contents:
+def _contents(model: PreTrainedModel, layers: list[Layer], stacked: bool) -> Contents:
     names, head, contents = StoredNames(used_transforms(model)), output_head(model), Contents()
     for layer in layers:
         if layer.is_experts and not stacked:
@@ -86,7 +83,7 @@ def _contents(model: Any, layers: list[Layer], stacked: bool) -> Contents:
     contents.renamed_in_blocks = model.config.is_encoder_decoder
     if head is None and model.base_model is model and any(part.tie_word_embeddings for part in tie_flags(model.config)):
         contents.kept.append(["lm_head"])  # which it gets if it is opened as a language model
-    contents.kv_cache = any("k_scale" in module._parameters for module in model.modules())
+    contents.kv_cache = bool(cache_scale_owners(model))
     return contents
 
 
@@ -100,13 +97,13 @@ def _shortest_ends(parts: list[str], contents: Contents) -> list[str]:
     return list(dict.fromkeys(ends))
 
 
-def tie_flags(config: Any) -> list[Any]:
+def tie_flags(config: PreTrainedConfig) -> list[PreTrainedConfig]:
     """The configs that say whether the head is tied."""
     configs = {id(part): part for part in (config, config.get_text_config(decoder=True))}.values()
     return [part for part in configs if hasattr(part, "tie_word_embeddings")]
 
 
-def _can_untie(model: Any) -> bool:
+def _can_untie(model: PreTrainedModel) -> bool:
     """Whether turning `tie_word_embeddings` off frees the head and changes nothing else."""
     if len(model.all_tied_weights_keys) != 1:
         return False
@@ -117,25 +114,33 @@ def _can_untie(model: Any) -> bool:
     return not any(part.tie_word_embeddings for part in tie_flags(type(config).from_dict(config.to_dict())))
 
 
-def _loaded(model: Any, key: str, tensor: Tensor) -> Tensor:
+def _loaded(model: PreTrainedModel, key: str, tensor: Tensor) -> Tensor:
     return load_offloaded_parameter(model, key) if tensor.is_meta else tensor
 
 
-def _weight(model: Any, name: str, holder: Packed) -> QuantizedWeight:
-    tensors = holder.packed.tensors()
-    return holder.packed.replace({f: _loaded(model, f"{name}.{PARAMETERS[f]}", t.detach()) for f, t in tensors.items()})
+def _weight(model: PreTrainedModel, name: str, holder: Packed) -> QuantizedWeight:
+    """With its values, even if it is offloaded."""
+    tensors = holder.packed.tensors().items()
+    return holder.packed.replace(**{f: _loaded(model, f"{name}.{PARAMETERS[f]}", t.detach()) for f, t in tensors})
 
 
-def encode(model: Any, layout: Layout) -> dict[str, Tensor]:
+def encode(model: PreTrainedModel, writer: type[Writer]) -> dict[str, Tensor]:
     """Every tensor of the checkpoint, under its stored name."""
-    tensors, names, writer = floats(model), StoredNames(used_transforms(model)), WRITERS[layout.format]
-    tensors |= model.hf_quantizer.carried.floats(model.dtype)
+    tensors = floats(model) | model.hf_quantizer.carried.floats(model.dtype)
+    for layer, parts in stored_weights(model, writer.stacks_experts):
+        encoded = {key: tensor for weight_key, part in parts for key, tensor in writer.encode(weight_key, part).items()}
+        tensors.update(workspace.current().spill(f"stored.{layer.name}", encoded))
+    return tensors
+
+
+def stored_weights(
+    model: PreTrainedModel, stacked: bool
+) -> Iterator[tuple[Layer, Iterator[tuple[str, QuantizedWeight]]]]:
+    """Each quantized layer, with the matrices that are stored for it and their weight keys."""
+    names = StoredNames(used_transforms(model))
     for layer in find_layers(model):
         if (holder := layer.slot.holder) is not None:
-            parts = _parts(layer, _weight(model, layer.name, holder), names, writer.STACKS_EXPERTS)
-            encoded = {key: tensor for stem, part in parts for key, tensor in writer.encode(stem, part).items()}
-            tensors.update(workspace.current().spill(f"stored.{layer.name}", encoded))
-    return tensors
+            yield layer, _parts(layer, _weight(model, layer.name, holder), names, stacked)
 
 
 def _parts(
@@ -150,7 +155,7 @@ def _parts(
         yield f"{name}.weight", weight.expert(number).part(0, part * rows, (part + 1) * rows)
 
 
-def floats(model: Any) -> dict[str, Tensor]:
+def floats(model: PreTrainedModel) -> dict[str, Tensor]:
     """The model's tensors that are not packed, under their stored names."""
     state, quantized = model.state_dict(), []
     expanded: dict[int, Tensor] = {}
@@ -164,7 +169,7 @@ def floats(model: Any) -> dict[str, Tensor]:
                 state[f"{name}.weight"] = expanded[id(module.packed.codes)]
             else:
                 quantized.append(f"{name}.weight")
-    for key in model._keys_to_ignore_on_save or ():
+    for key in getattr(model, compat.IGNORED_ON_SAVE) or ():
         state.pop(key, None)
     state = {
         key: _loaded(model, key, tensor) for key, tensor in remove_tied_weights_from_state_dict(state, model).items()

@@ -6,7 +6,7 @@ import sys
 import warnings
 from typing import Any
 
-from ..messages import printable
+from ..utils.messages import printable
 from .commands import app
 
 
@@ -30,10 +30,8 @@ def main() -> None:
         if hasattr(error, "format_message"):  # a mistake in the arguments
             print(f"error: {_one_line(error.format_message())}", file=sys.stderr)
             sys.exit(2)
-        expected = isinstance(error, ValueError | OSError | ImportError) or type(error).__name__ in (
-            "BackendError",
-            "SafetensorError",
-        )
+        is_named = type(error).__name__ in ("BackendError", "SafetensorError")  # by name, so that torch is not imported
+        expected = is_named or isinstance(error, ValueError | OSError | ImportError)
         hint = "" if expected else f" ({type(error).__name__}; HF_QUANT_EXT_TRACEBACK=1 shows where)"
         print(f"error: {_one_line(error)}{hint}", file=sys.stderr)
         sys.exit(1)

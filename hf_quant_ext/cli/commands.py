@@ -87,7 +87,7 @@ def convert(
     trust_remote_code: Trust = False,
 ) -> None:
     """Rewrite a quantized model, or a qmodel.pt folder, in another format."""
-    from ..conversion import convert
+    from ..tools.convert import convert
 
     print(
         convert(model, out, to.lower(), requantize=requantize, overwrite=overwrite, trust_remote_code=trust_remote_code)

@@ -1,30 +1,19 @@
 """What several commands need."""
 
-from collections.abc import Iterable
+import shutil
+import sys
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 from transformers import AutoTokenizer
 
-from ..messages import printable
+from ..utils.tables import format_table
 
 
-def print_table(rows: Iterable[Iterable[object]], header: Iterable[str] = ()) -> None:
-    names, cells = (
-        list(header),
-        [[Text(printable(cell)) for cell in row] for row in rows],
-    )  # Text, so that nothing is markup
-    table = Table(box=None, show_header=bool(names), pad_edge=False)
-    for name in names or [""] * len(cells[0]):
-        table.add_column(name, overflow="fold")
-    for row in cells:
-        table.add_row(*row)
-    console = Console()
-    (console if console.is_terminal else Console(width=200)).print(table)
+def print_table(rows: Iterable[Iterable[object]], header: Sequence[str] = ()) -> None:
+    print(format_table(rows, header, shutil.get_terminal_size().columns if sys.stdout.isatty() else 200))
 
 
 def checked_device(name: str | None) -> str:

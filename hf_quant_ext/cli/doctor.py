@@ -1,68 +1,16 @@
 """`doctor`."""
 
-import importlib
 import json
-import os
-import platform
 import warnings
 from typing import Any
 
-import torch
+from hf_quant_kernels import diagnosis
+from hf_quant_kernels.faults import WRONG_NUMBERS
 
-from hf_quant_kernels import choose, diagnosis
-from hf_quant_kernels.cpu import native
-from hf_quant_kernels.faults import WRONG_NUMBERS, failure_of
-
-from .. import __version__
-from ..devices import CPU, all_accelerators, total_memory
-from ..messages import size
+from ..tools.doctor import describe_machine, examine_device
+from ..utils.devices import CPU, all_accelerators
+from ..utils.messages import size
 from .common import print_table
-
-_PACKAGES = ("torch", "triton", "transformers", "accelerate", "safetensors")
-_VARIABLES = (
-    "CUDA_VISIBLE_DEVICES",
-    "HIP_VISIBLE_DEVICES",
-    "TRITON_INTERPRET",
-    "ATEN_CPU_CAPABILITY",
-    "OMP_NUM_THREADS",
-)
-
-
-def _version(package: str) -> str | None:
-    try:
-        return importlib.import_module(package).__version__
-    except ImportError:
-        return None
-
-
-def _describe(device: torch.device) -> dict[str, Any]:
-    if device.type == "cpu":
-        instructions = native.instruction_sets()[0] if native.extension else None
-        return {"name": platform.machine(), "instructions": instructions, "threads": torch.get_num_threads()}
-    if device.type == "mps":
-        return {"name": "Apple GPU", "memory": total_memory(device)}
-    found = torch.get_device_module(device).get_device_properties(device)
-    facts = {"name": found.name, "memory": found.total_memory}
-    if device.type == "cuda":
-        facts["architecture"] = found.gcnArchName if torch.version.hip else f"sm_{found.major}{found.minor}"
-        facts["multiprocessors"] = found.multi_processor_count
-    return facts
-
-
-def _examine(device: torch.device) -> dict[str, Any]:
-    report: dict[str, Any] = {"device": str(device), "about": {}, "kernel": None, "checks": [], "timings": []}
-    try:
-        report["about"] = _describe(device)
-        old_gpu = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
-        dtype = torch.float16 if old_gpu else torch.bfloat16
-        report["dtype"] = str(dtype).removeprefix("torch.")
-        report["checks"] = [check._asdict() for check in diagnosis.checks(dtype, device)]
-        report["timings"] = [timing._asdict() for timing in diagnosis.timings(dtype, device)]
-        # Afterwards, since a first launch may change the choice.
-        report["kernel"] = choose("auto", diagnosis.SCHEMES[0], diagnosis.TIMED_SHAPE[1], dtype, device).kernel.name
-    except Exception as error:  # a GPU that is full or broken must not cost the rest of the report
-        report["error"] = failure_of(error)
-    return report
 
 
 def _print_device(report: dict[str, Any]) -> None:
@@ -75,7 +23,10 @@ def _print_device(report: dict[str, Any]) -> None:
     print(report.get("error") or f"layers run on the {report['kernel']} kernel. Checked in {report['dtype']}:")
     if report["checks"]:
         print_table(
-            [(c["subject"], c["kernel"], "WRONG: " * c["wrong"] + (c["problem"] or "ok")) for c in report["checks"]]
+            [
+                (c["subject"], c["kernel"], f"WRONG: {c['problem']}" if c["wrong"] else c["problem"] or "ok")
+                for c in report["checks"]
+            ]
         )
     rows = []
     for timing in report["timings"]:
@@ -90,16 +41,7 @@ def _print_device(report: dict[str, Any]) -> None:
 
 def run(as_json: bool) -> bool:
     """False if a kernel gave wrong numbers."""
-    versions = {"hf-quant-ext": __version__, "python": platform.python_version()}
-    report: dict[str, Any] = {
-        "versions": versions
-        | {name: _version(name) for name in _PACKAGES}
-        | {"cuda": torch.version.cuda, "rocm": torch.version.hip},
-        "platform": platform.platform(),
-        "environment": {
-            name: value for name, value in os.environ.items() if name in _VARIABLES or name.startswith("HF_QUANT_EXT_")
-        },
-    }
+    report = describe_machine()
     if not as_json:
         print(", ".join(f"{name} {version}" for name, version in report["versions"].items() if version))
         print(report["platform"], *(f"{name}={value}" for name, value in report["environment"].items()), flush=True)
@@ -107,7 +49,7 @@ def run(as_json: bool) -> bool:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for device in (CPU, *all_accelerators()):
-            report["devices"].append(_examine(device))
+            report["devices"].append(examine_device(device))
             if not as_json:
                 _print_device(report["devices"][-1])
     report["warnings"] = list(dict.fromkeys(str(warning.message) for warning in caught))
@@ -119,6 +61,6 @@ def run(as_json: bool) -> bool:
     else:
         for message in report["warnings"]:
             warnings.warn(message, stacklevel=1)
-        print("\ntorch sees no GPU." * (len(report["devices"]) == 1))
+        print("\ntorch sees no GPU." if len(report["devices"]) == 1 else "")
         print("No kernel gave wrong numbers." if report["ok"] else "A kernel gave wrong numbers. Please report --json.")
     return report["ok"]

@@ -7,43 +7,49 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from .. import evaluation, folders, modelfiles
-from ..calibration import samples, sources
+from hf_quant_kernels.files import atomic_write
+
+from ..calibration import samples
 from ..calibration.preprocessing import token_ids
-from ..calibration.records import WithMedia
+from ..checkpoints import modelfiles
 from ..checkpoints.card import write_card
+from ..config.data import sources
+from ..config.data.records import WithMedia
 from ..formats import OUR_KEY
-from ..messages import size
+from ..tools import evaluate, folders
+from ..utils.messages import size
 from .common import checked_device, print_table, tokenizer_of
 
 _PICTURES = (".png", ".svg", ".pdf")
 _WORST = 5
 
 
-def _windows(base: Any, records: Any, tokenizer: Any, tokens: int, seed: int) -> list[Tensor]:
+def _windows(
+    base: PreTrainedModel, records: Any, tokenizer: PreTrainedTokenizerBase, tokens: int, seed: int
+) -> list[Tensor]:
     if records is None:
         length = min(samples.SELF_TOKENS, tokens)
-        return list(samples.self_written(base, -(-tokens // length), seed, length))
+        return list(samples.generate_samples(base, -(-tokens // length), seed, length))
     windows: list[Tensor] = []
     for item in records.items:
         item = item.words if isinstance(item, WithMedia) else item
         wanted = tokens - sum(map(len, windows))
         if wanted > 1:  # few tokens are longer than 20 characters
             ids = token_ids(item[: 20 * wanted] if isinstance(item, str) else item, tokenizer)[:wanted]
-            windows += [part for part in ids.split(samples.longest(base, samples.SAMPLE_TOKENS)) if len(part) > 1]
+            windows += [part for part in ids.split(samples.clamp_seq_len(base, samples.SAMPLE_TOKENS)) if len(part) > 1]
     if not windows:
         raise ValueError("the text is too short: it needs at least two tokens")
     return windows
 
 
-def _record(model: Any, folder: Path, quality: dict[str, Any]) -> None:
+def _record(model: PreTrainedModel, folder: Path, quality: dict[str, Any]) -> None:
     """Into config.json too, so that the figures survive another save."""
     config = modelfiles.read_json(folder / "config.json")
     config["quantization_config"][OUR_KEY]["quality"] = quality
-    partial = folder / "config.json.partial"
-    partial.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
-    partial.replace(folder / "config.json")
+    with atomic_write(folder / "config.json") as draft:
+        draft.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
     model.hf_quantizer.quantization_config.stored[OUR_KEY]["quality"] = quality
     write_card(model, folder)
 
@@ -77,12 +83,12 @@ def run(
         raise ValueError(f"eval measures causal language models, not {type(model).__name__} and {type(base).__name__}")
     # Another seed than calibration's, so that the model is not measured on the text that it was fitted to.
     windows = _windows(base, records, tokenizer, tokens, (section or {}).get("settings", {}).get("seed", 0) + 1)
-    quality: dict[str, Any] = evaluation.compare(model, base, windows)
+    quality: dict[str, Any] = evaluate.compare(model, base, windows)
     quality["text"] = "text that the base model wrote" if text is None else "a text file"
-    errors = evaluation.layer_errors(model, base, windows[0])
+    errors = evaluate.layer_errors(model, base, windows[0])
     sizes = [sum(path.stat().st_size for path in modelfiles.weight_files(place)) for place in places]
     with torch.no_grad():
-        speeds = [evaluation.decode_speed(m, windows[0][:8]) for m in (model, base)]
+        speeds = [evaluate.decode_speed(m, windows[0][:8]) for m in (model, base)]
     if plot is not None:
         from .plot import draw
 
@@ -90,12 +96,8 @@ def run(
     if card:
         _record(model, places[0], quality)
     if as_json:
-        more = {
-            "bytes": sizes[0],
-            "base_bytes": sizes[1],
-            "tokens_per_second": speeds[0],
-            "base_tokens_per_second": speeds[1],
-        }
+        more: dict[str, float] = {"bytes": sizes[0], "base_bytes": sizes[1]}
+        more |= {"tokens_per_second": speeds[0], "base_tokens_per_second": speeds[1]}
         print(json.dumps(quality | more | {"layer_errors": errors}, indent=2))
         return
     rows = [

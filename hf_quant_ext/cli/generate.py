@@ -5,10 +5,10 @@ from typing import Any
 from transformers import TextStreamer
 from transformers.utils import logging
 
-from .. import folders
 from ..calibration.samples import takes_tokens
 from ..formats import OUR_KEY
-from ..messages import printable
+from ..tools import folders
+from ..utils.messages import printable
 from .common import checked_device, tokenizer_of
 
 
@@ -25,7 +25,7 @@ def run(
     logging.disable_progress_bar()
     device, folder = checked_device(device), folders.find_folder(name)
     base = (folders.quantization_config(folder) or {}).get(OUR_KEY, {}).get("base_model")
-    tokenizer = tokenizer_of([folder, *[base] * bool(base)], trust)
+    tokenizer = tokenizer_of([folder, base] if base else [folder], trust)
     model = folders.load(folder, trust, device_map=device)
     if not (model.can_generate() and takes_tokens(model)):
         raise ValueError(f"{type(model).__name__} does not answer text prompts")
@@ -37,9 +37,8 @@ def run(
             [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=False
         )
     inputs = tokenizer(prompt, return_tensors="pt", add_special_tokens=not chat, verbose=False).to(model.device)
-    room = (
-        getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
-    ) - inputs.input_ids.shape[1]
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
+    room = positions - inputs.input_ids.shape[1]
     if room < 1:
         raise ValueError(f"PROMPT has {inputs.input_ids.shape[1]} tokens, which fills this model's context")
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}

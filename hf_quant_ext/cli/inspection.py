@@ -4,13 +4,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-from .. import folders, modelfiles
-from ..checkpoints import readers
+from ..checkpoints import compatibility, modelfiles
 from ..checkpoints.inventory import CARRIED
-from ..examination import examine
-from ..formats import OUR_KEY, CheckpointError, Unsupported
-from ..messages import listed, size
-from ..structure import default_skips, find_layers
+from ..formats import OUR_KEY, CheckpointError, UnsupportedCheckpoint
+from ..model.structure import default_skips, find_layers
+from ..tools import folders
+from ..tools.examination import examine
+from ..utils.messages import format_names, size
 from .common import print_table
 
 
@@ -22,7 +22,7 @@ def _facts(folder: Path, trust: bool) -> dict[str, Any]:
         model, files, locator, entries, inventory = examine(folder, trust)
         facts["bytes"] = sum(path.stat().st_size for path in modelfiles.weight_files(folder))
         facts["damage"] = inventory.damage()
-    except Unsupported as error:
+    except UnsupportedCheckpoint as error:
         return facts | {"unsupported": str(error)}
     except CheckpointError as error:
         return facts | {"damage": [str(error)]}
@@ -43,8 +43,8 @@ def _facts(folder: Path, trust: bool) -> dict[str, Any]:
     facts["bits_per_quantized_weight"] = 8 * stored / sum(locator.state[entry.key].numel() for entry in entries)
     facts["bits_per_weight_overall"] = 8 * facts["bytes"] / model.num_parameters()
     if not facts["damage"]:
-        facts["transformers"] = readers.stock_transformers(config)._asdict()
-        facts["vllm"] = readers.vllm(model, config, layers, schemes, may_import=True)._asdict()
+        facts["transformers"] = compatibility.stock_transformers(config)._asdict()
+        facts["vllm"] = compatibility.vllm(model, config, layers, schemes, may_import=True)._asdict()
     return facts
 
 
@@ -59,14 +59,14 @@ def run(folder: Path, as_json: bool, trust: bool) -> bool:
     if "schemes" in facts:
         bits = facts["bits_per_quantized_weight"], facts["bits_per_weight_overall"]
         rows.append(("bits a weight", "{:.2f} in quantized layers, {:.2f} overall".format(*bits)))
-        rows += [(scheme, listed(names, 8)) for scheme, names in facts["schemes"].items()]
-        rows += [(f"skipped: {reason}", listed(names, 8)) for reason, names in facts["skipped"].items()]
+        rows += [(scheme, format_names(names, 8)) for scheme, names in facts["schemes"].items()]
+        rows += [(f"skipped: {reason}", format_names(names, 8)) for reason, names in facts["skipped"].items()]
     if "unsupported" in facts:
         rows.append(("not checked", f"hf-quant-ext does not read this: {facts['unsupported']}"))
     else:
         rows += [("damage", found) for found in facts["damage"] or ["none in the headers"]]
     names = {"transformers": "stock transformers", "vllm": "vLLM"}
-    rows += [(label, readers.Verdict(**facts[key])) for key, label in names.items() if key in facts]
+    rows += [(label, compatibility.Verdict(**facts[key])) for key, label in names.items() if key in facts]
     if as_json:
         print(json.dumps(facts, indent=2))
     else:

@@ -15,13 +15,16 @@ import torch
 import torch.distributed as dist
 from huggingface_hub import split_torch_state_dict_into_shards
 
-from .. import __version__, folders, modelfiles, serving, workspace
-from ..calibration.sources import SELF, digest
-from ..configs import METHODS, ExtConfig
-from ..examination import examine
-from ..messages import listed, printable, size
-from ..report import summary
-from ..staging import Stage
+from .. import __version__
+from ..checkpoints import modelfiles
+from ..config import METHODS, ExtConfig, serving
+from ..config.data.sources import SELF, digest
+from ..tools import folders
+from ..tools.examination import examine
+from ..tools.staging import Stage
+from ..tools.summary import summary
+from ..utils import workspace
+from ..utils.messages import format_names, printable, size
 from .common import checked_device, print_table
 
 _DTYPES = ("bfloat16", "float16", "float32")
@@ -60,9 +63,9 @@ def _config(method: str | None, options: Path | None, flags: dict[str, Any]) -> 
     if method not in METHODS:
         raise ValueError(f"--method must be one of {', '.join(METHODS)}, not {method!r}")
     arguments = _arguments(method, flags)
-    for name in sorted(arguments.keys() - set((ExtConfig if by_options else METHODS[method]).arguments())):
+    if unknown := arguments.keys() - set((ExtConfig if by_options else METHODS[method]).arguments()):
         setter = "serving options (--options or OPTION_* variables)" if by_options else f"--method {method}"
-        raise ValueError(f"--{name.replace('_', '-')} does not go with {setter}")
+        raise ValueError(f"--{min(unknown).replace('_', '-')} does not go with {setter}")
     if not by_options:
         return METHODS[method](**arguments), None
     properties = serving.read_properties(options)
@@ -156,8 +159,9 @@ def run(
         if properties is not None:
             (stage.result / "serving.properties").write_text(serving.output_properties(properties, stored), "utf-8")
     report, out_bytes = summary(quantized), sum(path.stat().st_size for path in modelfiles.weight_files(stage.out))
-    print_table([(what, listed(names, 4)) for what, names in report.grouped().items()], ["stored as", "layers"])
-    print(*map(printable, report.notes), sep="\n", end="\n" * bool(report.notes))
+    print_table([(what, format_names(names, 4)) for what, names in report.grouped().items()], ["stored as", "layers"])
+    for note in report.notes:
+        print(printable(note))
     print(
         f"Wrote {out} as {stored}: {size(source_bytes)} to {size(out_bytes)} ({out_bytes / source_bytes:.0%}), "
         f"{report.bits_per_weight:.2f} bits a quantized weight."

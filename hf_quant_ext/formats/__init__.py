@@ -2,41 +2,38 @@
 
 from typing import Any
 
-from . import awq, compressed, fp8, hqq, hqq_ext
-from .base import FORMAT_VERSION, OUR_KEY, CheckpointError, Contents, Reader, Unsupported, Writer, our_section
+from .awq import AwqCodec
+from .base import CheckpointError, Codec, Contents, UnsupportedCheckpoint, Writer
+from .compressed import CompressedCodec
+from .exporter import EXPORTERS, Export
+from .fp8 import Fp8Codec
+from .hqq import HqqCodec
+from .hqq_ext import HqqExtCodec
+from .section import FORMAT_VERSION, OUR_KEY, our_section
 
-READERS: dict[str, type[Reader]] = {
-    "compressed-tensors": compressed.CompressedReader,
-    "compressed_tensors": compressed.CompressedReader,
-    "sparseml": compressed.CompressedReader,
-    "awq": awq.AwqReader,
-    "fp8": fp8.Fp8Reader,
-    "hqq": hqq.HqqReader,
-    "hqq_ext": hqq_ext.HqqExtReader,
-}
-WRITERS: dict[str, Writer] = {"awq": awq, "compressed-tensors": compressed, "hqq_ext": hqq_ext}
-
-__all__ = [
-    "FORMAT_VERSION",
-    "OUR_KEY",
-    "READERS",
-    "WRITERS",
-    "CheckpointError",
-    "Contents",
-    "Reader",
-    "Unsupported",
-    "our_section",
-    "reader_for",
-]
+CODECS: list[type[Codec]] = [CompressedCodec, AwqCodec, Fp8Codec, HqqCodec, HqqExtCodec]
 
 
-def reader_for(config: dict[str, Any]) -> Reader:
-    """Raises `Unsupported`, naming what we cannot run."""
+def codecs() -> dict[str, type[Codec]]:
+    return {name: codec for codec in CODECS for name in (codec.name, *codec.aliases)}
+
+
+def writers() -> dict[str, type[Writer]]:
+    return {codec.name: codec for codec in CODECS if issubclass(codec, Writer)}
+
+
+def codec_for(config: dict[str, Any]) -> type[Codec]:
+    if (method := str(config.get("quant_method")).lower()) not in codecs():
+        raise UnsupportedCheckpoint(f"quant_method {method!r} is not one of {', '.join(codecs())}")
+    return codecs()[method]
+
+
+def reader_for(config: dict[str, Any]) -> Codec:
+    """Raises `UnsupportedCheckpoint`, naming what we cannot run."""
     our_section(config)
-    method = str(config.get("quant_method")).lower()
-    if method not in READERS:
-        raise Unsupported(f"quant_method {method!r} is not one of {', '.join(READERS)}")
+    codec = codec_for(config)
     try:
-        return READERS[method](config)
+        return codec(config)
     except (KeyError, TypeError, AttributeError) as error:
-        raise Unsupported(f"its {method} quantization_config is malformed ({type(error).__name__}: {error})") from error
+        cause = f"{type(error).__name__}: {error}"
+        raise UnsupportedCheckpoint(f"its {codec.name} quantization_config is malformed ({cause})") from error

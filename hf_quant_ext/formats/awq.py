@@ -1,5 +1,6 @@
 """AutoAWQ's format. We write its GEMM layout, and read that and the GEMV layout."""
 
+import importlib.util
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,9 +10,8 @@ from torch import Tensor
 from hf_quant_kernels import QuantizedWeight, Scheme
 from hf_quant_kernels.packing import pack, unpack
 
-from .base import FLOATS, GUARD, Contents, Fetch, Reader, Shape, Spec, Unsupported, beside, whole_number
+from .base import FLOATS, GUARD, Contents, Fetch, Shape, Spec, UnsupportedCheckpoint, Writer, sibling_key, whole_number
 
-STACKS_EXPERTS = False
 # The output column that each nibble of a word holds, from the lowest up, and the reverse.
 _COLUMNS = (0, 2, 4, 6, 1, 3, 5, 7)
 _NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)
@@ -29,19 +29,6 @@ def _skips(contents: Contents) -> list[str]:
     return list(dict.fromkeys(name for name in names if name not in quantized))
 
 
-def refusal(contents: Contents) -> str | None:
-    schemes = {matrix.scheme for matrix in contents.matrices}
-    if any(
-        (s.bits, s.axis, s.number, s.activations) != (4, 1, "int", None) or s.zero_point == "float" for s in schemes
-    ):
-        return "it holds only 4-bit weights with integer zeros"
-    if len({scheme.group_size for scheme in schemes}) > 1:
-        return "it has one group size for all layers"
-    if any(matrix.rows % 8 for matrix in contents.matrices):
-        return "it needs output widths that 8 divides"
-    return "it has no key-value cache scales" if contents.kv_cache else None
-
-
 def _pack(values: Tensor) -> Tensor:
     """[N, X] to [X, N / 8]."""
     return pack(values.T.unflatten(1, (-1, 8))[..., _COLUMNS].flatten(1), 4)
@@ -51,54 +38,37 @@ def _unpack(words: Tensor) -> Tensor:
     return unpack(words, 4, 8 * words.shape[1]).unflatten(1, (-1, 8))[..., _NIBBLES].flatten(1).T
 
 
-def encode(stem: str, weight: QuantizedWeight) -> dict[str, Tensor]:
-    return {
-        beside(stem, "qweight"): _pack(weight.plain_codes()),
-        beside(stem, "qzeros"): _pack(weight.plain_zeros()),
-        beside(stem, "scales"): weight.scales.T.contiguous(),
-    }
-
-
-def describe(contents: Contents) -> dict[str, Any]:
-    # transformers rejects a backend that it does not know.
-    return ({"backend": GUARD} if contents.stock_misreads else {}) | {
-        "quant_method": "awq",
-        "bits": 4,
-        "group_size": contents.matrices[0].scheme.group_size or -1,
-        "zero_point": True,  # symmetric weights store zeros of 8, as vLLM misreads `false`
-        "version": "gemm",
-        "modules_to_not_convert": _skips(contents),
-        "lm_head": any(matrix.role == "head" for matrix in contents.matrices),
-    }
-
-
-class AwqReader(Reader):
+class AwqCodec(Writer):
+    name, methods, saves_as_itself = "awq", ("awq",), True
+    vllm_reader, skips_by_substring, stock_note = "stock", True, "with gptqmodel installed"
     marks = ("qweight", "qzeros", "scales")
 
     def __init__(self, config: dict[str, Any]) -> None:
         version = str(config.get("version") or config.get("format") or "gemm").lower()
         size = config.get("group_size", config.get("q_group_size", 128))
         if config.get("bits", config.get("w_bit", 4)) != 4:
-            raise Unsupported(f"awq at {config.get('bits', config.get('w_bit'))} bits")
+            raise UnsupportedCheckpoint(f"awq at {config.get('bits', config.get('w_bit'))} bits")
         if version not in ("gemm", "gemv") or str(config.get("backend")).lower() == "llm-awq":
-            raise Unsupported(f"the awq layout {version!r} of backend {config.get('backend')!r}")
+            raise UnsupportedCheckpoint(f"the awq layout {version!r} of backend {config.get('backend')!r}")
         self._gemv = version == "gemv"
         self._scheme = Scheme(4, None if size == -1 else whole_number(size, "group_size", 1))
 
-    def scheme(self, stem: str, names: list[str], classes: list[str], shape: Shape, fetch: Fetch) -> Scheme | None:
+    def scheme(
+        self, weight_key: str, names: list[str], classes: list[str], shape: Shape, fetch: Fetch
+    ) -> Scheme | None:
         # Writers disagree on what the skip list means, so the tensors say which layers are quantized.
-        return self._scheme if any(fetch(beside(stem, mark)) is not None for mark in self.marks) else None
+        return self._scheme if any(fetch(sibling_key(weight_key, mark)) is not None for mark in self.marks) else None
 
-    def scales_key(self, stem: str) -> str:
-        return beside(stem, "scales")
+    def scales_key(self, weight_key: str) -> str:
+        return sibling_key(weight_key, "scales")
 
-    def shape(self, stem: str, tensors: Mapping[str, Tensor]) -> Shape:
-        height, words = tensors[beside(stem, "qweight")].shape
+    def shape(self, weight_key: str, tensors: Mapping[str, Tensor]) -> Shape:
+        height, words = tensors[sibling_key(weight_key, "qweight")].shape
         return (height, 8 * words) if self._gemv else (8 * words, height)
 
-    def layout(self, stem: str, scheme: Scheme, shape: Shape, fetch: Fetch) -> dict[str, Spec]:
+    def layout(self, weight_key: str, scheme: Scheme, shape: Shape, fetch: Fetch) -> dict[str, Spec]:
         if len(shape) != 2 or shape[self._gemv] % 8:
-            raise Unsupported(f"the awq format cannot hold {stem}, of shape {list(shape)}")
+            raise UnsupportedCheckpoint(f"the awq format cannot hold {weight_key}, of shape {list(shape)}")
         (rows, columns), groups = shape, scheme.grid(*shape)[1]
         shapes = [(columns, rows // 8), (groups, rows // 8), (groups, rows)]
         if self._gemv:
@@ -106,13 +76,70 @@ class AwqReader(Reader):
             words = -(-groups // (8 * step)) * step
             shapes = [(rows, columns // 8), (rows, words), (rows, 8 * words)]
         dtypes = [(torch.int32,), (torch.int32,), FLOATS]
-        return {beside(stem, mark): Spec([s], d) for mark, s, d in zip(self.marks, shapes, dtypes, strict=True)}
+        return {
+            sibling_key(weight_key, mark): Spec([s], d) for mark, s, d in zip(self.marks, shapes, dtypes, strict=True)
+        }
 
-    def decode(self, stem: str, tensors: dict[str, Tensor], scheme: Scheme, shape: Shape) -> QuantizedWeight:
-        codes, zeros, scales = (tensors[beside(stem, mark)] for mark in self.marks)
+    def decode(self, weight_key: str, tensors: dict[str, Tensor], scheme: Scheme, shape: Shape) -> QuantizedWeight:
+        codes, zeros, scales = (tensors[sibling_key(weight_key, mark)] for mark in self.marks)
         if not self._gemv:
             return QuantizedWeight.from_codes(_unpack(codes), scales.T, _unpack(zeros), scheme)
         groups = scheme.grid(*shape)[1]
         return QuantizedWeight.from_codes(
             unpack(codes, 4, shape[1]), scales[:, :groups], unpack(zeros, 4, groups), scheme
         )
+
+    @staticmethod
+    def scheme_refusal(scheme: Scheme) -> str | None:
+        fits = (scheme.bits, scheme.axis) == (4, 1) and scheme.is_weight_only_integer and scheme.zero_point != "float"
+        return None if fits else "it holds only 4-bit weights with integer zeros"
+
+    @classmethod
+    def refusal(cls, contents: Contents) -> str | None:
+        if refusal := super().refusal(contents):
+            return refusal
+        if len({matrix.scheme.group_size for matrix in contents.matrices}) > 1:
+            return "it has one group size for all layers"
+        if any(matrix.rows % 8 for matrix in contents.matrices):
+            return "it needs output widths that 8 divides"
+        return "it has no key-value cache scales" if contents.kv_cache else None
+
+    @staticmethod
+    def nearest_scheme(scheme: Scheme, width: int, common_group: int) -> Scheme:
+        return Scheme(4, common_group)  # which holds larger groups exactly, with repeated scales
+
+    @staticmethod
+    def encode(weight_key: str, weight: QuantizedWeight) -> dict[str, Tensor]:
+        return {
+            sibling_key(weight_key, "qweight"): _pack(weight.plain_codes()),
+            sibling_key(weight_key, "qzeros"): _pack(weight.plain_zeros()),
+            sibling_key(weight_key, "scales"): weight.scales.T.contiguous(),
+        }
+
+    @classmethod
+    def describe(cls, contents: Contents) -> dict[str, Any]:
+        # transformers rejects a backend that it does not know.
+        return ({"backend": GUARD} if contents.stock_misreads else {}) | {
+            "quant_method": cls.name,
+            "bits": 4,
+            "group_size": contents.matrices[0].scheme.group_size or -1,
+            "zero_point": True,  # symmetric weights store zeros of 8, as vLLM misreads `false`
+            "version": "gemm",
+            "modules_to_not_convert": _skips(contents),
+            "lm_head": any(matrix.role == "head" for matrix in contents.matrices),
+        }
+
+    @classmethod
+    def stock_opens(cls, config: dict[str, Any]) -> bool:
+        return importlib.util.find_spec("gptqmodel") is not None
+
+    @classmethod
+    def stock_obstacle(cls, config: dict[str, Any]) -> str | None:
+        is_unguarded = config.get("lm_head") and config.get("backend") != GUARD
+        return "it would give the model a random head" if is_unguarded else None
+
+    @staticmethod
+    def stock_misreads(contents: Contents) -> str | None:
+        roles = {matrix.role for matrix in contents.matrices}
+        what = "an output head" if "head" in roles else "experts" if "expert" in roles else None
+        return what and f"it has no awq layer for {what}"

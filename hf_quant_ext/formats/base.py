@@ -1,24 +1,21 @@
 """What the codecs share.
 
-A matrix's tensors are named from its stem: the key that its float weight would have, such as `mlp.up_proj.weight`.
+A matrix's tensors are named from its weight key: the key of its float weight, such as `mlp.up_proj.weight`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hf_quant_kernels import QuantizedWeight, Scheme
+from hf_quant_kernels.weight import FLOATS, Shape
 
-OUR_KEY = "hf_quant_ext"
-FORMAT_VERSION = 1
 # Written where transformers would misread a checkpoint, to make it raise. vLLM passes over it.
 GUARD = "open_with_import_hf_quant_ext"
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
-Shape = tuple[int, ...]
 # Gives one of a checkpoint's tensors by name, or None if it has none.
 Fetch = Callable[[str], Tensor | None]
 
@@ -27,7 +24,7 @@ class CheckpointError(ValueError):
     """A checkpoint is damaged, or does not fit its model."""
 
 
-class Unsupported(CheckpointError):
+class UnsupportedCheckpoint(CheckpointError):
     """A checkpoint uses something that we do not run."""
 
 
@@ -60,34 +57,43 @@ class Contents:
     stock_misreads: str | None = None  # why transformers without us would run this on wrong weights
 
 
-class Writer(Protocol):
-    STACKS_EXPERTS: bool
+class Codec:
+    """Reads one checkpoint format. It is made from a `quantization_config`."""
 
-    def refusal(self, contents: Contents) -> str | None:
-        """Why the format cannot hold this model."""
+    name: ClassVar[str]  # its `quant_method`
+    aliases: ClassVar[tuple[str, ...]] = ()  # older names, which only we still read
+    marks: ClassVar[tuple[str, ...]]  # last segments of the tensors that only a quantized layer has
+    methods: ClassVar[tuple[str, ...] | None] = None  # those of ours whose config may be passed beside it; None: any
+    kv_cache = False  # it may hold the scales of a key-value cache
+    declares_kv_cache = True  # and then every attention layer must have them
 
-    def encode(self, stem: str, weight: QuantizedWeight) -> dict[str, Tensor]: ...
+    # What other readers make of it.
+    vllm_reader: ClassVar[Literal["stock", "plugin", None]] = None
+    skips_by_substring = False
+    stock_note = ""  # what stock transformers needs for it
+    stock_gets_unsupported = False  # it may read variants that we do not, whatever `stock_opens` says
 
-    def describe(self, contents: Contents) -> dict[str, Any]:
-        """The `quantization_config`, without our key."""
+    @classmethod
+    def stock_obstacle(cls, config: dict[str, Any]) -> str | None:
+        """Why stock transformers does not read this checkpoint, whatever is installed."""
+        return f"it does not read the {config['quant_method']} format"
 
-
-class Reader:
-    """Made from a `quantization_config`."""
-
-    # Last segments of the tensors that only a quantized layer has.
-    marks: ClassVar[tuple[str, ...]]
-    kv_cache = False
+    @classmethod
+    def stock_opens(cls, config: dict[str, Any]) -> bool:
+        """Whether a load works here without us, so that we must leave it alone."""
+        return False
 
     def __init__(self, config: dict[str, Any]) -> None:
-        raise NotImplementedError
+        pass
 
-    def stem(self, key: str) -> str | None:
-        """The stem that `key` shows to be quantized, if any."""
+    def weight_key(self, key: str) -> str | None:
+        """The weight key of the matrix that `key` shows to be quantized, if any."""
         module, _, last = key.rpartition(".")
         return f"{module}.weight" if last in self.marks else None
 
-    def scheme(self, stem: str, names: list[str], classes: list[str], shape: Shape, fetch: Fetch) -> Scheme | None:
+    def scheme(
+        self, weight_key: str, names: list[str], classes: list[str], shape: Shape, fetch: Fetch
+    ) -> Scheme | None:
         """The scheme of a module with these names and class names, or None if it is float."""
         raise NotImplementedError
 
@@ -95,93 +101,106 @@ class Reader:
         """Those that the config names. Empty where only the tensors say."""
         return set()
 
-    def shape(self, stem: str, tensors: Mapping[str, Tensor]) -> Shape:
+    def shape(self, weight_key: str, tensors: Mapping[str, Tensor]) -> Shape:
         """Of a matrix that no layer of the model stands for. Raises KeyError if a tensor is missing."""
-        return tuple(tensors[stem].shape)
+        return tuple(tensors[weight_key].shape)
 
-    def layout(self, stem: str, scheme: Scheme, shape: Shape, fetch: Fetch) -> dict[str, Spec]:
+    def layout(self, weight_key: str, scheme: Scheme, shape: Shape, fetch: Fetch) -> dict[str, Spec]:
         raise NotImplementedError
 
-    def scales_key(self, stem: str) -> str:
-        raise NotImplementedError
+    def scales_key(self, weight_key: str) -> str:
+        return f"{weight_key}_scale"
 
-    def decode(self, stem: str, tensors: dict[str, Tensor], scheme: Scheme, shape: Shape) -> QuantizedWeight:
+    def decode(self, weight_key: str, tensors: dict[str, Tensor], scheme: Scheme, shape: Shape) -> QuantizedWeight:
         """`tensors` have been checked against `layout`."""
         raise NotImplementedError
 
-
-def beside(stem: str, name: str) -> str:
-    return stem.removesuffix("weight") + name
-
-
-def check_layout(layout: dict[str, Spec], stored: Mapping[str, Any], scheme: Scheme) -> None:
-    """`stored` holds tensors, or anything else with their shapes and dtypes."""
-    for key, (shapes, dtypes, required) in layout.items():
-        found = stored.get(key)
-        if found is None:
-            if required:
-                raise CheckpointError(f"The checkpoint lacks {key}, which its layer ({scheme}) needs")
-        elif shapes is not None and tuple(found.shape) not in shapes:
-            raise CheckpointError(
-                f"{key} has the shape {list(found.shape)}; its layer ({scheme}) needs {list(shapes[0])}"
-            )
-        elif dtypes is not None and found.dtype not in dtypes:
-            raise CheckpointError(f"{key} has the dtype {found.dtype}; it must be {' or '.join(map(str, dtypes))}")
+    def examine(
+        self, weight_key: str, names: list[str], classes: list[str], shape: Shape, fetch: Fetch
+    ) -> tuple[Scheme, list[str]]:
+        """A quantized matrix's scheme and the keys of its tensors. Raises unless they are all as they must be."""
+        if (scheme := self.scheme(weight_key, names, classes, shape, fetch)) is None:
+            raise CheckpointError(f"{names[0]} has quantized tensors, but quantization_config does not quantize it")
+        try:
+            layout = self.layout(weight_key, scheme, shape, fetch)
+        except CheckpointError:
+            raise
+        except ValueError as error:
+            raise CheckpointError(f"quantization_config does not fit {names[0]}: {error}") from None
+        return scheme, [key for key, spec in layout.items() if _is_stored(key, fetch(key), spec, scheme)]
 
 
-_NUMBER = (int, float)
-_QUALITY = ("kl", "top_token_agreement", "perplexity", "base_perplexity", "tokens")
-# The form of each field of our key: a type, [the form of each item], or {a key, or str for any: the form of its value}.
-_SECTION: dict[str, Any] = {
-    "method": str,
-    "settings": dict,
-    "base_model": str,
-    "license": {str: str},
-    "kept": {str: [str]},
-    "calibration": {"tokens": int, "notes": [str]},
-    "quality": dict.fromkeys(_QUALITY, _NUMBER),
-    "packed_head": bool,
-    "shared_embedding": bool,
-    "stock_transformers": str,
-}
+class Writer(Codec):
+    """A codec that also writes."""
 
+    stacks_experts = False
+    saves_as_itself = False  # another tool's checkpoint keeps this format when it is saved again
 
-def _has_form(value: Any, form: Any) -> bool:
-    if isinstance(form, list):
-        return isinstance(value, list) and all(_has_form(item, form[0]) for item in value)
-    if not isinstance(form, dict):
-        return isinstance(value, form)
-    if not isinstance(value, dict):
-        return False
-    fields = dict.fromkeys(value, form[str]) if str in form else form
-    return all(_has_form(value.get(name), wanted) for name, wanted in fields.items())
-
-
-def our_section(config: dict[str, Any]) -> dict[str, Any] | None:
-    if OUR_KEY not in config:
+    @staticmethod
+    def scheme_refusal(scheme: Scheme) -> str | None:
         return None
-    section = config[OUR_KEY]
-    version = section.get("format_version") if isinstance(section, dict) else None
-    if type(version) is not int or version < 1:
-        raise CheckpointError(f"quantization_config.{OUR_KEY} has no valid format_version: {version!r}")
-    if version > FORMAT_VERSION:
+
+    @classmethod
+    def refusal(cls, contents: Contents) -> str | None:
+        """Why the format cannot hold this model."""
+        return next(filter(None, (cls.scheme_refusal(matrix.scheme) for matrix in contents.matrices)), None)
+
+    @staticmethod
+    def nearest_scheme(scheme: Scheme, width: int, common_group: int) -> Scheme:
+        """What a layer is converted to. `common_group` divides every group and width in the model."""
+        return scheme
+
+    @staticmethod
+    def encode(weight_key: str, weight: QuantizedWeight) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    @classmethod
+    def describe(cls, contents: Contents) -> dict[str, Any]:
+        """The `quantization_config`, without our key."""
+        raise NotImplementedError
+
+    @staticmethod
+    def stock_misreads(contents: Contents) -> str | None:
+        """Why stock transformers would run these layers on wrong weights, with no error."""
+        return None
+
+    @staticmethod
+    def stock_fails(contents: Contents, initializer_reads: Callable[[list[str]], bool]) -> str | None:
+        """Why it would raise. The function tells whether the model's initializer reads the `weight` of such layers."""
+        return None
+
+
+def sibling_key(weight_key: str, name: str) -> str:
+    return weight_key.removesuffix("weight") + name
+
+
+def _is_stored(key: str, found: Tensor | None, spec: Spec, scheme: Scheme) -> bool:
+    if found is None:
+        if spec.required:
+            raise CheckpointError(f"The checkpoint lacks {key}, which its layer ({scheme}) needs")
+        return False
+    if spec.shapes is not None and tuple(found.shape) not in spec.shapes:
         raise CheckpointError(
-            f"This checkpoint has format_version {version}, and this release reads up to {FORMAT_VERSION}. "
-            "Upgrade hf-quant-ext."
+            f"{key} has the shape {list(found.shape)}; its layer ({scheme}) needs {list(spec.shapes[0])}"
         )
-    for name, form in _SECTION.items():
-        if name in section and not _has_form(section[name], form):
-            raise CheckpointError(f"quantization_config.{OUR_KEY}.{name} is damaged: {repr(section[name])[:100]}")
-    return section
+    if spec.dtypes is not None and found.dtype not in spec.dtypes:
+        raise CheckpointError(f"{key} has the dtype {found.dtype}; it must be {' or '.join(map(str, spec.dtypes))}")
+    return True
+
+
+def packed_layout(keys: Mapping[str, str], scheme: Scheme, shape: Shape) -> dict[str, Spec]:
+    """For a format that stores a weight's tensors as they are in memory, under these keys by field."""
+    shapes = scheme.shapes(shape).items()
+    return {keys[field]: Spec([size], [torch.int32] if scheme.is_packed(field) else FLOATS) for field, size in shapes}
 
 
 def whole_number(value: Any, name: str, least: int, most: int = 1 << 30) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
-        raise Unsupported(f"{name} is {value!r}")
+        raise UnsupportedCheckpoint(f"{name} is {value!r}")
     return value
 
 
 def per_row_group(scheme: Scheme, shape: Shape) -> Scheme:
     """An integer group wider than the layer is the whole row."""
-    wide = scheme.number == "int" and scheme.axis == 1 and (scheme.group_size or 0) > shape[-1]
+    wide = scheme.is_integer and scheme.axis == 1 and (scheme.group_size or 0) > shape[-1]
     return scheme._replace(group_size=None) if wide else scheme

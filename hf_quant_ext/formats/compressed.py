@@ -1,7 +1,9 @@
 """compressed-tensors: `pack-quantized`, `int-quantized` and `float-quantized`."""
 
+import importlib.util
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,57 +13,37 @@ from hf_quant_kernels import QuantizedWeight, Scheme
 
 from . import unpacked
 from .base import (
-    FLOATS,
     GUARD,
     CheckpointError,
     Contents,
     Fetch,
-    Reader,
     Shape,
     Spec,
-    Unsupported,
-    beside,
+    UnsupportedCheckpoint,
+    Writer,
+    packed_layout,
     per_row_group,
+    sibling_key,
     whole_number,
 )
 
-STACKS_EXPERTS = False
+_TYPES = {"int": "int", "fp8": "float"}  # its names for the number formats that it holds
 _PACKED = "pack-quantized"
+_TAILS = {"codes": "_packed", "scales": "_scale", "zeros": "_zero_point"}
 _UNPACKED = ("int-quantized", "float-quantized", "naive-quantized")
 
 
-def refusal(contents: Contents) -> str | None:
-    for matrix in contents.matrices:
-        if matrix.scheme.zero_point == "float" or matrix.scheme.axis == 0:
-            return "it holds neither float zeros nor groups along axis 0"
-    return None
-
-
 def _format(scheme: Scheme) -> str:
-    if scheme.number == "fp8":
-        return "float-quantized"
-    return "int-quantized" if scheme.activations else _PACKED
-
-
-def encode(stem: str, weight: QuantizedWeight) -> dict[str, Tensor]:
-    if _format(weight.scheme) != _PACKED:
-        return unpacked.encode(stem, weight)
-    tensors = {
-        f"{stem}_packed": weight.codes,
-        f"{stem}_scale": weight.scales,
-        f"{stem}_shape": torch.tensor(weight.shape, device="cpu"),
-    }
-    return tensors if weight.zeros is None else tensors | {f"{stem}_zero_point": weight.zeros}
+    return _PACKED if scheme.is_weight_only_integer else f"{_TYPES[scheme.number]}-quantized"
 
 
 def _arguments(number: str, bits: int, strategy: str, **more: Any) -> dict[str, Any]:
-    kind = "float" if number == "fp8" else "int"
-    plain = {"num_bits": bits, "type": kind, "strategy": strategy, "symmetric": True, "dynamic": False}
+    plain = {"num_bits": bits, "type": _TYPES[number], "strategy": strategy, "symmetric": True, "dynamic": False}
     return plain | {"group_size": None} | more
 
 
 def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
-    bits, size, _, zeros, number, activations, shared = scheme
+    number, bits, size, shared = scheme.number, scheme.bits, scheme.group_size, scheme.shared_rows
     if size and shared != 1:
         weights = _arguments(number, bits, "block", block_structure=[shared, size])
     elif size:
@@ -69,11 +51,11 @@ def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
     else:
         weights = _arguments(number, bits, "tensor" if shared is None and _format(scheme) != _PACKED else "channel")
     inputs = None
-    if activations == "static":
+    if scheme.activations == "static":
         inputs = _arguments(number, 8, "tensor")
-    elif activations:
+    elif scheme.activations:
         inputs = _arguments(number, 8, "group" if size else "token", dynamic=True, group_size=size)
-    weights["symmetric"] = zeros == "none"
+    weights["symmetric"] = scheme.zero_point == "none"
     return {"targets": targets, "weights": weights, "input_activations": inputs, "format": _format(scheme)}
 
 
@@ -94,60 +76,30 @@ def _ignored(contents: Contents) -> list[str]:
     ]
 
 
-def describe(contents: Contents) -> dict[str, Any]:
-    roles = ("linear", "expert", "head")
-    schemes = {role: {m.scheme for m in contents.matrices if m.role == role} for role in roles}
-    by_class = len(schemes["linear"]) == 1
-    targets: dict[Scheme, dict[str, None]] = {}
-    for names, scheme, role, _ in sorted(contents.matrices, key=lambda matrix: roles.index(matrix.role)):
-        if role != "head" and by_class and scheme in schemes["linear"]:
-            names = ["Linear"]
-        elif role == "expert" and len(schemes["expert"]) == 1:
-            # transformers finds the experts' group by such a pattern, and it survives vLLM's renaming of prefixes.
-            names = [rf"re:.*\.{re.escape(names[0].split('.')[-3])}\.\d+\.[^.]+$"]
-        elif role == "head":  # in a model that sees, vLLM has it under another prefix
-            names = [*names, rf"re:(.*\.)?{re.escape(names[-1].rpartition('.')[2])}$"]
-        else:
-            names = [*names, *_patterns(names[0], contents)]
-        targets.setdefault(scheme, {}).update(dict.fromkeys(names))
-    groups = [_group(scheme, list(names)) for scheme, names in targets.items()]
-    if contents.stock_misreads:
-        groups[0][GUARD] = contents.stock_misreads  # compressed-tensors rejects a field that it does not know
-    formats = {group["format"] for group in groups}
-    return {
-        "quant_method": "compressed-tensors",
-        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
-        "quantization_status": "compressed",
-        "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
-        "ignore": _ignored(contents),
-        "kv_cache_scheme": _arguments("fp8", 8, "tensor") if contents.kv_cache else None,
-    }
-
-
 def _activations(inputs: dict[str, Any] | None, weights: dict[str, Any], block: int | None) -> Any:
     if inputs is None:
         return None
     if (inputs["num_bits"], weights["num_bits"]) != (8, 8) or inputs.get("type", "int") != weights.get("type", "int"):
         kinds = [f"{part['num_bits']}-bit {part.get('type', 'int')}" for part in (weights, inputs)]
-        raise Unsupported(f"{kinds[0]} weights with {kinds[1]} activations")
+        raise UnsupportedCheckpoint(f"{kinds[0]} weights with {kinds[1]} activations")
     if not inputs.get("symmetric", True):
-        raise Unsupported("asymmetric activations")
+        raise UnsupportedCheckpoint("asymmetric activations")
     strategy, dynamic = inputs.get("strategy") or "tensor", inputs.get("dynamic", False)
     if dynamic is True and (strategy in ("token", "tensor") or (block and inputs.get("group_size") == block)):
         return "dynamic"
     if not dynamic and strategy == "tensor" and not block:
         return "static"
-    raise Unsupported(f"activations with strategy {strategy!r} and dynamic={dynamic!r}")
+    raise UnsupportedCheckpoint(f"activations with strategy {strategy!r} and dynamic={dynamic!r}")
 
 
 def _parse_group(group: dict[str, Any], stored_as: str) -> Scheme:
     weights = group.get("weights")
     if weights is None or group.get("output_activations"):
-        raise Unsupported("a group that quantizes only activations, or outputs")
+        raise UnsupportedCheckpoint("a group that quantizes only activations, or outputs")
     if stored_as not in (_PACKED, *_UNPACKED):
-        raise Unsupported(f"the format {stored_as!r}")
+        raise UnsupportedCheckpoint(f"the format {stored_as!r}")
     if weights.get("actorder") in (True, "group", "dynamic"):
-        raise Unsupported("groups in activation order (actorder)")
+        raise UnsupportedCheckpoint("groups in activation order (actorder)")
     bits, kind = whole_number(weights["num_bits"], "num_bits", 1, 8), weights.get("type", "int")
     size, symmetric = weights.get("group_size"), weights.get("symmetric", True)
     strategy = weights.get("strategy") or ("tensor" if size is None else "channel" if size == -1 else "group")
@@ -155,16 +107,14 @@ def _parse_group(group: dict[str, Any], stored_as: str) -> Scheme:
     allowed = ("group", "channel") if stored_as == _PACKED else ("tensor", "channel", "block" if fp8 else "group")
     if not (fp8 or kind == "int") or strategy not in allowed or not (symmetric or stored_as == _PACKED):
         symmetry = "symmetric" if symmetric else "asymmetric"
-        raise Unsupported(f"{symmetry} {bits}-bit {kind} weights with strategy {strategy!r} in {stored_as}")
-    shared, size = (
-        None if strategy == "tensor" else 1,
-        whole_number(size, "group_size", 1) if strategy == "group" else None,
-    )
+        raise UnsupportedCheckpoint(f"{symmetry} {bits}-bit {kind} weights with strategy {strategy!r} in {stored_as}")
+    shared = None if strategy == "tensor" else 1
+    size = whole_number(size, "group_size", 1) if strategy == "group" else None
     if strategy == "block":
         shared, size = (whole_number(side, "block_structure", 1) for side in weights["block_structure"])
     activations = _activations(group.get("input_activations"), weights, size if fp8 else None)
     if activations and not fp8 and (size or stored_as == _PACKED):
-        raise Unsupported("int8 activations with grouped or packed weights")
+        raise UnsupportedCheckpoint("int8 activations with grouped or packed weights")
     return Scheme(bits, size, 1, "none" if symmetric else "int", "fp8" if fp8 else "int", activations, shared)
 
 
@@ -176,7 +126,7 @@ class _Targets:
         try:
             self.patterns = [(re.compile(key[3:]), value) for key, value in entries.items() if key.startswith("re:")]
         except re.error as error:
-            raise Unsupported(f"the pattern {error.pattern!r}, which is not valid") from error
+            raise UnsupportedCheckpoint(f"the pattern {error.pattern!r}, which is not valid") from error
 
     def find(self, names: list[str], classes: list[str]) -> Any:
         found = [self.entries[name] for name in names if name in self.entries]
@@ -185,24 +135,22 @@ class _Targets:
         return found[0] if found else None
 
 
-class CompressedReader(Reader):
+class CompressedCodec(Writer):
+    name, aliases = "compressed-tensors", ("compressed_tensors", "sparseml")
+    vllm_reader, stock_note = "stock", "with compressed-tensors installed"
     marks = ("weight_packed", "weight_scale", "weight_zero_point", "weight_shape", "input_scale")
 
     def __init__(self, config: dict[str, Any]) -> None:
         if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
-            raise Unsupported("sparse storage (sparsity_config)")
+            raise UnsupportedCheckpoint("sparse storage (sparsity_config)")
         if config.get("transform_config"):
-            raise Unsupported("rotated weights (transform_config)")
+            raise UnsupportedCheckpoint("rotated weights (transform_config)")
         cache = config.get("kv_cache_scheme")
-        if cache and (cache["num_bits"], cache["type"], cache["strategy"], cache.get("dynamic") or 0) != (
-            8,
-            "float",
-            "tensor",
-            0,
-        ):
-            raise Unsupported(f"the kv_cache_scheme {cache}")
+        kind = cache and (cache["num_bits"], cache["type"], cache["strategy"], bool(cache.get("dynamic")))
+        if cache and kind != (8, "float", "tensor", False):
+            raise UnsupportedCheckpoint(f"the kv_cache_scheme {cache}")
         if not config.get("config_groups"):
-            raise Unsupported("no config_groups")
+            raise UnsupportedCheckpoint("no config_groups")
         self.kv_cache = bool(cache)
         targets = {}
         for group in config["config_groups"].values():
@@ -214,7 +162,9 @@ class CompressedReader(Reader):
     def schemes(self) -> set[Scheme]:
         return set(self._packed)
 
-    def scheme(self, stem: str, names: list[str], classes: list[str], shape: Shape, fetch: Fetch) -> Scheme | None:
+    def scheme(
+        self, weight_key: str, names: list[str], classes: list[str], shape: Shape, fetch: Fetch
+    ) -> Scheme | None:
         found = None if self._ignore.find(names, classes) else self._targets.find(names, classes)
         if found is None:
             return None
@@ -222,38 +172,105 @@ class CompressedReader(Reader):
         self._packed.setdefault(scheme, found[1])
         return scheme
 
-    def scales_key(self, stem: str) -> str:
-        return f"{stem}_scale"
+    def shape(self, weight_key: str, tensors: Mapping[str, Tensor]) -> Shape:
+        return tuple(tensors[weight_key].shape if weight_key in tensors else tensors[f"{weight_key}_shape"].tolist())
 
-    def shape(self, stem: str, tensors: Mapping[str, Tensor]) -> Shape:
-        return tuple(tensors[stem].shape if stem in tensors else tensors[f"{stem}_shape"].tolist())
-
-    def layout(self, stem: str, scheme: Scheme, shape: Shape, fetch: Fetch) -> dict[str, Spec]:
+    def layout(self, weight_key: str, scheme: Scheme, shape: Shape, fetch: Fetch) -> dict[str, Spec]:
         # Older writers also store zero points that must be 0, and a group index that must be in order.
-        spare = (f"{stem}_zero_point", beside(stem, "input_zero_point"), f"{stem}_g_idx")
+        spare = (f"{weight_key}_zero_point", sibling_key(weight_key, "input_zero_point"), f"{weight_key}_g_idx")
         specs = dict.fromkeys(spare, Spec(None, None, required=False))
         if not self._packed[scheme]:
-            return specs | unpacked.layout(stem, f"{stem}_scale", scheme, shape)
-        codes, scales, zeros = scheme.shapes(shape)
-        specs[f"{stem}_packed"] = Spec([codes], [torch.int32])
-        specs[f"{stem}_scale"] = Spec([scales], FLOATS)
-        specs[f"{stem}_shape"] = Spec([(len(shape),)], [torch.int64, torch.int32])
-        if zeros is not None:
-            specs[f"{stem}_zero_point"] = Spec([zeros], [torch.int32])
-        return specs
+            return specs | unpacked.layout(weight_key, f"{weight_key}_scale", scheme, shape)
+        specs[f"{weight_key}_shape"] = Spec([(len(shape),)], [torch.int64, torch.int32])
+        return specs | packed_layout({field: weight_key + tail for field, tail in _TAILS.items()}, scheme, shape)
 
-    def decode(self, stem: str, tensors: dict[str, Tensor], scheme: Scheme, shape: Shape) -> QuantizedWeight:
-        zeros = tensors[f"{stem}_zero_point"] if scheme.zero_point == "int" else None
-        for key in (f"{stem}_zero_point", beside(stem, "input_zero_point")):
+    def decode(self, weight_key: str, tensors: dict[str, Tensor], scheme: Scheme, shape: Shape) -> QuantizedWeight:
+        zeros = tensors[f"{weight_key}_zero_point"] if scheme.zero_point == "int" else None
+        for key in (f"{weight_key}_zero_point", sibling_key(weight_key, "input_zero_point")):
             if key in tensors and tensors[key] is not zeros and tensors[key].float().any():
                 raise CheckpointError(f"{key} is not zero, but quantization_config says that it is symmetric")
-        order = tensors.get(f"{stem}_g_idx")
+        order = tensors.get(f"{weight_key}_g_idx")
         if order is not None and (order.diff() < 0).any():
-            raise Unsupported(f"{stem}_g_idx puts groups in activation order, which we do not run")
+            raise UnsupportedCheckpoint(f"{weight_key}_g_idx puts groups in activation order, which we do not run")
         if not self._packed[scheme]:
-            return unpacked.decode(stem, f"{stem}_scale", tensors, scheme, shape)
-        if tuple(tensors[f"{stem}_shape"].tolist()) != shape:
-            raise CheckpointError(
-                f"{stem}_shape says {tensors[f'{stem}_shape'].tolist()}, and the layer is {list(shape)}"
-            )
-        return QuantizedWeight(tensors[f"{stem}_packed"], tensors[f"{stem}_scale"], zeros, scheme, shape[-1])
+            return unpacked.decode(weight_key, f"{weight_key}_scale", tensors, scheme, shape)
+        if tuple(said := tensors[f"{weight_key}_shape"].tolist()) != shape:
+            raise CheckpointError(f"{weight_key}_shape says {said}, and the layer is {list(shape)}")
+        parts = {field: tensors[weight_key + _TAILS[field]] for field in scheme.shapes(shape)}
+        return QuantizedWeight(**parts, scheme=scheme, in_features=shape[-1])
+
+    @staticmethod
+    def scheme_refusal(scheme: Scheme) -> str | None:
+        if scheme.zero_point == "float" or scheme.axis == 0:
+            return "it holds neither float zeros nor groups along axis 0"
+        return None if scheme.number in _TYPES else f"it does not hold {scheme.number} weights"
+
+    @staticmethod
+    def nearest_scheme(scheme: Scheme, width: int, common_group: int) -> Scheme:
+        if CompressedCodec.scheme_refusal(scheme) is None:
+            return scheme
+        size = scheme.group_size if scheme.axis == 1 else math.gcd(scheme.group_size or 64, width)
+        return Scheme(scheme.bits, size, 1, "none" if scheme.bits == 8 else "int")
+
+    @staticmethod
+    def encode(weight_key: str, weight: QuantizedWeight) -> dict[str, Tensor]:
+        if _format(weight.scheme) != _PACKED:
+            return unpacked.encode(weight_key, weight)
+        tensors = {weight_key + _TAILS[field]: tensor for field, tensor in weight.tensors().items()}
+        return tensors | {f"{weight_key}_shape": torch.tensor(weight.shape, device="cpu")}
+
+    @classmethod
+    def describe(cls, contents: Contents) -> dict[str, Any]:
+        roles = ("linear", "expert", "head")
+        schemes = {role: {m.scheme for m in contents.matrices if m.role == role} for role in roles}
+        by_class = len(schemes["linear"]) == 1
+        targets: dict[Scheme, dict[str, None]] = {}
+        for names, scheme, role, _ in sorted(contents.matrices, key=lambda matrix: roles.index(matrix.role)):
+            if role != "head" and by_class and scheme in schemes["linear"]:
+                names = ["Linear"]
+            elif role == "expert" and len(schemes["expert"]) == 1:
+                # transformers finds the experts' group by such a pattern, and it survives vLLM's renaming of prefixes.
+                names = [rf"re:.*\.{re.escape(names[0].split('.')[-3])}\.\d+\.[^.]+$"]
+            elif role == "head":  # in a model that sees, vLLM has it under another prefix
+                names = [*names, rf"re:(.*\.)?{re.escape(names[-1].rpartition('.')[2])}$"]
+            else:
+                names = [*names, *_patterns(names[0], contents)]
+            targets.setdefault(scheme, {}).update(dict.fromkeys(names))
+        groups = [_group(scheme, list(names)) for scheme, names in targets.items()]
+        if contents.stock_misreads:
+            groups[0][GUARD] = contents.stock_misreads  # compressed-tensors rejects a field that it does not know
+        formats = {group["format"] for group in groups}
+        return {
+            "quant_method": cls.name,
+            "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+            "quantization_status": "compressed",
+            "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
+            "ignore": _ignored(contents),
+            "kv_cache_scheme": _arguments("fp8", 8, "tensor") if contents.kv_cache else None,
+        }
+
+    @classmethod
+    def stock_opens(cls, config: dict[str, Any]) -> bool:
+        is_read = not cls.stock_obstacle(config) or (config["quant_method"], config.get("format", "dense")) == (
+            cls.name,
+            "dense",
+        )
+        return is_read and importlib.util.find_spec("compressed_tensors") is not None
+
+    @classmethod
+    def stock_obstacle(cls, config: dict[str, Any]) -> str | None:
+        if config["quant_method"] != cls.name:
+            return super().stock_obstacle(config)
+        is_marked = config.get("quantization_status") == "compressed"
+        return None if is_marked else "it would take the codes for weights, as quantization_status is not compressed"
+
+    @staticmethod
+    def stock_fails(contents: Contents, initializer_reads: Callable[[list[str]], bool]) -> str | None:
+        """As of transformers 5.17 to 5.27."""
+        for scheme in {matrix.scheme for matrix in contents.matrices if matrix.role == "expert"}:
+            if (scheme.zero_point == "int" or scheme.activations) if scheme.is_integer else scheme.group_size:
+                return "it unpacks only symmetric weight-only experts, and FP8 ones with a scale a row"
+        packed = [m.names[-1] for m in contents.matrices if m.role != "expert" and _format(m.scheme) == _PACKED]
+        if packed and initializer_reads(packed):
+            return "this model's initializer reads `weight`, which a packed layer lacks there"
+        return None

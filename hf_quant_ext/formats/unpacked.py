@@ -5,52 +5,61 @@ from torch import Tensor
 
 from hf_quant_kernels import QuantizedWeight, Scheme
 
-from .base import FLOATS, CheckpointError, Shape, Spec, beside
+from .base import FLOATS, CheckpointError, Shape, Spec, sibling_key
 
 _SINGLE = [(1,), (), (1, 1)]
 
 
-def layout(stem: str, scales_key: str, scheme: Scheme, shape: Shape) -> dict[str, Spec]:
-    *stack, rows, groups = scheme.shapes(shape)[1]
+def _dtype(scheme: Scheme) -> torch.dtype:
+    assert scheme.number_format.dtype is not None
+    return scheme.number_format.dtype
+
+
+def layout(weight_key: str, scales_key: str, scheme: Scheme, shape: Shape) -> dict[str, Spec]:
+    *stack, rows, groups = scheme.shapes(shape)["scales"]
     if scheme.shared_rows is None:
         scales = _SINGLE
     else:
-        scales = [(*stack, -(-rows // scheme.shared_rows), groups), *[(*stack, rows)] * (scheme.group_size is None)]
-    specs = {
-        stem: Spec([shape], [torch.float8_e4m3fn if scheme.number == "fp8" else torch.int8]),
-        scales_key: Spec(scales, FLOATS),
-    }
+        full = (*stack, -(-rows // scheme.shared_rows), groups)
+        scales = [full] if scheme.group_size else [full, (*stack, rows)]
+    specs = {weight_key: Spec([shape], [_dtype(scheme)]), scales_key: Spec(scales, FLOATS)}
     if scheme.activations == "static":
-        specs[beside(stem, "input_scale")] = Spec(_SINGLE, FLOATS)
+        specs[sibling_key(weight_key, "input_scale")] = Spec(_SINGLE, FLOATS)
     return specs
 
 
-def decode(stem: str, scales_key: str, tensors: dict[str, Tensor], scheme: Scheme, shape: Shape) -> QuantizedWeight:
-    codes, scales = tensors[stem].view(torch.uint8), tensors[scales_key]
-    grid = scheme.shapes(shape)[1]
-    if scheme.number == "int":
-        codes = codes + (1 << (scheme.bits - 1))  # wraps, as two's complement needs
+def decode(
+    weight_key: str, scales_key: str, tensors: dict[str, Tensor], scheme: Scheme, shape: Shape
+) -> QuantizedWeight:
+    codes, scales = tensors[weight_key].view(torch.uint8), tensors[scales_key]
+    grid = scheme.shapes(shape)["scales"]
+    if scheme.is_integer:
+        codes = codes + scheme.fixed_zero  # wraps, as two's complement needs
         if int(codes.max()) >> scheme.bits:
-            raise CheckpointError(f"{stem} holds values outside {scheme.bits} bits")
+            raise CheckpointError(f"{weight_key} holds values outside {scheme.bits} bits")
     elif int((codes | 0x80).max()) == 0xFF:
-        raise CheckpointError(f"{stem} holds NaN")
+        raise CheckpointError(f"{weight_key} holds NaN")
     if scheme.shared_rows is None:
         scales = scales.reshape(()).expand(grid)
     else:
-        scales = scales.reshape(*shape[:-2], -1, grid[-1]).repeat_interleave(scheme.shared_rows, -2)[
-            ..., : shape[-2], :
-        ]
+        scales = scales.reshape(*shape[:-2], -1, grid[-1]).repeat_interleave(scheme.shared_rows, -2)
+        scales = scales[..., : shape[-2], :]
     weight = QuantizedWeight.from_codes(codes, scales, None, scheme)
     if scheme.activations == "static":
-        return weight._replace(input_scale=tensors[beside(stem, "input_scale")].reshape(()).repeat(*shape[:-2], 1))
+        return weight.replace(
+            input_scale=tensors[sibling_key(weight_key, "input_scale")].reshape(()).repeat(*shape[:-2], 1)
+        )
     return weight
 
 
-def encode(stem: str, weight: QuantizedWeight) -> dict[str, Tensor]:
+def encode(weight_key: str, weight: QuantizedWeight) -> dict[str, Tensor]:
     codes, shared = weight.codes.view(torch.uint8)[:, : weight.in_features], weight.scheme.shared_rows
-    values = codes.view(torch.float8_e4m3fn) if weight.scheme.number == "fp8" else (codes ^ 0x80).view(torch.int8)
+    values = (codes ^ weight.scheme.fixed_zero if weight.scheme.is_integer else codes).view(_dtype(weight.scheme))
     scales = weight.scales[::shared] if shared else weight.scales[0]
-    tensors = {stem: values.contiguous(), f"{stem}_scale": scales.clone(memory_format=torch.contiguous_format)}
+    tensors = {
+        weight_key: values.contiguous(),
+        f"{weight_key}_scale": scales.clone(memory_format=torch.contiguous_format),
+    }
     if weight.input_scale is not None:
-        tensors[beside(stem, "input_scale")] = weight.input_scale.clone()
+        tensors[sibling_key(weight_key, "input_scale")] = weight.input_scale.clone()
     return tensors

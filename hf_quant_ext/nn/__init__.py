@@ -3,5 +3,3 @@
 from .experts import QuantExperts
 from .packed import Packed
 from .swap import Slot, float_weight, make_dense, make_packed, packed_modules
-
-__all__ = ["Packed", "QuantExperts", "Slot", "float_weight", "make_dense", "make_packed", "packed_modules"]

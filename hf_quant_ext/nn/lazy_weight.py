@@ -1,13 +1,13 @@
 """What `.weight` gives on a quantized layer: shape, dtype and device for free, and values when they are used."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-if TYPE_CHECKING:
-    from .linear import PackedMatrix
+from ..utils import compat
+from .packed import Packed
 
 _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
 
@@ -18,22 +18,20 @@ class LazyWeight(Tensor):
     layer: Any
     views: tuple[Any, ...]  # the view operations between the layer's weight and this tensor
     _is_param = True  # passes for a Parameter
-    _is_hf_initialized = True
 
     @staticmethod
-    def __new__(cls, layer: "PackedMatrix", like: Tensor | None = None, views: tuple[Any, ...] = ()) -> "LazyWeight":
+    def __new__(cls, layer: Packed, like: Tensor | None = None, views: tuple[Any, ...] = ()) -> "LazyWeight":
         shape, device = layer.float_shape if like is None else like.shape, layer.packed.codes.device
         with torch.inference_mode(False):
             weight = Tensor._make_wrapper_subclass(cls, shape, dtype=layer.dtype, device=device)
         weight.layer, weight.views = layer, views
+        setattr(weight, compat.IS_INITIALIZED, True)
         return weight
 
     def values(self, writing: bool = False) -> Tensor:
-        from .linear import PackedMatrix
-
-        if writing and isinstance(self.layer, PackedMatrix):
-            self.layer.weight = self.layer.dense()  # type: ignore[misc]
-        return self._viewed(self.layer.dense() if isinstance(self.layer, PackedMatrix) else self.layer.weight.data)
+        if writing and isinstance(self.layer, Packed):
+            self.layer.weight = self.layer.dense()
+        return self._viewed(self.layer.dense() if isinstance(self.layer, Packed) else self.layer.weight.data)
 
     def _viewed(self, tensor: Tensor) -> Tensor:
         for operation, arguments, options in self.views:

@@ -10,7 +10,8 @@ from transformers.pytorch_utils import Conv1D
 import hf_quant_kernels as kernels
 from hf_quant_kernels.ops import traced_linear
 
-from ..messages import warn
+from ..utils import compat
+from ..utils.messages import warn
 from .lazy_weight import LazyWeight
 from .packed import PARAMETERS, Packed, _Shortcut  # noqa: F401  (models that 0.1.0 pickled name it here)
 
@@ -52,7 +53,7 @@ def change_class(module: nn.Module, kind: type[nn.Module]) -> None:
     """Also rebinds the forward methods that accelerate and transformers keep on the instance."""
     own = type(module).forward
     module.__class__ = kind
-    for name in ("forward", "_old_forward"):
+    for name in ("forward", compat.HOOKED_FORWARD):
         if getattr(module.__dict__.get(name), "__func__", None) is own:
             module.__dict__[name] = kind.forward.__get__(module)
 

@@ -10,6 +10,8 @@ import hf_quant_kernels as kernels
 from hf_quant_kernels import QuantizedWeight, Scheme, dequantize
 from hf_quant_kernels.ops import spell
 
+from ..utils import compat
+
 # A weight's fields, and the parameters that hold them.
 PARAMETERS = {
     "codes": "weight_packed",
@@ -57,7 +59,7 @@ class Packed(nn.Module):
         else:
             out = kernels.experts(x, weight, ids, self.backend, order)
         # accelerate's hooks may load and drop the weights around each call, and the C kernels would hold on to them.
-        if repeatable and not x.is_meta and not (x.is_cpu and "_hf_hook" in self.__dict__):
+        if repeatable and not x.is_meta and not (x.is_cpu and compat.OFFLOAD_HOOK in self.__dict__):
             if self.bound is None:
                 self.bound = _Shortcut()
             self.bound.call = kernels.bind(x, weight, bias, self.backend)
@@ -66,10 +68,8 @@ class Packed(nn.Module):
     @property
     def packed(self) -> QuantizedWeight:
         held: Any = self._parameters
-        zeros, input_scale = held.get("weight_zero_point"), held.get("input_scale")
-        return QuantizedWeight(
-            held["weight_packed"], held["weight_scale"], zeros, self.scheme, self.packed_width, input_scale
-        )
+        tensors = {field: held[name] for field, name in PARAMETERS.items() if name in held}
+        return QuantizedWeight(**tensors, scheme=self.scheme, in_features=self.packed_width)
 
     @property
     def float_shape(self) -> torch.Size:
@@ -83,7 +83,7 @@ class Packed(nn.Module):
             self._parameters.pop(name, None)
         for field, tensor in weight.tensors().items():
             parameter = tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, requires_grad=False)
-            parameter._is_hf_initialized = True  # type: ignore[attr-defined]
+            setattr(parameter, compat.IS_INITIALIZED, True)
             self._parameters[PARAMETERS[field]] = parameter
 
     def dense(self, dtype: torch.dtype | None = None) -> Tensor:

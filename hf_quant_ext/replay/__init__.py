@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from ..messages import warn
+from ..utils.messages import warn
 
 _SWITCH = "HF_QUANT_EXT_REPLAY"
 _BLOCKS = f"{__name__}.blocks"

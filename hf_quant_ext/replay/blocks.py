@@ -70,7 +70,9 @@ def _blocks(model: nn.Module) -> list[Any]:
 
 def install(model: nn.Module) -> None:
     """On the blocks that take a cache, and have packed layers on the CPU."""
-    for block in model.modules() if native.extension else ():
+    if native.extension is None:
+        return
+    for block in model.modules():
         if (
             isinstance(block, GradientCheckpointingLayer)
             and not isinstance(block, Replayed)

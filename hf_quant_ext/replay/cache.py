@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 
-from hf_quant_kernels.cpu.program import Heads, History, Past
+from hf_quant_kernels.replay.program import Heads, History, Past
 
 from .origins import is_known
 
@@ -23,7 +23,7 @@ def _pair(history: History | list[Tensor]) -> list[Tensor]:
     return history
 
 
-def _settle(layer: Any) -> None:
+def _settle(layer: DynamicLayer) -> None:
     """Makes it the stock layer again, with the same keys and values."""
     with _settling_lock:
         if (history := vars(layer).get("history")) is not None:
@@ -32,7 +32,7 @@ def _settle(layer: Any) -> None:
             layer.__class__ = _stock_class(layer)
 
 
-def _stock_class(layer: Any) -> Any:
+def _stock_class(layer: DynamicLayer) -> Any:
     return DynamicSlidingWindowLayer if layer.is_sliding else DynamicLayer
 
 
@@ -88,7 +88,7 @@ def _is_own_update(function: Any, owner: type) -> bool:
     return is_known(function) and getattr(function, "__qualname__", None) == f"{owner.__name__}.update"
 
 
-def past_of(cache: Any, index: int, heads: Heads) -> Past | None:
+def past_of(cache: Cache, index: int, heads: Heads) -> Past | None:
     """What a program's `run` takes as its cache, or None for a cache that may want more than keys and values."""
     layer: Any = cache.layers[index] if index < len(cache.layers) else None
     if "update" in vars(cache) or not _is_own_update(Cache.update, Cache):
@@ -107,7 +107,7 @@ def past_of(cache: Any, index: int, heads: Heads) -> Past | None:
     return None
 
 
-def _may_grow(layer: Any) -> bool:
+def _may_grow(layer: DynamicLayer) -> bool:
     state, stock = vars(layer), _stock_class(layer)
     return (
         state["is_initialized"]
@@ -118,7 +118,7 @@ def _may_grow(layer: Any) -> bool:
     )
 
 
-def count_token(cache: Any, index: int, past: Past) -> None:
+def count_token(cache: Cache, index: int, past: Past) -> None:
     """The rest of a window's update, after a program has added to its history."""
     layer: Any = cache.layers[index]
     if isinstance(past, History) and layer.is_sliding:

@@ -15,7 +15,7 @@ _PLAIN_TYPES = frozenset((type(None), bool, int, float, str))
 Signature = tuple[int, tuple[tuple[str, int, Any], ...]]
 
 
-class Call(NamedTuple):
+class BlockCall(NamedTuple):
     signature: Signature
     inputs: list[Tensor]
     unread: list[Tensor]
@@ -27,7 +27,7 @@ def _is_floats(value: Any) -> bool:
     return type(value) is Tensor and value.is_floating_point() and value.is_cpu
 
 
-def take_apart(names: Sequence[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | str:
+def take_apart(names: Sequence[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> BlockCall | str:
     """`names` are those of the positional arguments. A string says why no program can take this call."""
     described: list[tuple[str, int, Any]] = []
     inputs: list[Tensor] = []
@@ -58,7 +58,7 @@ def take_apart(names: Sequence[str], args: tuple[Any, ...], kwargs: dict[str, An
             return f"it is given a {kind.__name__}"
     if cache is None or len(args) > len(names):
         return "it is not given a cache"
-    return Call((len(args), tuple(described)), inputs, unread, mask, cache)
+    return BlockCall((len(args), tuple(described)), inputs, unread, mask, cache)
 
 
 def input_types(signature: Signature) -> list[Any]:
@@ -67,7 +67,7 @@ def input_types(signature: Signature) -> list[Any]:
     return list(chain.from_iterable(parts))
 
 
-def put_together(call: Call) -> tuple[list[Any], dict[str, Any]]:
+def put_together(call: BlockCall) -> tuple[list[Any], dict[str, Any]]:
     """The arguments that would give this call."""
     (positional, described), named = call.signature, []
     sources = {FLOATS: iter(call.inputs), UNREAD: iter(call.unread), MASK: iter([call.mask]), CACHE: iter([call.cache])}

@@ -4,14 +4,15 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers.cache_utils import DynamicLayer
 
-from hf_quant_kernels.cpu.assembler import Unsupported
-from hf_quant_kernels.cpu.program import History, Program
+from hf_quant_kernels.faults import relative_error
+from hf_quant_kernels.replay.assembler import NotRecordable
+from hf_quant_kernels.replay.program import History, Program
 
-from .calls import Call, put_together
+from .calls import BlockCall, put_together
 
 _PAST = 7  # positions in the cache
 # How far their attention scores lie apart. If all were alike, or one far ahead, a wrong scale would not show.
@@ -42,7 +43,7 @@ class _OneLayer:
             self.layer.update(*past)
 
     def __getattr__(self, name: str) -> Any:
-        raise Unsupported(f"it reads the cache's {name}")
+        raise NotRecordable(f"it reads the cache's {name}")
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
         return self.layer.update(keys, values)
@@ -54,13 +55,13 @@ class _Step(NamedTuple):
     attention: _Attention
 
 
-def _as_written(twin: Any, call: Call, past: list[Tensor]) -> _Step:
+def _as_written(twin: nn.Module, call: BlockCall, past: list[Tensor]) -> _Step:
     args, kwargs = put_together(call._replace(cache=(cache := _OneLayer(past))))
     with _Attention() as attention:
         result = type(twin).forward(twin, *args, **kwargs)
     output = result[0] if type(result) is tuple else result
     if not output.isfinite().all():
-        raise Unsupported("it gives values that are not finite")
+        raise NotRecordable("it gives values that are not finite")
     return _Step(output, [cache.layer.keys, cache.layer.values], attention)
 
 
@@ -79,11 +80,10 @@ def _telling_past(first: _Step, program: Program, generator: torch.Generator) ->
 
 def _error(found: Tensor, expected: Tensor, start: Tensor | float = 0.0) -> float:
     """For the middle row, over what was added to `start`."""
-    found, expected = found.float().reshape(expected.shape), expected.float()
-    return float(((found - expected).norm(dim=-1) / (expected - start).norm(dim=-1).clamp(min=1e-6)).median())
+    return float(relative_error(found.float().reshape(expected.shape) - start, expected.float() - start, -1).median())
 
 
-def errors(twin: Any, program: Program, call: Call, generator: torch.Generator) -> list[float]:
+def errors(twin: nn.Module, program: Program, call: BlockCall, generator: torch.Generator) -> list[float]:
     """Of the block's output, its attention, and its new keys and values. Each is hardly seen in the others."""
     past = _telling_past(_as_written(twin, call._replace(mask=None), []), program, generator)
     if call.mask is not None:
@@ -99,12 +99,12 @@ def errors(twin: Any, program: Program, call: Call, generator: torch.Generator) 
     ]
 
 
-def agrees(twin: Any, program: Program, call: Call, generator: torch.Generator) -> bool:
+def agrees(twin: nn.Module, program: Program, call: BlockCall, generator: torch.Generator) -> bool:
     output, *attention = errors(twin, program, call, generator)
     return output < _OUTPUT_TOLERANCE and all(error < _ATTENTION_TOLERANCE for error in attention)
 
 
-def run_once(twin: Any, call: Call) -> None:
+def run_once(twin: nn.Module, call: BlockCall) -> None:
     """With nothing in the cache."""
     args, kwargs = put_together(call._replace(mask=None, cache=_OneLayer([])))
     type(twin).forward(twin, *args, **kwargs)

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicLayer
 
-from hf_quant_kernels.cpu.assembler import Unsupported
+from hf_quant_kernels.replay.assembler import NotRecordable
 
 # Code from elsewhere may print, count or read a flag, none of which a recording would repeat.
 _KNOWN = {"transformers", "torch", "kernels", "peft", "hf_quant_ext", "hf_quant_kernels"}
@@ -72,7 +72,7 @@ class Callees:
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        """On this thread. Raises `Unsupported` before any unknown code runs."""
+        """On this thread. Raises `NotRecordable` before any unknown code runs."""
         with _following_lock:
             collects = gc.isenabled()
             gc.disable()  # the collector would run other objects' finalizers on this thread
@@ -98,15 +98,15 @@ class Callees:
             elif module.partition(".")[0] in _KNOWN:
                 self._add(frame, module)
             elif module.partition(".")[0] not in _PLUMBING and not module.startswith("namedtuple_"):
-                raise Unsupported(f"it runs {module}.{frame.f_code.co_name}, which is not part of transformers")
+                raise NotRecordable(f"it runs {module}.{frame.f_code.co_name}, which is not part of transformers")
 
     def _add(self, frame: FrameType, module: str) -> None:
         code = frame.f_code
         if code in self._seen or module.startswith(_COMPUTE_NOTHING):
             return
         self._seen.add(code)
-        for base in type(frame.f_locals["self"]).__mro__ if "self" in frame.f_locals else ():
-            if code.co_name in vars(base):
+        for base in type(frame.f_locals.get("self")).__mro__:
+            if "self" in frame.f_locals and code.co_name in vars(base):
                 self._bind(class_dict(base), code.co_name)
         if module == nn.Module.__module__:  # it only looks for hooks, which are watched themselves
             return

@@ -6,15 +6,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from hf_quant_kernels.cpu.assembler import Unsupported
-from hf_quant_kernels.cpu.program import Program
-from hf_quant_kernels.cpu.recorder import Recorder
+from hf_quant_kernels.replay.assembler import NotRecordable
+from hf_quant_kernels.replay.program import Program
+from hf_quant_kernels.replay.recorder import Recorder
 
-from ..messages import warn
+from ..utils import compat
+from ..utils.messages import warn
 from . import checking
-from .calls import MASK, UNREAD, Call, Signature, input_types, put_together
+from .calls import MASK, UNREAD, BlockCall, Signature, input_types, put_together
 from .origins import Callees
 from .watch import Snapshot, Watch
 
@@ -49,7 +51,7 @@ class _Sealed(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        raise Unsupported("it computes on positions, the mask or the cache")
+        raise NotRecordable("it computes on positions, the mask or the cache")
 
 
 def _sealed() -> Tensor:
@@ -64,7 +66,7 @@ class _StandIn:
         self.updates: list[tuple[Tensor, Tensor, int]] = []
 
     def __getattr__(self, name: str) -> Any:
-        raise Unsupported(f"it reads the cache's {name}")
+        raise NotRecordable(f"it reads the cache's {name}")
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         self.updates.append((keys, values, layer_idx))
@@ -74,11 +76,11 @@ class _StandIn:
         self, query: Tensor, key: Any, value: Any, attention_mask: Any, scaling: float | None = None, **options: Any
     ) -> tuple[Tensor, None]:
         if len(self.updates) != 1 or list(map(id, (key, value, attention_mask))) != list(map(id, self._past)):
-            raise Unsupported("it does not attend to just what the cache holds")
+            raise NotRecordable("it does not attend to just what the cache holds")
         for name, option in options.items():
             is_off = option is None or (type(option) in (bool, int, float) and not option)
             if not is_off and name not in _IDLE_OPTIONS:
-                raise Unsupported(f"its attention takes {name}")
+                raise NotRecordable(f"its attention takes {name}")
         scale = query.shape[-1] ** -0.5 if scaling is None else scaling
         return self._recorder.attend(query, *self.updates[0][:2], scale), None
 
@@ -94,30 +96,34 @@ def _twin(module: nn.Module, kind: type[nn.Module]) -> Any:
 
 def _check_attention(block: nn.Module) -> None:
     for module in block.modules():
-        if (implementation := getattr(vars(module).get("config"), "_attn_implementation", "sdpa")) != "sdpa":
-            raise Unsupported(f"its attention is {implementation}, not sdpa")
+        config = vars(module).get("config")
+        if (
+            isinstance(config, PreTrainedConfig)
+            and (kind := getattr(config, compat.ATTENTION_IMPLEMENTATION)) != "sdpa"
+        ):
+            raise NotRecordable(f"its attention is {kind}, not sdpa")
 
 
-def _trace(twin: Any, call: Call, constants: list[Tensor]) -> Recording:
+def _trace(twin: nn.Module, call: BlockCall, constants: list[Tensor]) -> Recording:
     recorder = Recorder(call.inputs, constants)
     stand_in = _StandIn(recorder, call.mask)
     for state in (module.__dict__ for module in twin.modules()):
         if "config" in state:
             state.update(config=copy.copy(state["config"]), _stand_in=stand_in)
-            state["config"]._attn_implementation_internal = _ATTENTION
+            setattr(state["config"], compat.ATTENTION_IMPLEMENTATION, _ATTENTION)
     before = Snapshot([part for m in twin.modules() for part in (vars(m), m._parameters, m._buffers)])
     args, kwargs = put_together(call._replace(cache=stand_in))
     with recorder:
         result = type(twin).forward(twin, *args, **kwargs)
     if not before.holds():
-        raise Unsupported("it changes its own attributes")
+        raise NotRecordable("it changes its own attributes")
     parts = result if type(result) is tuple else (result,)
     outputs = [part for part in parts if part is not None]
     if not outputs or any(type(part) is not Tensor for part in outputs) or outputs[0].shape != call.inputs[0].shape:
-        raise Unsupported("it returns more than hidden states")
+        raise NotRecordable("it returns more than hidden states")
     program = recorder.assembler.finish(outputs)
     if len(stand_in.updates) != 1:
-        raise Unsupported("it updates the cache more than once")
+        raise NotRecordable("it updates the cache more than once")
     places = tuple(part is not None for part in parts) if parts is result else None
     return Recording(program, stand_in.updates[0][2], places)
 
@@ -126,18 +132,18 @@ def _noise(shape: Any, dtype: torch.dtype, generator: torch.Generator) -> Tensor
     return torch.randn(shape, generator=generator, device="cpu").to(dtype)
 
 
-def _random_call(signature: Signature, mask: Tensor, generator: torch.Generator) -> Call:
+def _random_call(signature: Signature, mask: Tensor, generator: torch.Generator) -> BlockCall:
     inputs = [_noise(shape, dtype, generator) for shape, dtype in input_types(signature)]
     inputs[0] *= 0.1  # so that rounding the sum does not hide what the block adds
     kinds = [kind for _, kind, _ in signature[1]]
-    return Call(signature, inputs, [_sealed()] * kinds.count(UNREAD), mask if MASK in kinds else None, None)
+    return BlockCall(signature, inputs, [_sealed()] * kinds.count(UNREAD), mask if MASK in kinds else None, None)
 
 
 def _record(block: nn.Module, kind: type[nn.Module], signature: Signature, watch: Watch) -> Recording | str | None:
     """None if the recording gives other results than the block."""
     generator, callees = torch.Generator().manual_seed(0), Callees()
 
-    def call() -> Call:
+    def call() -> BlockCall:
         return _random_call(signature, _sealed(), generator)
 
     try:
@@ -152,7 +158,7 @@ def _record(block: nn.Module, kind: type[nn.Module], signature: Signature, watch
         recording = _trace(_twin(block, kind), call(), watch.tensors)
         tries = (checking.agrees(_twin(block, kind), recording.program, call(), generator) for _ in range(_TRIES))
         return recording if any(tries) else None
-    except Unsupported as reason:
+    except NotRecordable as reason:
         return str(reason)
     except Exception as error:  # if the block itself is at fault, its own forward will say so
         return f"recording it failed ({type(error).__name__}: {error})"

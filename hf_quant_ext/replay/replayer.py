@@ -5,12 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.modules import module as module_hooks
-from transformers.utils.output_capturing import _active_collector
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.utils import output_capturing
 
-from hf_quant_kernels.cpu.program import Past
+from hf_quant_kernels.replay.program import Past
 
+from ..utils import compat
 from .cache import count_token, past_of
-from .calls import Call, Signature
+from .calls import BlockCall, Signature
 from .recording import Recording, as_result, record
 from .watch import Watch
 
@@ -19,6 +21,7 @@ _MOST_SEQUENCES = 32
 _MOST_RECORDINGS = 8
 # A recording costs about this many steps, so a block that keeps changing earns one that often.
 _STEPS_A_RECORDING = 32
+_collector = getattr(output_capturing, compat.OUTPUT_COLLECTOR)
 
 
 def is_plain_decoding(hidden: Any) -> bool:
@@ -35,7 +38,7 @@ def is_plain_decoding(hidden: Any) -> bool:
 
 def _is_collecting() -> bool:
     """Whether transformers' hooks are gathering outputs, as for `output_router_logits`."""
-    return bool(_active_collector.get())
+    return bool(_collector.get())
 
 
 class Replayer:
@@ -47,7 +50,7 @@ class Replayer:
     def forget(self) -> None:
         self._known: tuple[Watch | None, dict[Signature, Recording | str]] = None, {}
 
-    def _look_up(self, block: Any, signature: Signature) -> Recording | str:
+    def _look_up(self, block: GradientCheckpointingLayer, signature: Signature) -> Recording | str:
         self._credit = min(self._credit + 1, _MOST_RECORDINGS * _STEPS_A_RECORDING)
         watch, recordings = self._known
         if watch is not None and not watch.holds(block):
@@ -61,7 +64,7 @@ class Replayer:
             self._known = watch, dict([*recordings.items(), (signature, found)][-_MOST_RECORDINGS:])
         return "outputs are being collected from inside it" if watch.captures and _is_collecting() else found
 
-    def _prepare(self, block: Any, call: Call) -> tuple[Recording, Past] | str:
+    def _prepare(self, block: GradientCheckpointingLayer, call: BlockCall) -> tuple[Recording, Past] | str:
         if isinstance(found := self._look_up(block, call.signature), str):
             return found
         if not found.program.takes(call.mask):
@@ -70,7 +73,7 @@ class Replayer:
         return "its cache is of another kind" if past is None else (found, past)
 
     @torch.compiler.disable  # around a graph break, torch would try to compile this
-    def step(self, block: Any, call: Call | str) -> Any:
+    def step(self, block: GradientCheckpointingLayer, call: BlockCall | str) -> Any:
         """The block's result, or None if it must run as written."""
         try:
             prepared = call if isinstance(call, str) else self._prepare(block, call)

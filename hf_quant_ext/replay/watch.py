@@ -15,12 +15,13 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from hf_quant_kernels.cpu import native
 
 from ..nn import packed_modules
+from ..utils import compat
 from .origins import Binding, class_dict, home, is_known
 
 _OWN_STATE = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _SHAPE_AND_DTYPE, _BYTES = attrgetter("shape", "dtype"), attrgetter("nbytes")
-_STANDARD = {*vars(nn.Module()), "_gradient_checkpointing_func"}
+_STANDARD = {*vars(nn.Module()), compat.CHECKPOINTING}
 
 
 def _name(function: Any) -> str:
@@ -113,7 +114,7 @@ class Watch:
                 self._containers += [vars(value), *(part for part in vars(value).values() if isinstance(part, dict))]
             elif callable(value) and not isinstance(value, type) and not is_known(value):
                 self.obstacle = f"{name or 'it'} holds {_name(value)}, which is not part of transformers"
-        if "_hf_hook" in state:
+        if compat.OFFLOAD_HOOK in state:
             self.obstacle = "accelerate moves its tensors"
         elif name:  # the block's own hooks run around the recording
             self._containers += [state[part] for part in _HOOKS]
@@ -135,7 +136,7 @@ class Watch:
             elif _is_model_code(function):
                 self._containers += [(function.__globals__, name) for name in _globals_named(function)]
                 if (interface := function.__globals__.get("ALL_ATTENTION_FUNCTIONS")) is not None:
-                    self._containers += [interface._global_mapping, interface._local_mapping]
+                    self._containers += [getattr(interface, name) for name in compat.REGISTRIES]
                     if interface["sdpa"] is not sdpa_attention_forward:
                         self.obstacle = "the sdpa attention function was replaced"
 

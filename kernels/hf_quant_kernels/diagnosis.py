@@ -87,7 +87,7 @@ def _triton_checks(dtype: torch.dtype, device: torch.device) -> Iterator[Check]:
     for scheme in SCHEMES:
         yield _checked(str(scheme), "triton", functools.partial(first_fault, scheme))
     yield _checked("routing", "triton", lambda: sorting.fault_of(sorting.build(device), device))
-    yield _checked("GPTQ", "triton", lambda: gptq.fault_of(gptq.build(device, 15), device, 15))
+    yield _checked("GPTQ", "triton", lambda: gptq.fault_of(gptq.build(device, SCHEMES[0]), device, SCHEMES[0]))
 
 
 @torch.no_grad()

@@ -1,7 +1,7 @@
 """Chooses a kernel from one ordered list, and checks it against the reference before trusting it."""
 
 import functools
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from typing import NamedTuple, Protocol
 
 import torch
@@ -24,7 +24,11 @@ class Bound(Protocol):
 
 class Kernel(Hashable, Protocol):
     name: str
-    checks_itself: bool  # at each first launch, raising KernelFault. Others get a small problem when they are chosen.
+    checks_at_launch: bool  # and raises KernelFault. Others get a small problem when they are chosen.
+
+    @property
+    def numbers(self) -> Collection[str]:
+        """The number formats that it runs. `refusal` refuses the rest."""
 
     def serves(self, device: torch.device) -> bool:
         """Whether `backend="auto"` considers this kernel on `device`."""
@@ -79,7 +83,7 @@ def choose(backend: str, scheme: Scheme, in_features: int, dtype: torch.dtype, d
             reason = f"the {kernel.name} backend cannot run here: {refusal}"
             continue
         if reason is not None:
-            warn_once(f"{reason}. Using the slower torch kernels instead.{_QUICKER * (device.type != 'cpu')}")
+            warn_once(f"{reason}. Using the slower torch kernels instead.{'' if device.type == 'cpu' else _QUICKER}")
         elif kernel is REFERENCE and backend == "auto":
             reason = f"there are no fast kernels for {device.type}"
             warn_once(f"hf-quant-ext has no fast kernels for {device.type}, so it uses plain torch there.{_QUICKER}")
@@ -90,7 +94,9 @@ def choose(backend: str, scheme: Scheme, in_features: int, dtype: torch.dtype, d
 def _verdict(kernel: Kernel, scheme: Scheme, dtype: torch.dtype, device: torch.device) -> str | None:
     key = kernel, scheme, dtype, device
     if key not in _verdicts:
-        _verdicts[key] = None if kernel.checks_itself else disagreement(kernel, scheme, dtype, device)
+        _verdicts[key] = (
+            None if kernel.checks_at_launch or kernel is REFERENCE else disagreement(kernel, scheme, dtype, device)
+        )
     return _verdicts[key]
 
 

@@ -3,6 +3,7 @@
 import functools
 import warnings
 
+import torch
 from torch import Tensor
 
 # Rounding costs under 1%, and the CPU's int8 activations about as much. A wrong kernel is off by tens of percent.
@@ -18,11 +19,16 @@ class KernelFault(RuntimeError):
     """A kernel failed on a layer that it had accepted."""
 
 
-def difference(found: Tensor, expected: Tensor) -> float:
-    """Relative, over all values or at the worst one, whichever is larger: one wrong tile hardly moves a norm."""
+def relative_error(found: Tensor, expected: Tensor, dim: int | None = None, order: float = 2) -> Tensor:
+    """The norm of the difference over that of `expected`, in all or along `dim`."""
     expected = expected.float()
-    error, tiny = found.float() - expected, 1e-30
-    return float((error.norm() / (expected.norm() + tiny)).maximum(error.abs().max() / (expected.abs().max() + tiny)))
+    error, size = (torch.linalg.vector_norm(part, order, dim) for part in (found.float() - expected, expected))
+    return error / size.clamp(min=1e-30)
+
+
+def difference(found: Tensor, expected: Tensor) -> float:
+    """Over all values or at the worst one, whichever is larger: one wrong tile hardly moves a norm."""
+    return float(relative_error(found, expected).maximum(relative_error(found, expected, order=torch.inf)))
 
 
 def mismatch(found: Tensor, expected: Tensor) -> str | None:

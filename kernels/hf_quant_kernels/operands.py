@@ -6,9 +6,7 @@ import torch
 from torch import Tensor
 
 from . import routing
-from .weight import QuantizedWeight
-
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+from .weight import FLOATS, QuantizedWeight
 
 _checked: set[tuple[object, ...]] = set()
 
@@ -17,30 +15,23 @@ def checked(
     x: Tensor, weight: QuantizedWeight, bias: Tensor | None, ids: Tensor | None
 ) -> tuple[Tensor, QuantizedWeight, Tensor | None, Tensor | None]:
     """The same operands, contiguous, with ids as int64. Raises if they do not fit."""
-    codes, scales, zeros, scheme, in_features, input_scale = weight
-    device = x.device
+    codes, tensors, device = weight.codes, weight.tensors(), x.device
     # The full check costs more than a small matmul, so it runs once for each signature.
-    signature = (
-        (scheme, in_features, device, ids is None),
-        (codes.shape, codes.dtype, codes.device, scales.shape, scales.dtype, scales.device),
-        None if zeros is None else (zeros.shape, zeros.dtype, zeros.device),
-        None if input_scale is None else (input_scale.shape, input_scale.dtype, input_scale.device),
-    )
+    layouts = [(field, tensor.shape, tensor.dtype, tensor.device) for field, tensor in tensors.items()]
+    signature = (weight.scheme, weight.in_features, device, ids is None, *layouts)
     if signature not in _checked:
         weight.check()
         if codes.device != device:
             raise ValueError(f"the input is on {device} and the weight on {codes.device}")
         if codes.dim() != (2 if ids is None else 3):
             raise ValueError(f"{'a linear layer' if ids is None else 'experts'} cannot use a weight of {weight.shape}")
-        if scales.dtype not in FLOATS:
-            raise ValueError(f"scales must be float32, float16 or bfloat16, not {scales.dtype}")
+        if weight.scales.dtype not in FLOATS:
+            raise ValueError(f"scales must be float32, float16 or bfloat16, not {weight.scales.dtype}")
         _checked.add(signature)
-    if x.dtype not in FLOATS or x.shape[-1:] != (in_features,):
+    if x.dtype not in FLOATS or x.shape[-1:] != (weight.in_features,):
         raise ValueError(f"a weight of {weight.shape} cannot take a {x.dtype} input of {tuple(x.shape)}")
-    if not (codes.is_contiguous() and scales.is_contiguous() and (zeros is None or zeros.is_contiguous())):
+    if not all(map(Tensor.is_contiguous, tensors.values())):
         weight = weight.map(Tensor.contiguous)
-    if input_scale is not None:
-        weight = weight._replace(input_scale=input_scale.contiguous())
     if bias is not None:
         if bias.shape != codes.shape[:1] or bias.device != device:
             raise ValueError(f"a weight of {weight.shape} cannot take a bias of {tuple(bias.shape)} on {bias.device}")
@@ -58,17 +49,17 @@ def checked_for_c(
     """Also with the bias in x's dtype, and a static scale in float32."""
     x, weight, bias, ids = checked(x, weight, bias, ids)
     if weight.input_scale is not None:
-        weight = weight._replace(input_scale=weight.input_scale.float())
+        weight = weight.replace(input_scale=weight.input_scale.float())
     return x, weight, None if bias is None else bias.to(x.dtype), ids
 
 
-def check_order(order: Tensor | None, ids: Tensor, weight: QuantizedWeight) -> None:
-    if order is not None:
-        wanted = (routing.order_length(ids.numel(), weight.shape[0]),), torch.int32, ids.device, True
-        if (order.shape, order.dtype, order.device, order.is_contiguous()) != wanted:
-            raise ValueError(
-                f"an order of {tuple(order.shape)} was not made for these ids and a weight of {weight.shape}"
-            )
+def is_order_for(order: Tensor | None, ids: Tensor, weight: QuantizedWeight) -> bool:
+    """Whether it could be what `route` gives for these ids."""
+    pairs, experts = ids.numel(), weight.shape[0]
+    if order is None:
+        return not routing.is_sorted(pairs, experts)
+    wanted = (routing.order_length(pairs, experts),), torch.int32, ids.device, True
+    return (order.shape, order.dtype, order.device, order.is_contiguous()) == wanted
 
 
 def paired(x: Tensor, weight: QuantizedWeight, ids: Tensor | None) -> tuple[Tensor, Tensor | None]:

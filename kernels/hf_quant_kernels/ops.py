@@ -9,8 +9,12 @@ from torch import Tensor
 from . import routing
 from .dispatch import Bound, Kernel, choose, reject
 from .faults import KernelFault
-from .triton import TritonKernel, obstacle
-from .weight import QuantizedWeight, Scheme
+from .numbers import NUMBER_FORMATS
+from .triton import obstacle
+from .weight import ACTIVATIONS, ZERO_POINTS, QuantizedWeight, Scheme
+
+# In the order in which the custom ops take them.
+TENSOR_FIELDS = ("codes", "scales", "zeros", "input_scale")
 
 
 def linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None, backend: str = "auto") -> Tensor:
@@ -58,7 +62,7 @@ def prepare(weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype, ba
     device = weight.codes.device
     kernel = choose(backend, weight.scheme, weight.in_features, dtype, device).kernel
     # Which binary experts run depends on how they are called.
-    if isinstance(kernel, TritonKernel) and weight.codes.dim() == 2:
+    if kernel.checks_at_launch and weight.codes.dim() == 2:
         _run(torch.zeros(1, weight.in_features, dtype=dtype, device=device), weight, bias, None, backend)
 
 
@@ -107,20 +111,15 @@ def _run(
     return _on_a_kernel(multiply, weight, x.dtype, x.device, backend)
 
 
-# A custom op takes tensors and integers, so the scheme's words travel as their places in these.
-_NUMBERS: tuple[Any, ...] = ("int", "fp8")
-_ACTIVATIONS: tuple[Any, ...] = (None, "dynamic", "static")
-_ZEROS: tuple[Any, ...] = ("none", "int", "float")
-
-
 def _layout(scheme: Scheme, in_features: int) -> list[int]:
-    bits, group_size, axis, zero_point, number, activations, shared_rows = scheme
-    words = [_ZEROS.index(zero_point), _NUMBERS.index(number), _ACTIVATIONS.index(activations)]
-    return [in_features, bits, group_size or 0, axis, *words, shared_rows or 0]
+    """A custom op takes tensors and integers, so the scheme's words travel as their places in the lists of them."""
+    zeros, activations = ZERO_POINTS.index(scheme.zero_point), ACTIVATIONS.index(scheme.activations)
+    words = zeros, list(NUMBER_FORMATS).index(scheme.number), activations
+    return [in_features, scheme.bits, scheme.group_size or 0, scheme.axis, *words, scheme.shared_rows or 0]
 
 
 def _flatten(weight: QuantizedWeight) -> tuple[Any, ...]:
-    return weight.codes, weight.scales, weight.zeros, weight.input_scale, _layout(weight.scheme, weight.in_features)
+    return *(getattr(weight, field) for field in TENSOR_FIELDS), _layout(weight.scheme, weight.in_features)
 
 
 def spell(scheme: Scheme, in_features: int, backend: str) -> str:
@@ -129,16 +128,16 @@ def spell(scheme: Scheme, in_features: int, backend: str) -> str:
 
 
 def traced_linear(x: Tensor, bias: Tensor | None, tensors: Sequence[Tensor | None], spelling: str) -> Tensor:
-    """`linear` under `torch.compile`, for a weight's codes, scales, zeros and input scale."""
+    """`linear` under `torch.compile`, for a weight's `TENSOR_FIELDS`."""
     backend, *numbers = spelling.split(" ")
     return _op(x, bias)(x, bias, None, *tensors, [int(number) for number in numbers], backend)
 
 
 def unflatten(tensors: Sequence[Any], layout: list[int]) -> QuantizedWeight:
     in_features, bits, group_size, axis, zero_point, number, activations, shared_rows = layout
-    words = _ZEROS[zero_point], _NUMBERS[number], _ACTIVATIONS[activations]
+    words = ZERO_POINTS[zero_point], list(NUMBER_FORMATS)[number], ACTIVATIONS[activations]
     scheme = Scheme(bits, group_size or None, axis, *words, shared_rows or None)
-    return QuantizedWeight(tensors[0], tensors[1], tensors[2], scheme, in_features, tensors[3])
+    return QuantizedWeight(**dict(zip(TENSOR_FIELDS, tensors, strict=True)), scheme=scheme, in_features=in_features)
 
 
 def _multiply(
@@ -182,7 +181,7 @@ def _input_gradient(
     # Expanded again here, so that training never keeps a dense weight between the two passes.
     # The rounding of activations counts as the identity.
     weight = unflatten((codes, scales, zeros, None), layout)
-    weight = weight._replace(scheme=weight.scheme._replace(activations=None))
+    weight = weight.replace(scheme=weight.scheme._replace(activations=None))
 
     def dense(matrix: QuantizedWeight) -> Tensor:
         return _on_a_kernel(lambda kernel: kernel.expand(matrix, grad.dtype), matrix, grad.dtype, grad.device, backend)

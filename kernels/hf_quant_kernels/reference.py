@@ -6,33 +6,34 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .eight_bit import round_activations, spread
+from .numbers import NUMBER_FORMATS
 from .packing import unpack
+from .scales import round_activations, spread
 from .weight import QuantizedWeight, Scheme
 
 # Rows are expanded in slabs of this many weights, so a large head never exists whole in float32.
 _SLAB = 1 << 22
 # On an accelerator each torch call costs more, and no cache is to be gained.
 _LARGE_SLAB = 1 << 25
+GPTQ_BLOCK = 64  # the most columns in one sweep
 
 
 def dequantize_rows(weight: QuantizedWeight, rows: Tensor, dtype: torch.dtype) -> Tensor:
     """Rows `rows` (a vector of indices) of a matrix."""
     scheme = weight.scheme
-    if scheme.number == "fp8":
-        values = unpack(weight.codes.index_select(0, rows), 8, weight.in_features).view(torch.float8_e4m3fn).float()
+    values = scheme.number_format.decode(unpack(weight.codes.index_select(0, rows), scheme.bits, weight.in_features))
+    if not scheme.is_integer:
         return (values * spread(weight.scales[rows].float(), scheme.group_size, weight.in_features)).to(dtype)
     group_rows = rows % weight.scales.shape[0]
     if weight.zeros is None:
-        zeros: Tensor | int = 1 << (scheme.bits - 1)
+        zeros: Tensor | int = scheme.fixed_zero
     elif scheme.zero_point == "float":
         zeros = weight.zeros[group_rows].float().unsqueeze(-1)
     else:
         zeros = _integer_zeros(weight.zeros, group_rows, scheme.bits).float().unsqueeze(-1)
     scales = weight.scales[group_rows].float().unsqueeze(-1)
-    codes = unpack(weight.codes.index_select(0, rows), scheme.bits, weight.in_features).float()
     # Subtracting first keeps a code equal to its zero at exactly 0, however large the scale.
-    return ((codes.unflatten(-1, (weight.scales.shape[1], -1)) - zeros) * scales).flatten(-2).to(dtype)
+    return ((values.unflatten(-1, (weight.scales.shape[1], -1)) - zeros) * scales).flatten(-2).to(dtype)
 
 
 def _integer_zeros(words: Tensor, rows: Tensor, bits: int) -> Tensor:
@@ -56,15 +57,30 @@ def dequantize(weight: QuantizedWeight, dtype: torch.dtype | None = None) -> Ten
     return torch.cat(list(_slabs(weight, dtype or weight.scales.dtype)))
 
 
+def gptq_sweep(targets: Tensor, weights: Tensor, carry: Tensor, scales: Tensor, zeros: Tensor, scheme: Scheme) -> None:
+    """GPTQ's inner loop, as gptq.py describes it. `targets` become the codes' values, and `weights` their errors.
+
+    Column j aims at its target plus carry[:, j, i] of the error of each column i < j.
+    """
+    columns = zip(*(tensor.split(1, 1) for tensor in (targets, weights, carry, scales, zeros)), strict=True)
+    for j, (target, weight, taken, scale, zero) in enumerate(columns):
+        target.baddbmm_(taken[..., :j], weights[:, :j])
+        target.copy_(scheme.number_format.nearest(torch.addcdiv(zero, target, scale, out=target), scheme.bits))
+        weight.addcmul_(zero - target, scale)
+
+
 class ReferenceKernel:
     name = "reference"
-    checks_itself = True  # by definition
+    numbers = NUMBER_FORMATS.keys()
+    checks_at_launch = False
 
     def serves(self, device: torch.device) -> bool:
         return True
 
     def refusal(self, scheme: Scheme, in_features: int, dtype: torch.dtype, device: torch.device) -> str | None:
-        if device.type == "mps" and scheme.number == "fp8":
+        if scheme.number not in self.numbers:
+            return f"{scheme.number!r} is not a number format"
+        if device.type == "mps" and scheme.number_format.dtype == torch.float8_e4m3fn:
             return 'Apple\'s GPU (mps) has no float8 type. Run FP8 models on the CPU, with device="cpu"'
         return None
 

@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from .eight_bit import PEAK
 from .faults import failure_of, mismatch
 from .reference import REFERENCE
 from .weight import QuantizedWeight, Scheme
@@ -22,17 +21,21 @@ def random_weight(
     """Uniform codes and zeros, scaled so that outputs are about as large as inputs."""
     generator = torch.Generator(device).manual_seed(seed)
     levels = 1 << scheme.bits
-    grid = scheme.shapes(shape)[1]
+    grid = scheme.shapes(shape)["scales"]
     codes = torch.randint(levels, shape, generator=generator, dtype=torch.uint8, device=device)
-    if scheme.number == "fp8":
-        codes = (torch.randn(shape, generator=generator, device=device) * 64).to(torch.float8_e4m3fn).view(torch.uint8)
+    if not (number := scheme.number_format).is_integer:
+        values = torch.randn(shape, generator=generator, device=device) * (number.max_value / 7)
+        codes = number.encode(number.nearest(values, scheme.bits))
     scales, zeros = torch.rand(2, *grid, generator=generator, dtype=torch.float32, device=device)
     scales = (scales + 0.5) * 2 / (levels * shape[-1] ** 0.5)
     weight = QuantizedWeight.from_codes(codes, scales.to(dtype), zeros * (levels - 0.01), scheme)
-    if scheme.activations == "static":
-        ranges = 3 + torch.rand(*shape[:-2], 1, generator=generator, device=device)
-        weight = weight._replace(input_scale=(ranges / PEAK[scheme.number]).to(dtype))
-    return weight
+    return with_random_input_scale(weight, dtype, generator) if scheme.activations == "static" else weight
+
+
+def with_random_input_scale(weight: QuantizedWeight, dtype: torch.dtype, generator: torch.Generator) -> QuantizedWeight:
+    """One that suits standard normal inputs."""
+    ranges = 3 + torch.rand(*weight.shape[:-2], 1, generator=generator, dtype=torch.float32, device=generator.device)
+    return weight.replace(input_scale=(ranges / weight.scheme.number_format.max_value).to(weight.codes.device, dtype))
 
 
 @torch.no_grad()

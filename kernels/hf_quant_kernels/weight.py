@@ -1,14 +1,19 @@
 """The one weight type that passes between algorithms, checkpoint formats and kernels."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
+from .numbers import NUMBER_FORMATS, NumberFormat
 from .packing import pack, packed_length, unpack
 
-ZeroPoint = Literal["int", "float", "none"]
+ZeroPoint = Literal["none", "int", "float"]
+ZERO_POINTS = get_args(ZeroPoint)
+ACTIVATIONS: tuple[Literal["dynamic", "static"] | None, ...] = (None, "dynamic", "static")
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 Shape = tuple[int, ...]
 
 
@@ -19,49 +24,94 @@ class Scheme(NamedTuple):
     a column, as in the hqq library. `group_size=None` is the whole row or column. With `zero_point="none"` the
     zero is 2 ** (bits - 1) and is not stored.
 
-    With `number="fp8"` a code is a float8 e4m3 value, and a row's last group may be short. `activations` rounds
-    the inputs to the same kind of number: "dynamic" with a scale for each token and group, "static" with a stored
-    one. `shared_rows` rows have equal scales (None: all of them), which only a checkpoint stores once.
+    `number` is a key of `NUMBER_FORMATS`. Only integers have a zero; with the others, a row's last group may be short.
+    `activations` rounds the inputs to the same format: "dynamic" with a scale for each token and group, "static" with
+    a stored one. `shared_rows` rows have equal scales (None: all of them), which only a checkpoint stores once.
+
+    Checkpoints store these fields by name, pickles by position, and tuning results by `str(scheme)`.
     """
 
     bits: int
     group_size: int | None
     axis: int = 1
     zero_point: ZeroPoint = "int"
-    number: Literal["int", "fp8"] = "int"
+    number: str = "int"
     activations: Literal["dynamic", "static"] | None = None
     shared_rows: int | None = 1
 
+    @property
+    def number_format(self) -> NumberFormat:
+        return NUMBER_FORMATS[self.number]
+
+    @property
+    def is_integer(self) -> bool:
+        return self.number_format.is_integer
+
+    @property
+    def is_weight_only_integer(self) -> bool:
+        return self.is_integer and not self.activations
+
+    @property
+    def qmax(self) -> int:
+        """The largest code."""
+        return (1 << self.bits) - 1
+
+    @property
+    def fixed_zero(self) -> int:
+        """The zero where none is stored."""
+        return 1 << (self.bits - 1) if self.is_integer else 0
+
+    def check(self) -> None:
+        allowed = {"axis": (0, 1), "zero_point": ZERO_POINTS, "number": (*NUMBER_FORMATS,), "activations": ACTIVATIONS}
+        for name, choices in allowed.items():
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} is {getattr(self, name)!r}, not one of {choices}")
+        if self.bits not in self.number_format.widths or (self.activations and self.bits != 8):
+            raise ValueError(f"{self} cannot have codes of {self.bits} bits")
+        if not self.is_weight_only_integer and (self.axis, self.zero_point) != (1, "none"):
+            raise ValueError(f"{self} needs symmetric codes on axis 1")
+        if self.activations and self.is_integer and self.group_size:
+            raise ValueError(f"{self} needs one scale a row")
+
     def __str__(self) -> str:
-        parts = ["fp8" if self.number == "fp8" else f"{self.bits}-bit"]
+        parts = [f"{self.bits}-bit" if self.is_integer else self.number]
         if self.shared_rows == 1:
             parts.append(f"group {self.group_size}" if self.group_size else "per channel")
         else:
             parts.append(f"blocks of {self.shared_rows}x{self.group_size}" if self.shared_rows else "per tensor")
         if self.activations:
             parts.append(f"{self.activations} activations")
-        elif self.number == "int":
+        elif self.is_integer:
             parts.append("symmetric" if self.zero_point == "none" else f"{self.zero_point} zeros")
-        return ", ".join(parts + ["axis 0"] * (self.axis == 0))
+        return ", ".join(parts) + (", axis 0" if self.axis == 0 else "")
 
     def grid(self, rows: int, columns: int) -> tuple[int, int]:
         """The shape of the scales of a [rows, columns] matrix."""
         length = columns if self.axis == 1 else rows
         groups, rest = divmod(length, self.group_size or length)
-        if rest and self.number == "int":
+        if rest and self.is_integer:
             raise ValueError(f"group size {self.group_size} does not divide the width {length}")
         groups += rest > 0
         return (rows, groups) if self.axis == 1 else (groups, columns)
 
-    def shapes(self, shape: Shape) -> tuple[Shape, Shape, Shape | None]:
-        """The shapes of the codes, scales and zeros of a weight of `shape`."""
+    def shapes(self, shape: Shape) -> dict[str, Shape]:
+        """The tensors that a weight of `shape` has, by field name."""
         *stack, rows, columns = shape
         height, width = self.grid(rows, columns)
-        zeros = {"int": (*stack, packed_length(height, self.bits), width), "float": (*stack, height, width)}
-        return (*stack, rows, packed_length(columns, self.bits)), (*stack, height, width), zeros.get(self.zero_point)
+        shapes = {"codes": (*stack, rows, packed_length(columns, self.bits)), "scales": (*stack, height, width)}
+        if self.zero_point != "none":
+            shapes["zeros"] = (*stack, packed_length(height, self.bits) if self.is_packed("zeros") else height, width)
+        if self.activations == "static":
+            shapes["input_scale"] = (*stack, 1)
+        return shapes
+
+    def is_packed(self, field: str) -> bool:
+        """Whether a tensor holds int32 words. The others hold floats."""
+        return field == "codes" or (field == "zeros" and self.zero_point == "int")
 
 
-class QuantizedWeight(NamedTuple):
+@dataclasses.dataclass(eq=False, kw_only=True)
+class QuantizedWeight:
     """A packed [N, K] matrix, or a stack [E, N, K] of them.
 
     The layout is compressed-tensors' `pack-quantized`: codes are packed along K and integer zeros along N.
@@ -70,39 +120,48 @@ class QuantizedWeight(NamedTuple):
 
     codes: Tensor
     scales: Tensor
-    zeros: Tensor | None
+    zeros: Tensor | None = None
+    input_scale: Tensor | None = None  # [1], or [E, 1], for static activations
     scheme: Scheme
     in_features: int
-    input_scale: Tensor | None = None  # [1], or [E, 1], for static activations
 
     @classmethod
     def from_codes(cls, codes: Tensor, scales: Tensor, zeros: Tensor | None, scheme: Scheme) -> "QuantizedWeight":
         """Pack plain codes [..., N, K], and zeros that are shaped like the scales."""
-        if zeros is None or scheme.zero_point == "none":
-            zeros = None
-        elif scheme.zero_point == "int":
-            zeros = pack_zeros(zeros, scheme.bits)
-        else:
-            zeros = zeros.to(scales.dtype).contiguous()
-        return cls(pack(codes.to(torch.uint8), scheme.bits), scales.contiguous(), zeros, scheme, codes.shape[-1])
+        if zeros is not None and scheme.zero_point == "float":
+            zeros = zeros.to(scales.dtype)
+        words, zeros = pack(codes.to(torch.uint8), scheme.bits), _stored_zeros(zeros, scheme)
+        return cls(codes=words, scales=scales.contiguous(), zeros=zeros, scheme=scheme, in_features=codes.shape[-1])
+
+    @classmethod
+    def empty(cls, shape: Shape, scheme: Scheme, dtype: torch.dtype, device: Any = "meta") -> "QuantizedWeight":
+        tensors = {
+            field: torch.empty(size, dtype=torch.int32 if scheme.is_packed(field) else dtype, device=device)
+            for field, size in scheme.shapes(shape).items()
+        }
+        return cls(**tensors, scheme=scheme, in_features=shape[-1])
 
     @classmethod
     def stack(cls, weights: "list[QuantizedWeight]") -> "QuantizedWeight":
         parts = [weight.tensors() for weight in weights]
-        return weights[0].replace({field: torch.stack([part[field] for part in parts]) for field in parts[0]})
+        return weights[0].replace(**{field: torch.stack([part[field] for part in parts]) for field in parts[0]})
 
     def tensors(self) -> dict[str, Tensor]:
-        return {field: value for field, value in zip(self._fields, self, strict=True) if isinstance(value, Tensor)}
+        return {field: value for field, value in vars(self).items() if isinstance(value, Tensor)}
 
-    def replace(self, tensors: dict[str, Any]) -> "QuantizedWeight":
-        return self._replace(**tensors)
+    def replace(self, **fields: Any) -> "QuantizedWeight":
+        return QuantizedWeight(**vars(self) | fields)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "QuantizedWeight":
-        return self.replace({field: change(tensor) for field, tensor in self.tensors().items()})
+        return self.replace(**{field: change(tensor) for field, tensor in self.tensors().items()})
 
     @property
     def shape(self) -> Shape:
         return (*self.codes.shape[:-1], self.in_features)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors().values())
 
     def expert(self, number: int) -> "QuantizedWeight":
         """One matrix of a stack, as a view."""
@@ -120,14 +179,11 @@ class QuantizedWeight(NamedTuple):
             raise ValueError(f"columns {start} to {end} split a group of a {self.scheme} weight")
         groups = slice(start // group, -(-end // group)) if group else slice(None)
         at = (groups,) if dim == 0 else (slice(None), groups)
-        zeros = self.zeros
-        if zeros is not None:
-            zeros = self.plain_zeros()[at].contiguous()
-            zeros = pack_zeros(zeros, self.scheme.bits) if self.scheme.zero_point == "int" else zeros
-        part = self._replace(scales=self.scales[at].contiguous(), zeros=zeros)
+        zeros = None if self.zeros is None else _stored_zeros(self.plain_zeros()[at], self.scheme)
+        part = self.replace(scales=self.scales[at].contiguous(), zeros=zeros)
         if dim == 0:
-            return part._replace(codes=self.codes[start:end])
-        return part._replace(codes=pack(self.plain_codes()[:, start:end], self.scheme.bits), in_features=end - start)
+            return part.replace(codes=self.codes[start:end])
+        return part.replace(codes=pack(self.plain_codes()[:, start:end], self.scheme.bits), in_features=end - start)
 
     @classmethod
     def join(cls, parts: "list[QuantizedWeight]") -> "QuantizedWeight":
@@ -135,15 +191,11 @@ class QuantizedWeight(NamedTuple):
         first = parts[0]
         if len(parts) == 1:
             return first
-        zeros = None
-        if first.zeros is not None:
-            zeros = torch.cat([part.plain_zeros() for part in parts])
-            zeros = pack_zeros(zeros, first.scheme.bits) if first.scheme.zero_point == "int" else zeros
         static = [part.input_scale for part in parts if part.input_scale is not None]
-        return first._replace(
+        return first.replace(
             codes=torch.cat([part.codes for part in parts]),
             scales=torch.cat([part.scales for part in parts]),
-            zeros=zeros,
+            zeros=_stored_zeros(torch.cat([part.plain_zeros() for part in parts]), first.scheme),
             input_scale=torch.stack(static).amax(0) if static else None,
         )
 
@@ -153,39 +205,32 @@ class QuantizedWeight(NamedTuple):
     def plain_zeros(self) -> Tensor:
         """The zeros, shaped like the scales."""
         if self.zeros is None:
-            return torch.full_like(self.scales, 1 << (self.scheme.bits - 1), dtype=torch.uint8)
+            return torch.full_like(self.scales, self.scheme.fixed_zero, dtype=torch.uint8)
         if self.scheme.zero_point == "float":
             return self.zeros
-        return unpack_zeros(self.zeros, self.scheme.bits, self.scales.shape[-2])
+        return unpack(self.zeros.mT, self.scheme.bits, self.scales.shape[-2]).mT
 
     def check(self) -> None:
         """Raise unless the tensors are what the scheme says. Kernels index by the scheme alone."""
-        if self.codes.dim() not in (2, 3) or not 1 <= self.scheme.bits <= 8:
+        self.scheme.check()
+        if self.codes.dim() not in (2, 3):
             raise ValueError(f"cannot run {self.scheme} codes of shape {tuple(self.codes.shape)}")
         if not self.scales.is_floating_point():
             raise ValueError(f"scales must be floating point, not {self.scales.dtype}")
-        bits, group_size, axis, zero_point, number, activations, _ = self.scheme
-        if (activations or number == "fp8") and (bits, axis, zero_point) != (8, 1, "none"):
-            raise ValueError(f"{self.scheme} needs symmetric 8-bit codes on axis 1")
-        if activations and number == "int" and group_size:
-            raise ValueError(f"{self.scheme} needs one scale a row")
-        scale = self.input_scale
-        found_scale = None if scale is None else (tuple(scale.shape), scale.device, scale.is_floating_point())
-        if found_scale != (((*self.shape[:-2], 1), self.codes.device, True) if activations == "static" else None):
-            raise ValueError(f"a {self.scheme} weight of shape {self.shape} cannot have the input scale {found_scale}")
-        dtypes = torch.int32, self.scales.dtype, torch.int32 if self.scheme.zero_point == "int" else self.scales.dtype
-        for name, tensor, shape, dtype in zip(
-            self._fields, self[:3], self.scheme.shapes(self.shape), dtypes, strict=False
-        ):
-            found = None if tensor is None else (tuple(tensor.shape), tensor.dtype, tensor.device)
-            wanted = None if shape is None else (shape, dtype, self.codes.device)
-            if found != wanted:
-                raise ValueError(f"a {self.scheme} weight of shape {self.shape} needs {name} {wanted}, not {found}")
+        found = {field: (tuple(t.shape), t.dtype, t.device) for field, t in self.tensors().items()}
+        wanted = {}
+        for field, shape in self.scheme.shapes(self.shape).items():
+            dtype = torch.int32 if self.scheme.is_packed(field) else self.scales.dtype
+            if field == "input_scale" and self.input_scale is not None and self.input_scale.is_floating_point():
+                dtype = self.input_scale.dtype
+            wanted[field] = shape, dtype, self.codes.device
+        if wrong := next((field for field in wanted | found if found.get(field) != wanted.get(field)), None):
+            problem = f"needs {wrong} {wanted.get(wrong)}, not {found.get(wrong)}"
+            raise ValueError(f"a {self.scheme} weight of shape {self.shape} {problem}")
 
 
-def pack_zeros(zeros: Tensor, bits: int) -> Tensor:
-    return pack(zeros.to(torch.uint8).mT, bits).mT.contiguous()
-
-
-def unpack_zeros(words: Tensor, bits: int, rows: int) -> Tensor:
-    return unpack(words.mT, bits, rows).mT
+def _stored_zeros(zeros: Tensor | None, scheme: Scheme) -> Tensor | None:
+    """From zeros that are shaped like the scales."""
+    if zeros is None or scheme.zero_point == "none":
+        return None
+    return (pack(zeros.to(torch.uint8).mT, scheme.bits).mT if scheme.is_packed("zeros") else zeros).contiguous()

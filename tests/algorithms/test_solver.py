@@ -3,8 +3,9 @@ import torch
 
 import tiny
 from hf_quant_ext import HqqExtConfig
-from hf_quant_ext.algorithms import feedback, half_quadratic, scaling
+from hf_quant_ext.algorithms import gptq, hqq, scaling
 from hf_quant_ext.algorithms.allocation import allocate
+from hf_quant_ext.algorithms.recipe import InputStatistics
 from hf_quant_ext.algorithms.solve import round_to_nearest, solve
 from hf_quant_kernels import Scheme, dequantize
 
@@ -22,7 +23,12 @@ def library(weight, bits, axis, round_zero=False):
 
 
 def solved(weight, scheme, dtype=torch.float32, known=None):
-    return dequantize(solve(weight, scheme, dtype, known), dtype).float()
+    packed = solve(weight, scheme, dtype) if known is None else gptq.gptq_solve([weight], scheme, dtype, [known])[0]
+    return dequantize(packed, dtype).float()
+
+
+def factor(x):
+    return gptq.factor_hessian(InputStatistics(x.T @ x, len(x)))
 
 
 @pytest.mark.parametrize("bits", WIDTHS)
@@ -30,7 +36,7 @@ def solved(weight, scheme, dtype=torch.float32, known=None):
 def test_the_classic_solver_finds_the_librarys_zeros(bits, spread):
     weight = torch.randn(64, 128) * spread
     meta = library(weight, bits, 1)[1]
-    scale, zero = half_quadratic.classic(weight.view(-1, 32).T, (1 << bits) - 1)
+    scale, zero = hqq.classic(weight.view(-1, 32).T, (1 << bits) - 1)
     torch.testing.assert_close(scale, meta["scale"].flatten())
     assert (zero - meta["zero"].flatten()).abs().mean() < 2e-3
 
@@ -91,17 +97,17 @@ def test_float16_weights_near_the_limit_stay_finite(scheme):
     [Scheme(3, 32), Scheme(4, 32, 1, "float"), Scheme(4, None, 1, "none"), Scheme(8, None, 1, "none", "fp8")],
     ids=str,
 )
-def test_error_feedback_cuts_the_output_error_on_new_inputs(scheme):
+def test_gptq_cuts_the_output_error_on_new_inputs(scheme):
     weight, mixing = torch.randn(48, 160), torch.randn(160, 160) * torch.linspace(0, 1, 160)[:, None] ** 4
     seen, unseen = torch.randn(2, 2000, 160) @ mixing
-    plain, fed = (solved(weight, scheme, known=known) for known in (None, feedback.prepare(seen.T @ seen, len(seen))))
+    plain, fed = (solved(weight, scheme, known=known) for known in (None, factor(seen)))
     assert tiny.distance(unseen @ fed.T, unseen @ weight.T) < 0.75 * tiny.distance(unseen @ plain.T, unseen @ weight.T)
 
 
 @pytest.mark.parametrize("x", [torch.zeros(4, 64), torch.randn(1, 64), torch.randn(99, 64) * torch.logspace(-6, 6, 64)])
 def test_degenerate_statistics_do_no_harm(x):
     weight = torch.randn(16, 64)
-    found = solved(weight, Scheme(4, 32), known=feedback.prepare(x.T @ x, len(x)))
+    found = solved(weight, Scheme(4, 32), known=factor(x))
     assert (x @ (found - weight).T).norm() <= 0.15 * (x @ weight.T).norm()
     assert found.isfinite().all()
 
@@ -109,7 +115,10 @@ def test_degenerate_statistics_do_no_harm(x):
 def test_scaling_protects_costly_columns_and_keeps_shared_sources_equal():
     weight, size, source = torch.randn(64, 128), torch.ones(128), torch.arange(128) % 64
     size[[3, 40]] = 30
-    x, scales = torch.randn(500, 128) * size, scaling.for_weights([weight], size.square(), 64, source)
+    x, scales = (
+        torch.randn(500, 128) * size,
+        scaling.awq_scales([weight], InputStatistics(size.square().diag(), 1), Scheme(4, 64), source),
+    )
     errors = [(x @ (round_to_nearest(weight * s, Scheme(4, 64)) / s - weight).T).norm() for s in (1, scales)]
     assert errors[1] < 0.6 * errors[0]
     assert torch.equal(scales[:64], scales[64:])

@@ -108,7 +108,7 @@ def test_after_a_full_disk_it_resumes_unless_the_settings_changed(run, source, f
         run("quantize", source, tmp_path / out, *flags, *more)
         return len(written)
 
-    monkeypatch.setattr("hf_quant_ext.workspace.save_file", save)
+    monkeypatch.setattr("hf_quant_ext.utils.workspace.save_file", save)
     for out in ("resumed", "changed"):
         written.clear()
         assert "No space left" in run("quantize", source, tmp_path / out, *flags, status=1).err
@@ -167,15 +167,7 @@ def test_a_mistake_gives_one_line(run, source, arguments, said, status, tmp_path
 def test_eval_agrees_with_the_models_own_loss_and_torchs_kl(run, source, tmp_path):
     out, text = tmp_path / "out", tmp_path / "text.txt"
     text.write_text(TEXT)
-    run(
-        "quantize",
-        source,
-        out,
-        "--overrides",
-        '{"layers.1.mlp.down_proj": {"nbits": 2}}',
-        "--calibration-data",
-        text,
-    )
+    run("quantize", source, out, "--overrides", '{"layers.1.mlp.down_proj": {"nbits": 2}}', "--calibration-data", text)
     flags = ["--text", text, "--tokens", 256, "--json", "--card", "--plot", tmp_path / "errors.png"]
     figures = json.loads(run("eval", out, "--against", source, *flags).out)
     ids = torch.tensor([int(word[1:]) for word in TEXT.split()[:256]]).view(2, 128)

@@ -17,7 +17,7 @@ import os, random, signal, sys
 from pathlib import Path
 from safetensors.torch import load_file
 from transformers import LlamaForCausalLM
-import hf_quant_ext.cli.quantize, hf_quant_ext.integrations.quantizers
+import hf_quant_ext.cli.quantize, hf_quant_ext.integrations.transformers.quantizers
 from hf_quant_ext.cli import main
 
 source, out = map(Path, sys.argv[1:3])

@@ -9,8 +9,7 @@ from safetensors.torch import save_file
 from transformers import AutoModel
 
 import tiny
-from hf_quant_ext import HqqExtConfig, convert, summary
-from hf_quant_ext.formats import CheckpointError
+from hf_quant_ext import CheckpointError, HqqExtConfig, convert, summary
 
 LAYER = "model.layers.1.mlp.up_proj"
 
@@ -188,7 +187,7 @@ def test_names_from_a_file_cannot_command_the_terminal(run, tmp_path):
 
 def test_a_damaged_piece_is_done_again(run, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("hf_quant_ext.folders.carry_files", lambda *_: open(tmp_path / "no/room", "w"))  # noqa: SIM115
+        patch.setattr("hf_quant_ext.tools.folders.carry_files", lambda *_: open(tmp_path / "no/room", "w"))  # noqa: SIM115
         run("quantize", tiny.source(), tmp_path / "out", status=1)
     pieces = sorted((tmp_path / ".out.partial/pieces").iterdir())
     pieces[0].write_bytes(pieces[0].read_bytes()[:-9])

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import tiny
-from hf_quant_ext.formats import WRITERS, Contents, reader_for
-from hf_quant_ext.formats.base import Matrix, check_layout
+from hf_quant_ext.formats import Contents, reader_for, writers
+from hf_quant_ext.formats.base import Matrix
 from hf_quant_kernels import Scheme, dequantize
 from hf_quant_kernels.packing import pack, unpack
 from hf_quant_kernels.selfcheck import random_weight
@@ -37,9 +37,9 @@ def cases(bits, draw):
 
 
 @pytest.mark.parametrize("bits", range(1, 9))
-@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("name", writers())
 def test_round_trip(name, bits):
-    writer, draw, held = WRITERS[name], random.Random(bits), 0
+    writer, draw, held = writers()[name], random.Random(bits), 0
     for seed, scheme in enumerate(list(cases(bits, draw)) * 3):
         shape = (24 * draw.randint(1, 4), 24 * draw.randint(1, 4))
         contents = Contents([Matrix(["layer"], scheme, "linear", shape[0])])
@@ -47,13 +47,13 @@ def test_round_trip(name, bits):
             continue
         weight = random_weight(shape, scheme, draw.choice([torch.float16, torch.bfloat16, torch.float32]), seed)
         span = scheme.shared_rows or shape[0]
-        weight = weight._replace(scales=weight.scales[torch.arange(len(weight.scales)) // span * span])
+        weight = weight.replace(scales=weight.scales[torch.arange(len(weight.scales)) // span * span])
         tensors, reader = (
             writer.encode("layer.weight", weight),
             reader_for(json.loads(json.dumps(writer.describe(contents)))),
         )
-        found = reader.scheme("layer.weight", ["layer"], ["Linear"], shape, tensors.get)
-        check_layout(reader.layout("layer.weight", found, shape, tensors.get), tensors, found)
+        found, keys = reader.examine("layer.weight", ["layer"], ["Linear"], shape, tensors.get)
+        assert sorted(keys) == sorted(tensors)
         decoded = reader.decode("layer.weight", tensors, found, shape)
         assert torch.equal(dequantize(decoded), dequantize(weight))
         assert name == "awq" or (found == scheme and tiny.same_tensors(decoded.tensors(), weight.tensors()))

@@ -9,9 +9,8 @@ from transformers import HqqConfig
 
 import hf_quant_ext
 import tiny
-from hf_quant_ext import HqqExtConfig, set_backend, summary
-from hf_quant_ext.formats import CheckpointError
-from hf_quant_ext.integrations.registration import enabled
+from hf_quant_ext import CheckpointError, HqqExtConfig, set_backend, summary
+from hf_quant_ext.integrations.transformers.registration import enabled
 from tiny import edited
 
 OTHERS = tiny.DATA / "other_tools"

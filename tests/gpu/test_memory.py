@@ -10,8 +10,8 @@ import transformers.core_model_loading as loader
 import hf_quant_ext
 import tiny
 from hf_quant_ext import AwqExtConfig, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig
-from hf_quant_ext.integrations.room import Room
-from hf_quant_kernels import gptq
+from hf_quant_ext.integrations.transformers.room import Room
+from hf_quant_kernels import Scheme, gptq
 
 pytestmark = pytest.mark.gpu
 
@@ -85,7 +85,7 @@ def test_a_full_disk_is_said_and_costs_only_memory(simulated, no_room_for_floats
     "settings", [{"calibration_data": "self", "calib_size": 2}, {"target_bits": 4, "calibration_data": DATA}]
 )
 def test_mamba_calibrates_wherever_its_floats_wait(gpus, settings, monkeypatch, tmp_path, recwarn):
-    monkeypatch.setattr("hf_quant_ext.calibration.samples.longest", lambda model, wanted: 8)
+    monkeypatch.setattr("hf_quant_ext.calibration.samples.clamp_seq_len", lambda model, wanted: 8)
     config = HqqExtConfig(group_size=32, **settings)
     with gpus():
         resident = saved(tiny.load(config, "mamba", device_map="cuda"), tmp_path / "resident")
@@ -100,7 +100,7 @@ def test_mamba_calibrates_wherever_its_floats_wait(gpus, settings, monkeypatch, 
 
 
 def test_the_seed_decides_the_text_and_leaves_the_generators_alone(gpus, monkeypatch, tmp_path):
-    monkeypatch.setattr("hf_quant_ext.calibration.samples.longest", lambda model, wanted: 8)
+    monkeypatch.setattr("hf_quant_ext.calibration.samples.clamp_seq_len", lambda model, wanted: 8)
     with gpus():
         runs = []
         for number, seed in enumerate((0, 0, 1)):
@@ -159,7 +159,9 @@ def test_a_block_of_experts_is_one_batch_and_a_block_of_columns_one_launch(simul
     folder = tiny.source("mixtral", num_hidden_layers=1, intermediate_size=64)
     config = HqqExtConfig(calibration_data=DATA, modules_to_not_convert="self_attn", backend="reference")
     with simulated(interpret_gptq=True) as sim:
-        gptq.round_block(*(torch.ones(1, 1, 1, device="cuda") for _ in range(5)), 15)  # the check's own launch
+        gptq.round_block(
+            *(torch.ones(1, 1, 1, device="cuda") for _ in range(5)), Scheme(4, 64)
+        )  # the check's own launch
         sim.launches.clear()
         model = tiny.load(config, "mixtral", folder, device_map="cuda")
         assert sim.launches == ["sweep", "sweep"]  # four experts' two projections, each of 64 columns

@@ -12,7 +12,7 @@ from hf_quant_ext import AwqExtConfig, Fp8Cache, Fp8ExtConfig, HqqExtConfig, W8A
 from hf_quant_ext.calibration import folding
 from hf_quant_ext.calibration.engine import Calibration
 from hf_quant_ext.cli.commands import app
-from hf_quant_ext.devices import ieee_float32
+from hf_quant_ext.utils.devices import ieee_float32
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*Using .* instead")]
 

@@ -1,4 +1,4 @@
-/* Runs every code path on random problems against double arithmetic, without Python, for sanitizers and emulators.
+/* Runs every instruction set on random problems against double arithmetic, without Python, for sanitizers and emulators.
  * Each buffer is exactly as large as its tensor, so that any overrun is caught. */
 #include "check.h"
 
@@ -20,7 +20,7 @@ static double weight(const Problem *p, int64_t expert, int64_t row, int64_t colu
     int64_t groups = group_count(p), group = column / p->group, place = (expert * p->n + row) * groups + group;
     int code = field((const uint32_t *)p->codes + (expert * p->n + row) * row_bytes(p) / 4, 1, column, p->bits);
     double value = code - (1 << (p->bits - 1));
-    if (p->fp8)
+    if (is_fp8(p))
         value = (code >> 7 ? -1 : 1) * (code & 0x78 ? ldexp(8 + (code & 7), (code >> 3 & 15) - 10) : ldexp(code & 7, -9));
     else if (p->zero_kind == ZEROS_FLOAT)
         value = code - at(p->zeros, p->scale_dtype, place);
@@ -44,21 +44,25 @@ static double error_of(const Problem *p) {
     return sqrt(error / size);
 }
 
-static int matmul_passes(const Path *path) {
+static int matmul_passes(const Isa *isa) {
     int kind = (int)draw(4), routed = !draw(3); /* 0 and 1: weight-only; 2: int8 activations; 3: FP8 */
-    Problem p = {.tokens = 1 + draw(draw(2) ? 3 : 20), .n = 8 + draw(draw(8) ? 60 : 400), .k = 32 * (1 + draw(9)), .bits = 8, .fp8 = kind == 3};
+    Problem p = {.tokens = 1 + draw(draw(2) ? 3 : 20),
+                 .n = 8 + draw(draw(8) ? 60 : 400),
+                 .k = 32 * (1 + draw(9)),
+                 .bits = 8,
+                 .number = kind == 3 ? NUMBER_FP8 : NUMBER_INT};
     p.dtype = (Dtype)draw(3), p.scale_dtype = (Dtype)draw(3), p.experts = routed ? 3 : 1;
-    p.rounds = kind == 2 || (p.fp8 && draw(2)), p.group = p.fp8 && draw(2) ? 128 : p.k;
+    p.rounds = kind == 2 || (is_fp8(&p) && draw(2)), p.group = is_fp8(&p) && draw(2) ? 128 : p.k;
     if (kind < 2) p.bits = 1 + draw(8), p.zero_kind = (Zeros)draw(3), p.group = 32 * (1 + draw(3)), p.k = p.group * (1 + draw(6));
     int is_static = p.rounds && draw(2);
     p.slots = routed && !is_static ? 2 : 1;
     int64_t grid = p.experts * p.n * group_count(&p), pairs = p.tokens * p.slots;
     int64_t *ids = routed ? malloc((size_t)pairs * 8) : NULL;
     for (int64_t i = 0; ids && i < pairs; i++) ids[i] = draw(4); /* 3 is outside the stack */
-    float peak = p.fp8 ? 448 : 127;
+    float peak = is_fp8(&p) ? 448 : 127;
     void *buffers[] = {
         random_floats(p.tokens * p.k, p.dtype, -1, 1),
-        random_bytes(p.experts * p.n * row_bytes(&p), p.fp8),
+        random_bytes(p.experts * p.n * row_bytes(&p), is_fp8(&p)),
         random_floats(grid, p.scale_dtype, 0.1f, 0.2f),
         p.zero_kind == ZEROS_FLOAT ? random_floats(grid, p.scale_dtype, 0, (float)(1 << p.bits))
         : p.zero_kind == ZEROS_INT ? random_bytes(p.experts * ((p.n * p.bits + 31) / 32) * group_count(&p) * 4, 0)
@@ -70,20 +74,20 @@ static int matmul_passes(const Path *path) {
     };
     p.x = buffers[0], p.codes = buffers[1], p.scales = buffers[2], p.zeros = buffers[3];
     p.input_scales = buffers[4], p.bias = buffers[5], p.ids = ids, p.out = buffers[7];
-    int good = !hfq_matmul(&p, 1, path, 1) && error_of(&p) < (p.fp8 && p.rounds ? 0.06 : 0.015);
-    if (!good) printf("%s is off by %g at kind %d, %d bits\n", path->name, error_of(&p), kind, (int)p.bits);
+    int good = !hfq_matmul(&p, 1, isa, 1) && error_of(&p) < (is_fp8(&p) && p.rounds ? 0.06 : 0.015);
+    if (!good) printf("%s is off by %g at kind %d, %d bits\n", isa->name, error_of(&p), kind, (int)p.bits);
     for (size_t i = 0; i < sizeof buffers / sizeof *buffers; i++) free(buffers[i]);
     return good;
 }
 
-/* An argument names the one path to run. */
+/* An argument names the one instruction set to run. */
 int main(int given, char **arguments) {
-    const Path *paths[MOST_PATHS];
-    for (int i = 0, count = hfq_supported_paths(paths); i < count; i++) {
-        if (given > 1 && strcmp(arguments[1], paths[i]->name)) continue;
+    const Isa *isas[MOST_ISAS];
+    for (int i = 0, count = hfq_supported_isas(isas); i < count; i++) {
+        if (given > 1 && strcmp(arguments[1], isas[i]->name)) continue;
         for (int trial = 0; trial < 200; trial++)
-            if (!matmul_passes(paths[i]) || !steps_pass(paths[i])) return 1;
-        puts(paths[i]->name);
+            if (!matmul_passes(isas[i]) || !steps_pass(isas[i])) return 1;
+        puts(isas[i]->name);
     }
     return 0;
 }

@@ -19,4 +19,4 @@ static double at(const void *values, Dtype dtype, int64_t index) {
     return value;
 }
 
-int steps_pass(const Path *);
+int steps_pass(const Isa *);

@@ -7,7 +7,8 @@ static int held_count;
 
 /* Contiguous, or with its last two dimensions swapped. */
 static View random_view(const int64_t *shape, Dtype dtype, float low, float high, int swapped) {
-    View v = {random_floats(shape[0] * shape[1] * shape[2] * shape[3], dtype, low, high), dtype,
+    View v = {random_floats(shape[0] * shape[1] * shape[2] * shape[3], dtype, low, high),
+              dtype,
               {shape[1] * shape[2] * shape[3], shape[2] * shape[3], swapped ? 1 : shape[3], swapped ? shape[2] : 1}};
     held[held_count++] = v.start;
     return v;
@@ -20,42 +21,53 @@ static int is_near(const View *v, int64_t a, int64_t b, int64_t c, int64_t d, do
     return error <= 3e-6 + fabs(expected) * (v->dtype == F32 ? 3e-6 : v->dtype == F16 ? 6e-4 : 5e-3);
 }
 
-static void run(const Path *path, Op op, const int64_t *shape, const View *views, int count, int64_t one, int64_t two, const Past *past) {
+static void run(const Isa *isa, Op op, const int64_t *shape, const View *views, int count, int64_t one, int64_t two, const Past *past) {
     int64_t words[64] = {op, count, 2, shape[0], shape[1], shape[2], shape[3]}, *next = words + 7;
     for (int i = 0; i < count; i++, next += 7) {
         next[1] = (int64_t)(uintptr_t)views[i].start, next[2] = views[i].dtype;
         memcpy(next + 3, views[i].strides, sizeof views[i].strides);
     }
     *next++ = one, *next++ = two;
-    if (hfq_run(words, next - words, (char *[]){NULL}, past, path, 1)) abort();
+    if (hfq_run(words, next - words, (char *[]){NULL}, past, isa, 1)) abort();
 }
 
 #define EACH(index, count) for (int64_t index = 0; index < (count); index++)
 
-static int map_passes(const Path *path) {
+static int map_passes(const Isa *isa) {
     Op op = (Op)draw(SILU + 1);
     int64_t shape[] = {1 + draw(2), 1 + draw(2), 1 + draw(3), 1 + draw(draw(4) ? 40 : 600)};
-    View v[] = {random_view(shape, (Dtype)draw(3), 0, 0, !draw(3)), random_view(shape, (Dtype)draw(3), op == RSQRT ? 0.1f : -9, 9, !draw(3)),
-                random_view(shape, (Dtype)draw(3), 0.5f, 3, 0)};
+    View v[] = {random_view(shape, (Dtype)draw(3), 0, 0, !draw(3)),
+                random_view(shape, (Dtype)draw(3), op == RSQRT ? 0.1f : -9, 9, !draw(3)), random_view(shape, (Dtype)draw(3), 0.5f, 3, 0)};
     if (draw(2)) v[2].strides[draw(4)] = 0;
-    run(path, op, shape, v, 3, 0, 0, NULL);
+    run(isa, op, shape, v, 3, 0, 0, NULL);
     int good = 1;
     EACH(i, shape[0]) EACH(j, shape[1]) EACH(k, shape[2]) EACH(l, shape[3]) {
         double a = value(&v[1], i, j, k, l), b = value(&v[2], i, j, k, l);
-        double results[] = {a, a + b, a - b, a * b, a / b, fmax(a, b), fmin(a, b), 1 / sqrt(fabs(a)), tanh(a), erf(a),
-                            1 / (1 + exp(-a)), a / (1 + exp(-a))};
+        double results[] = {a,
+                            a + b,
+                            a - b,
+                            a * b,
+                            a / b,
+                            fmax(a, b),
+                            fmin(a, b),
+                            1 / sqrt(fabs(a)),
+                            tanh(a),
+                            erf(a),
+                            1 / (1 + exp(-a)),
+                            a / (1 + exp(-a))};
         good &= is_near(&v[0], i, j, k, l, results[op]);
     }
     return good;
 }
 
-static int reduction_passes(const Path *path) {
+static int reduction_passes(const Isa *isa) {
     Op op = (Op)(SUM + draw(4));
     int64_t length = 1 + draw(70), count = op == TOP ? 1 + draw((uint32_t)length) : op == SOFTMAX ? length : 1;
     int64_t shape[] = {1, 1, 3, length}, *chosen = held[held_count++] = malloc((size_t)(3 * count * 8));
-    View v[] = {random_view((int64_t[]){1, 1, 3, count}, (Dtype)draw(3), 0, 0, draw(2)), random_view(shape, (Dtype)draw(3), 0, 4, draw(2)),
+    View v[] = {random_view((int64_t[]){1, 1, 3, count}, (Dtype)draw(3), 0, 0, draw(2)),
+                random_view(shape, (Dtype)draw(3), 0, 4, draw(2)),
                 {(char *)chosen, F32, {0}}};
-    run(path, op, shape, v, 3, count, 0, NULL);
+    run(isa, op, shape, v, 3, count, 0, NULL);
     int good = 1;
     EACH(row, 3) EACH(n, count) {
         double sum = 0, weights = 0, own = value(&v[1], 0, 0, row, op == TOP ? chosen[row * count + n] : n);
@@ -71,12 +83,12 @@ static int reduction_passes(const Path *path) {
     return good;
 }
 
-static int dense_passes(const Path *path) {
+static int dense_passes(const Isa *isa) {
     int64_t m = 1 + draw(3), n = 1 + draw(9), k = 1 + draw(100);
     Dtype dtype = (Dtype)draw(3);
     View v[] = {random_view((int64_t[]){1, 1, m, n}, dtype, 0, 0, 0), random_view((int64_t[]){1, 1, m, k}, dtype, 0, 1, 0),
                 random_view((int64_t[]){1, 1, n, k}, dtype, 0, 1, 0)};
-    run(path, DENSE, (int64_t[]){1, m, n, k}, v, 3, 0, 0, NULL);
+    run(isa, DENSE, (int64_t[]){1, m, n, k}, v, 3, 0, 0, NULL);
     int good = 1;
     EACH(i, m) EACH(j, n) {
         double sum = 0;
@@ -86,22 +98,24 @@ static int dense_passes(const Path *path) {
     return good;
 }
 
-static int attention_passes(const Path *path) {
+static int attention_passes(const Isa *isa) {
     int64_t batch = 1 + draw(2), shared = 1 + draw(2), heads = shared * (1 + draw(3)), length = 1 + draw(draw(4) ? 20 : 300);
     int64_t size = draw(2) ? 16 : 1 + draw(40), value_size = draw(2) ? size : 1 + draw(40), masked = draw(3);
     Dtype dtype = (Dtype)draw(3);
-    View v[] = {random_view((int64_t[]){batch, heads, 1, value_size}, dtype, 9, 9, 0), random_view((int64_t[]){batch, heads, 1, size}, dtype, -2, 2, 0),
-                random_view((int64_t[]){batch, shared, 1, size}, dtype, -1, 1, 0), random_view((int64_t[]){batch, shared, 1, value_size}, dtype, 0, 1, 0)};
+    View v[] = {random_view((int64_t[]){batch, heads, 1, value_size}, dtype, 9, 9, 0),
+                random_view((int64_t[]){batch, heads, 1, size}, dtype, -2, 2, 0),
+                random_view((int64_t[]){batch, shared, 1, size}, dtype, -1, 1, 0),
+                random_view((int64_t[]){batch, shared, 1, value_size}, dtype, 0, 1, 0)};
     Past past = {random_view((int64_t[]){batch, shared, length, size}, dtype, -1, 1, !draw(4)),
-                 random_view((int64_t[]){batch, shared, length, value_size}, dtype, 0, 1, 0),
-                 .length = length, .empty = (int64_t)draw((uint32_t)length + 1) - 1, .boolean_mask = masked == 1};
+                 random_view((int64_t[]){batch, shared, length, value_size}, dtype, 0, 1, 0), .length = length,
+                 .empty = (int64_t)draw((uint32_t)length + 1) - 1, .boolean_mask = masked == 1};
     if (masked == 2) past.mask = random_view((int64_t[]){batch, 1, 1, length}, (Dtype)draw(3), -3, 0, 0);
     if (masked == 1) {
         past.mask = (View){held[held_count++] = malloc((size_t)(batch * length)), F32, {length, 0, 0, 1}};
         uint32_t padding = draw((uint32_t)length + 1);
         EACH(i, batch * length) past.mask.start[i] = i >= padding && draw(20);
     }
-    run(path, ATTEND, (int64_t[]){batch, heads, shared, size}, v, 4, value_size, bits_of(0.25f), &past);
+    run(isa, ATTEND, (int64_t[]){batch, heads, shared, size}, v, 4, value_size, bits_of(0.25f), &past);
     int good = 1;
     EACH(b, batch) EACH(h, heads) {
         double total = 0, sums[40] = {0};
@@ -119,12 +133,12 @@ static int attention_passes(const Path *path) {
     return good;
 }
 
-int steps_pass(const Path *path) {
-    int (*const checks[])(const Path *) = {map_passes, reduction_passes, dense_passes, attention_passes};
+int steps_pass(const Isa *isa) {
+    int (*const checks[])(const Isa *) = {map_passes, reduction_passes, dense_passes, attention_passes};
     EACH(i, 4) {
-        int good = checks[i](path);
+        int good = checks[i](isa);
         while (held_count) free(held[--held_count]);
-        if (!good) return printf("%s fails the check of steps %d\n", path->name, (int)i), 0;
+        if (!good) return printf("%s fails the check of steps %d\n", isa->name, (int)i), 0;
     }
     return 1;
 }

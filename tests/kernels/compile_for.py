@@ -144,8 +144,8 @@ def main():
             report(plan, case=text, plan=str(plan), rows=one.rows, in_registers=plan.run > 0)
     if not given.only:
         sorting.build(cpu)
-        gptq.build(cpu, 15)
-        gptq.build(cpu, None)
+        gptq.build(cpu, Scheme(4, 64))
+        gptq.build(cpu, FP8)
         report(None, case="no layer", plan="", rows=0, in_registers=False)
 
 

@@ -10,7 +10,8 @@ typedef int32_t sixteen __attribute__((vector_size(64)));
 
 #define _mm512_cvtepi32_ps(v) __builtin_convertvector((sixteen)(v), __m512)
 #define _mm512_cvtepu8_epi16(v) (_mm512_cvtepi8_epi16(v) & _mm512_set1_epi16(255))
-#define _mm512_permutevar_ps(v, lanes) __builtin_shuffle(v, ((sixteen)(lanes) & 3) | (sixteen){0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12})
+#define _mm512_permutevar_ps(v, lanes) \
+    __builtin_shuffle(v, ((sixteen)(lanes) & 3) | (sixteen){0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12})
 
 static inline __m512 _mm512_cvtph_ps(__m256i v) {
     __m256 halves[] = {_mm256_cvtph_ps(_mm256_castsi256_si128(v)), _mm256_cvtph_ps(_mm256_extracti128_si256(v, 1))};

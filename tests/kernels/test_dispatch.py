@@ -60,3 +60,12 @@ def test_results_do_not_depend_on_the_thread_count():
     finally:
         torch.set_num_threads(before)
     assert torch.equal(outputs[0], outputs[1]) and torch.equal(outputs[0], outputs[2])
+
+
+@pytest.mark.parametrize("backend", kernels.BACKENDS)
+def test_an_unknown_number_format_never_runs_as_integers(backend):
+    weight = WEIGHT.replace(scheme=WEIGHT.scheme._replace(number="fp4"))
+    with pytest.raises(ValueError, match="number is 'fp4'"):
+        weight.check()
+    with pytest.raises(BackendError, match="fp4"):
+        kernels.linear(torch.ones(1, 64), weight, backend=backend)

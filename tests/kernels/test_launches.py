@@ -11,6 +11,8 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
+from hf_quant_kernels.reference import gptq_sweep
+
 pytest.importorskip("triton")
 
 import hf_quant_ext
@@ -18,7 +20,7 @@ import hf_quant_kernels as kernels
 import tiny
 from hf_quant_ext import HqqExtConfig
 from hf_quant_ext.nn import QuantExperts, Slot, make_packed
-from hf_quant_kernels import BackendError, Scheme, dispatch, faults, gptq, routing
+from hf_quant_kernels import BackendError, Scheme, dispatch, faults, routing
 from hf_quant_kernels.reference import REFERENCE
 from hf_quant_kernels.selfcheck import random_weight
 from hf_quant_kernels.triton import TritonKernel, first_launch, launcher, matmul, programs, sorting
@@ -134,7 +136,7 @@ def test_experts_in_half_precision_on_each_kind_of_tile(scheme, tokens, capabili
     ids[0, 1] = 2
     weight = layer.packed
     if not programs.case_of(weight, None, x.dtype, ids.shape).rounds_inputs:
-        weight = weight._replace(scheme=scheme._replace(activations=None), input_scale=None)
+        weight = weight.replace(scheme=scheme._replace(activations=None), input_scale=None)
     for _ in range(2):  # the second call is bound
         assert (
             faults.difference(layer(x, ids, kernels.route(ids, 2, "triton")), REFERENCE.experts(x, weight, ids)) < 5e-3
@@ -168,13 +170,14 @@ def test_sorting_lists_each_pair_once_in_a_tile_of_its_expert():
             assert [part[0] if part else -1 for part in tiles] == order[::tile].tolist()
 
 
-@pytest.mark.parametrize("top", [3, 15, None])
-def test_the_gptq_kernel_rounds_as_plain_torch_does(top):
+@pytest.mark.parametrize("scheme", [Scheme(2, 64), Scheme(4, 64), FP8], ids=str)
+def test_the_gptq_kernel_rounds_as_plain_torch_does(scheme):
+    top = scheme.qmax if scheme.is_integer else None
     columns, carry = torch.randn(2, 30, 37, device=DEVICE), torch.randn(2, 30, 30, device=DEVICE) / 8
     scales = (torch.rand(2, 21, 37, device=DEVICE) + 0.5) * 4 / (top or 400)
     zeros = torch.randint((top or 0) + 1, scales.shape, device=DEVICE).float()
     results = []
-    for sweep in (triton_gptq.build(DEVICE, top), lambda *given: gptq.sweep(*given, top)):
+    for sweep in (triton_gptq.build(DEVICE, scheme), lambda *given: gptq_sweep(*given, scheme)):
         targets, weights = columns[:, 5:26] + 0.1, columns.clone()
         sweep(targets, weights[:, 5:26], carry[:, 5:26, 5:26], scales, zeros)
         results.append((targets, weights))

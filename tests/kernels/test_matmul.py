@@ -177,15 +177,15 @@ def test_inputs_may_be_batched_and_strided(kernel):
 @pytest.mark.parametrize(
     "damage",
     [
-        lambda weight: weight._replace(codes=weight.codes[:, :-1]),
-        lambda weight: weight._replace(codes=weight.codes.long()),
-        lambda weight: weight._replace(scales=weight.scales[:-1]),
-        lambda weight: weight._replace(scales=weight.scales.double()),
-        lambda weight: weight._replace(zeros=None),
-        lambda weight: weight._replace(zeros=weight.zeros[:1]),
-        lambda weight: weight._replace(input_scale=torch.ones(1)),
-        lambda weight: weight._replace(scheme=Scheme(8, 32)),
-        lambda weight: weight._replace(in_features=128),
+        lambda weight: weight.replace(codes=weight.codes[:, :-1]),
+        lambda weight: weight.replace(codes=weight.codes.long()),
+        lambda weight: weight.replace(scales=weight.scales[:-1]),
+        lambda weight: weight.replace(scales=weight.scales.double()),
+        lambda weight: weight.replace(zeros=None),
+        lambda weight: weight.replace(zeros=weight.zeros[:1]),
+        lambda weight: weight.replace(input_scale=torch.ones(1)),
+        lambda weight: weight.replace(scheme=Scheme(8, 32)),
+        lambda weight: weight.replace(in_features=128),
     ],
 )
 def test_native_kernels_refuse_tensors_that_do_not_fit(damage):

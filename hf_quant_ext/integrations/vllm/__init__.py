@@ -9,9 +9,7 @@ def register() -> None:
         try:
             importlib.import_module(f"{__name__}.{part}").register()
         except Exception as error:  # a vLLM with other interfaces must start as if we were not installed
-            logging.getLogger("vllm.hf_quant_ext").warning(
-                "hf-quant-ext's %s support does not fit this vLLM and is off (%s: %s)",
-                part,
-                type(error).__name__,
-                error,
+            message = (
+                f"hf-quant-ext's {part} support does not fit this vLLM and is off ({type(error).__name__}: {error})"
             )
+            logging.getLogger("vllm.hf_quant_ext").warning(message)

@@ -13,6 +13,8 @@ import hf_quant_kernels as kernels
 from hf_quant_kernels import QuantizedWeight, Scheme
 from hf_quant_kernels.cpu import CpuKernel
 
+from ...utils import compat
+
 
 def _scheme(config: Any) -> Scheme:
     size = config.group_size if 0 < config.group_size < config.partition_weight_shape[0] else None
@@ -51,7 +53,11 @@ class HfQuantExtCpuKernel(MPLinearKernel):
         zeros = _rows_first(zeros) if self.config.zero_points else None
         width = self.config.partition_weight_shape[0]
         layer.packed_weight = weight = QuantizedWeight(
-            _rows_first(codes), _rows_first(scales), zeros, _scheme(self.config), width
+            codes=_rows_first(codes),
+            scales=_rows_first(scales),
+            zeros=zeros,
+            scheme=_scheme(self.config),
+            in_features=width,
         )
         weight.check()
         codes.data, scales.data = weight.codes, weight.scales  # one copy stays
@@ -63,7 +69,7 @@ class HfQuantExtCpuKernel(MPLinearKernel):
 def register() -> None:
     if HfQuantExtCpuKernel.__abstractmethods__:
         raise TypeError(f"it requires {', '.join(sorted(HfQuantExtCpuKernel.__abstractmethods__))}")
-    candidates = linear._POSSIBLE_KERNELS[PlatformEnum.CPU]
+    candidates = getattr(linear, compat.VLLM_KERNELS)[PlatformEnum.CPU]
     if HfQuantExtCpuKernel not in candidates:
         last_resort = next(
             (at for at, kernel in enumerate(candidates) if "CPUWNA16" in kernel.__name__), len(candidates)

@@ -14,7 +14,15 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 import hf_quant_kernels as kernels
 from hf_quant_kernels import QuantizedWeight
 
-from ...formats import OUR_KEY, CheckpointError, Unsupported, reader_for
+from ...formats import (
+    OUR_KEY,
+    CheckpointError,
+    CompressedCodec,
+    HqqCodec,
+    HqqExtCodec,
+    UnsupportedCheckpoint,
+    reader_for,
+)
 from . import shards
 
 _PLACES: dict[Any, int] = {"q": 0, "k": 1, "v": 2}
@@ -24,9 +32,11 @@ class HqqConfig(QuantizationConfig):
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
         schemes = reader_for(config).schemes()
-        if any(scheme.activations or scheme.number != "int" for scheme in schemes):
-            raise Unsupported('quantization="hqq" serves weight-only checkpoints. Leave the argument out for this one.')
-        self.names = shards.HQQ_NAMES if config["quant_method"] == "hqq" else shards.PACKED_NAMES
+        if not all(scheme.is_weight_only_integer for scheme in schemes):
+            raise UnsupportedCheckpoint(
+                'quantization="hqq" serves weight-only checkpoints. Leave the argument out for this one.'
+            )
+        self.names = shards.HQQ_NAMES if config["quant_method"] == HqqCodec.name else shards.PACKED_NAMES
         self.asymmetric = all(scheme.zero_point != "none" for scheme in schemes)
         self.packs_head = bool(config.get(OUR_KEY, {}).get("packed_head"))
 
@@ -55,13 +65,15 @@ class HqqConfig(QuantizationConfig):
         cls, config: dict[str, Any], asked: str | None, *args: Any, **kwargs: Any
     ) -> str | None:
         method = config.get("quant_method")
-        return "hqq" if method == "hqq_ext" or (method == "compressed-tensors" and asked == "hqq") else None
+        return "hqq" if method == HqqExtCodec.name or (method == CompressedCodec.name and asked == "hqq") else None
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
         if isinstance(layer, LinearBase) or (isinstance(layer, ParallelLMHead) and self.packs_head):
             return HqqLinearMethod(self, prefix)
         if type(layer).__name__ in ("FusedMoE", "RoutedExperts", "SharedFusedMoE"):
-            raise Unsupported('quantization="hqq" does not run experts. Quantize with integer zeros, and leave it out.')
+            raise UnsupportedCheckpoint(
+                'quantization="hqq" does not run experts. Quantize with integer zeros, and leave it out.'
+            )
         return None
 
 
@@ -74,7 +86,7 @@ class HqqLinearMethod(LinearMethodBase):
 
     def create_weights(
         self,
-        layer: Any,
+        layer: LinearBase,
         input_size_per_partition: int,
         output_partition_sizes: list[int],
         input_size: int,
@@ -95,7 +107,7 @@ class HqqLinearMethod(LinearMethodBase):
             "cpu", copy=True
         )
 
-    def _cuts(self, layer: Any) -> list[shards.Cut]:
+    def _cuts(self, layer: LinearBase) -> list[shards.Cut]:
         if isinstance(layer, ParallelLMHead):
             rows = layer.shard_indices
             return [shards.Cut(layer.org_vocab_size, rows.org_vocab_start_index, rows.org_vocab_end_index)]
@@ -111,7 +123,7 @@ class HqqLinearMethod(LinearMethodBase):
             for h, p, local in zip(heights, places, self.local_heights, strict=True)
         ]
 
-    def process_weights_after_loading(self, layer: Any) -> None:
+    def process_weights_after_loading(self, layer: LinearBase) -> None:
         if hasattr(layer, "packed_parts"):
             return
         cuts, stored = self._cuts(layer), []
@@ -131,7 +143,7 @@ class HqqLinearMethod(LinearMethodBase):
             if isinstance(part, QuantizedWeight):  # the first-use check must not fall inside a graph capture
                 kernels.choose("auto", part.scheme, part.in_features, dtype, device)
 
-    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def apply(self, layer: LinearBase, x: Tensor, bias: Tensor | None = None) -> Tensor:
         outputs = [
             kernels.linear(x, p) if isinstance(p, QuantizedWeight) else F.linear(x, p) for p in layer.packed_parts
         ]

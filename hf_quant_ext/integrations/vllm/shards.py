@@ -12,8 +12,7 @@ from hf_quant_kernels import QuantizedWeight, Scheme
 from hf_quant_kernels.packing import packed_length
 
 from ...formats import CheckpointError
-from ...formats.base import check_layout
-from ...formats.hqq import SETTINGS, HqqReader
+from ...formats.hqq import SETTINGS, HqqCodec
 
 PACKED_NAMES = ("weight", "weight_packed", "weight_scale", "weight_zero_point", "weight_shape")
 HQQ_NAMES = ("weight", "W_q", "scale", "zero", *SETTINGS)
@@ -35,18 +34,13 @@ def decode(name: str, tensors: dict[str, Tensor], shape: tuple[int, int], asymme
         if tensors["weight"].shape != shape:
             raise CheckpointError(f"{name}.weight has the shape {list(tensors['weight'].shape)}, not {list(shape)}")
         return tensors["weight"]
-    if tensors.keys() & set(HqqReader.marks):
-        reader, stem = HqqReader({}), f"{name}.weight"
+    if tensors.keys() & set(HqqCodec.marks):
+        reader, weight_key = HqqCodec({}), f"{name}.weight"
         named = {f"{name}.{key}": tensor for key, tensor in tensors.items()}
-        scheme = reader.scheme(stem, [], [], shape, named.get)
-        assert scheme is not None
-        check_layout(reader.layout(stem, scheme, shape, named.get), named, scheme)
-        return reader.decode(stem, named, scheme, shape)
-    codes, scales, zeros = (
-        tensors.get("weight_packed", tensors.get("weight")),
-        tensors.get("weight_scale"),
-        tensors.get("weight_zero_point"),
-    )
+        scheme = reader.examine(weight_key, [name], [], shape, named.get)[0]
+        return reader.decode(weight_key, named, scheme, shape)
+    codes = tensors.get("weight_packed", tensors.get("weight"))
+    scales, zeros = tensors.get("weight_scale"), tensors.get("weight_zero_point")
     if codes is None or scales is None or scales.dim() != 2 or not scales.numel() or (asymmetric and zeros is None):
         raise CheckpointError(f"{name} lacks some of its quantized tensors; it has {', '.join(tensors) or 'none'}")
     bits = next((bits for bits in range(1, 9) if codes.shape == (shape[0], packed_length(shape[1], bits))), None)
@@ -55,7 +49,7 @@ def decode(name: str, tensors: dict[str, Tensor], shape: tuple[int, int], asymme
     axis = int(len(scales) == shape[0])
     size = shape[axis] // scales.shape[axis] if scales.shape[axis] > 1 else None
     scheme = Scheme(bits, size, axis, "none" if zeros is None else "float" if zeros.is_floating_point() else "int")
-    weight = QuantizedWeight(codes, scales, zeros, scheme, shape[1])
+    weight = QuantizedWeight(codes=codes, scales=scales, zeros=zeros, scheme=scheme, in_features=shape[1])
     try:
         weight.check()
     except ValueError as error:

@@ -5,19 +5,20 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from ..operands import FLOATS, checked_for_c, extents, paired
+from ..operands import checked_for_c, extents, paired
 from ..reference import dequantize
-from ..weight import QuantizedWeight, Scheme
+from ..weight import FLOATS, QuantizedWeight, Scheme
 from . import native
-from .native import BLOCK, DTYPES, ZEROS, instruction_sets
+from .native import instruction_sets
 
 
 class CpuKernel:
     name = "cpu"
-    checks_itself = False
+    numbers = tuple(native.NUMBERS)
+    checks_at_launch = False
 
     def __init__(self, instruction_set: str | None = None) -> None:
-        self._path = instruction_sets().index(instruction_set) if instruction_set else 0
+        self._isa = instruction_sets().index(instruction_set) if instruction_set else 0
 
     def serves(self, device: torch.device) -> bool:
         return device.type == "cpu"
@@ -27,12 +28,15 @@ class CpuKernel:
             return native.why_missing
         if device.type != "cpu":
             return f"the layer is on {device}"
+        if scheme.number not in self.numbers:
+            return f"it does not run {scheme.number} weights"
         if dtype not in FLOATS:
             return f"it does not compute in {dtype}"
         if scheme.axis != 1:
             return "it needs groups along axis 1"
-        if in_features % BLOCK or (scheme.group_size or 0) % BLOCK:
-            return f"it needs widths and groups that are a multiple of {BLOCK}"
+        block = native.extension.BLOCK
+        if in_features % block or (scheme.group_size or 0) % block:
+            return f"it needs widths and groups that are a multiple of {block}"
         return None
 
     def linear(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
@@ -50,14 +54,12 @@ class CpuKernel:
         return BoundLinear(self, x, weight, bias) if fixed and weight.codes.dim() == 2 else None
 
     def _run(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None, ids: Tensor | None) -> Tensor:
-        codes, _, _, scheme, in_features, _ = weight
-        if native.extension is None or not x.is_cpu or scheme.axis != 1:
-            raise ValueError(self.refusal(scheme, in_features, x.dtype, x.device))
+        if refusal := self.refusal(weight.scheme, weight.in_features, x.dtype, x.device):
+            raise ValueError(refusal)
         shape = x.shape[:-1] if ids is None else ids.shape
         x, ids = paired(x, weight, ids)
-        out_features = codes.shape[-2]
-        out = x.new_empty((*shape, out_features))
-        tokens, slots = x.numel() // in_features, 1 if ids is None else ids.shape[1]
+        out = x.new_empty((*shape, weight.shape[-2]))
+        tokens, slots = x.numel() // weight.in_features, 1 if ids is None else ids.shape[1]
         settings = self.settings(weight, bias, ids, x.dtype)
         native.extension.matmul(x.data_ptr(), out.data_ptr(), tokens, slots, torch.get_num_threads(), *settings)
         return out
@@ -66,21 +68,8 @@ class CpuKernel:
         self, weight: QuantizedWeight, bias: Tensor | None, ids: Tensor | None, dtype: torch.dtype
     ) -> tuple[int, ...]:
         """The arguments of the C function that do not depend on the input, in the order of csrc/module.c."""
-        codes, scales, zeros, scheme, in_features, input_scale = weight
-        return (
-            *(0 if tensor is None else tensor.data_ptr() for tensor in (codes, scales, zeros, input_scale, bias, ids)),
-            1 if ids is None else codes.shape[0],
-            codes.shape[-2],
-            in_features,
-            scheme.bits,
-            scheme.group_size or in_features,
-            ZEROS[scheme.zero_point],
-            scheme.number == "fp8",
-            scheme.activations is not None,
-            DTYPES[dtype],
-            DTYPES[scales.dtype],
-            self._path,
-        )
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (weight.input_scale, bias, ids)]
+        return (*addresses, native.DTYPES[dtype], self._isa, *native.describe(weight))
 
 
 class BoundLinear:

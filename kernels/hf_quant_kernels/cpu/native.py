@@ -1,14 +1,11 @@
-"""The C extension, and the numbers by which it knows things."""
+"""The C extension, and the numbers by which it knows things. It exports them all, so none is written here."""
 
 import importlib
 from typing import Any
 
-from ..operands import FLOATS
+import torch
 
-# The enums of csrc/problem.h.
-DTYPES = {dtype: number for number, dtype in enumerate(FLOATS)}
-ZEROS = {"none": 0, "int": 1, "float": 2}
-BLOCK = 32
+from ..weight import QuantizedWeight
 
 
 def _load() -> tuple[Any, str]:
@@ -23,6 +20,26 @@ def _load() -> tuple[Any, str]:
 extension, why_missing = _load()
 
 
+def _enum(prefix: str) -> dict[str, int]:
+    names = [name for name in dir(extension) if name.startswith(prefix)]
+    return {name.removeprefix(prefix).lower(): getattr(extension, name) for name in names}
+
+
+OPS, NUMBERS, ZEROS = _enum("OP_"), _enum("NUMBER_"), _enum("ZEROS_")
+DTYPES = {torch.float32: extension.F32, torch.float16: extension.F16, torch.bfloat16: extension.BF16} if OPS else {}
+# Weights can share a step if their descriptions agree from this word on.
+JOINED_FROM = 6
+
+
+def describe(weight: QuantizedWeight) -> list[int]:
+    """The words that `problem_for` in csrc/problem.h reads."""
+    scheme, (*stack, rows, width) = weight.scheme, weight.shape
+    addresses = [0 if part is None else part.data_ptr() for part in (weight.codes, weight.scales, weight.zeros)]
+    own = [*addresses, rows, ZEROS[scheme.zero_point], DTYPES[weight.scales.dtype]]
+    shared = [stack[0] if stack else 1, width, scheme.bits, scheme.group_size or width, NUMBERS[scheme.number]]
+    return [*own, *shared, scheme.activations is not None]
+
+
 def instruction_sets() -> tuple[str, ...]:
-    """The code paths that this processor can run, fastest first."""
+    """The instruction sets that this processor can run, fastest first."""
     return extension.instruction_sets() if extension else ()

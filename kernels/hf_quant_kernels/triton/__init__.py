@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ..operands import FLOATS, check_order, checked
-from ..weight import QuantizedWeight, Scheme
+from ..operands import checked, is_order_for
+from ..weight import FLOATS, QuantizedWeight, Scheme
 
 if TYPE_CHECKING:
     from .bound import BoundMatmul
@@ -33,12 +33,15 @@ def obstacle(device: torch.device) -> str | None:
 
 class TritonKernel:
     name = "triton"
-    checks_itself = True  # it has a binary for each shape
+    numbers = ("int", "fp8")
+    checks_at_launch = True  # it has a binary for each shape
 
     def serves(self, device: torch.device) -> bool:
         return device.type == "cuda"  # torch calls ROCm devices "cuda" too
 
     def refusal(self, scheme: Scheme, in_features: int, dtype: torch.dtype, device: torch.device) -> str | None:
+        if scheme.number not in self.numbers:
+            return f"it does not run {scheme.number} weights"
         return obstacle(device) or (None if dtype in FLOATS else f"it does not compute in {dtype}")
 
     def linear(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
@@ -49,7 +52,10 @@ class TritonKernel:
     def experts(self, x: Tensor, weight: QuantizedWeight, ids: Tensor, order: Tensor | None = None) -> Tensor:
         from . import matmul
 
-        check_order(order, ids, weight)
+        if order is not None and not is_order_for(order, ids, weight):
+            raise ValueError(
+                f"an order of {tuple(order.shape)} was not made for these ids and a weight of {weight.shape}"
+            )
         return matmul.multiply(*checked(x, weight, None, ids), order)
 
     def expand(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:

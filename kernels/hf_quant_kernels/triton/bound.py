@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import routing
-from ..operands import extents
+from ..operands import extents, is_order_for
 from ..weight import QuantizedWeight
 from . import matmul, programs
 
@@ -22,9 +21,14 @@ class BoundMatmul:
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype) -> None:
         tensors = weight.tensors() | ({} if bias is None else {"bias": bias})
         self._tensors = {field: weakref.ref(tensor) for field, tensor in tensors.items()}
-        self._layout, self._dtype, self._device = (weight.scheme, weight.in_features), dtype, weight.codes.device
+        self._scheme, self._width, self._dtype, self._device = (
+            weight.scheme,
+            weight.in_features,
+            dtype,
+            weight.codes.device,
+        )
         self._shapes = [(tensor.shape, tensor.dtype) for tensor in tensors.values()]
-        self._calls: dict[Any, programs.Call] = {}
+        self._calls: dict[Any, programs.BoundCall] = {}
         self._extents = known = extents(tensors.values())
         # Once memory is freed, its address may come back as another tensor.
         self._watched = [weakref.ref(t.untyped_storage(), lambda _: known.clear()) for t in tensors.values()]
@@ -50,22 +54,17 @@ class BoundMatmul:
         call = self._calls.get(key) or self._bind(key, x, ids, order)
         return None if call is None else call(x, ids, order)
 
-    def _bind(self, key: Any, x: Tensor, ids: Tensor | None, order: Tensor | None) -> programs.Call | None:
+    def _bind(self, key: Any, x: Tensor, ids: Tensor | None, order: Tensor | None) -> programs.BoundCall | None:
         held: dict[str, Any] = {field: reference() for field, reference in self._tensors.items()}
         if [None if tensor is None else (tensor.shape, tensor.dtype) for tensor in held.values()] != self._shapes:
             return None
-        bias = held.get("bias")
-        weight = QuantizedWeight(
-            held["codes"], held["scales"], held.get("zeros"), *self._layout, held.get("input_scale")
-        )
+        bias = held.pop("bias", None)
+        weight = QuantizedWeight(**held, scheme=self._scheme, in_features=self._width)
         shape = tuple(x.shape[:-1] if ids is None else ids.shape)
         if x.shape[-1:] != (weight.in_features,) or 0 in shape or (ids is None) != (weight.codes.dim() == 2):
             return None
-        if ids is not None:
-            pairs, experts = ids.numel(), weight.shape[0]
-            wanted = (routing.order_length(pairs, experts),) if routing.is_sorted(pairs, experts) else None
-            if len(shape) != 2 or x.shape[:-1] != shape[:1] or key[2] != wanted:
-                return None
+        if ids is not None and (len(shape) != 2 or x.shape[:-1] != shape[:1] or not is_order_for(order, ids, weight)):
+            return None
         program = matmul.program_for(programs.case_of(weight, bias, x.dtype, shape), x.device).checked
         if program is None:
             return None

@@ -3,7 +3,7 @@
 A few rows are rounded inside the GEMM, so that a decoding step is one launch. Each of its programs would repeat that
 work, so many rows are rounded beforehand, into rows of PITCH bytes: the codes, and from SCALES_AT on float32 scales.
 
-Divisions are IEEE ones. Triton's `/` is approximate, and a negative peak divides to a tie, which must fall as in torch.
+Divisions are IEEE ones. Triton's `/` is approximate, and -absmax divides to a tie, which must fall as in torch.
 """
 
 import triton
@@ -46,18 +46,18 @@ def magnitudes(values):
 
 
 @triton.jit
-def scale_for(peak, FP8: tl.constexpr):
-    return tl.maximum(tl.div_rn(peak.to(tl.float32, bitcast=True), 448.0 if FP8 else 127.5), 1e-30)
+def scale_for(absmax, FP8: tl.constexpr):
+    return tl.maximum(tl.div_rn(absmax.to(tl.float32, bitcast=True), 448.0 if FP8 else 127.5), 1e-30)
 
 
 @triton.jit
-def poisoned(scale, peak):
+def poisoned(scale, absmax):
     """An input that is not finite must reach the output, as it would a float matmul's."""
-    return tl.where(peak >= 0x7F800000, float("nan"), scale)
+    return tl.where(absmax >= 0x7F800000, float("nan"), scale)
 
 
 @triton.jit
-def row_peaks(starts, end, LENGTH: tl.constexpr, BK: tl.constexpr):
+def row_absmax(starts, end, LENGTH: tl.constexpr, BK: tl.constexpr):
     """The largest magnitude among the first `end` values of each row. `end` is at most LENGTH."""
     peaks = tl.zeros((starts.shape[0], BK), tl.int32)
     for step in range((LENGTH + BK - 1) // BK):
@@ -68,27 +68,21 @@ def row_peaks(starts, end, LENGTH: tl.constexpr, BK: tl.constexpr):
 
 @triton.jit
 def round_inputs(
-    x,
-    rounded,
-    static,
-    K: tl.constexpr,
-    GROUP: tl.constexpr,
-    FP8: tl.constexpr,
-    PITCH: tl.constexpr,
-    SCALES_AT: tl.constexpr,
+    x, rounded, static,
+    K: tl.constexpr, GROUP: tl.constexpr, FP8: tl.constexpr, PITCH: tl.constexpr, SCALES_AT: tl.constexpr,
     BK: tl.constexpr,
-):
+):  # fmt: skip
     """Finds the scale of one group of one row, and rounds it."""
     row = tl.program_id(0).to(tl.int64)
     first = tl.program_id(1) * GROUP
     end = tl.minimum(GROUP, K - first)
     source, target = x + row * K + first, rounded + row * PITCH
-    peak = tl.max(row_peaks(source + tl.zeros((1,), tl.int32), end, GROUP, BK), 0)
+    absmax = tl.max(row_absmax(source + tl.zeros((1,), tl.int32), end, GROUP, BK), 0)
     if static is None:
-        scale = scale_for(peak, FP8)
+        scale = scale_for(absmax, FP8)
     else:
         scale = tl.maximum(tl.load(static).to(tl.float32), 1e-30)
-    tl.store((target + SCALES_AT).to(tl.pointer_type(tl.float32)) + tl.program_id(1), poisoned(scale, peak))
+    tl.store((target + SCALES_AT).to(tl.pointer_type(tl.float32)) + tl.program_id(1), poisoned(scale, absmax))
     for step in range((GROUP + BK - 1) // BK):
         columns = step * BK + tl.arange(0, BK)
         values = tl.load(source + columns, mask=columns < end, other=0.0).to(tl.float32)
@@ -99,30 +93,11 @@ def round_inputs(
 
 @triton.jit(do_not_specialize=["m", "ids"])
 def gemm_8bit(
-    x,
-    out,
-    scratch,
-    ids,
-    order,
-    m,
-    bias,
-    codes,
-    scales,
-    static,
-    n,
-    slots,
-    experts,
-    K: tl.constexpr,
-    GROUP: tl.constexpr,
-    FP8: tl.constexpr,
-    PITCH: tl.constexpr,
-    SCALES_AT: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
-    BM: tl.constexpr,
-    SPLIT: tl.constexpr,
-    ONE_ROW: tl.constexpr,
-):
+    x, out, scratch, ids, order, m,
+    bias, codes, scales, static, n, slots, experts,
+    K: tl.constexpr, GROUP: tl.constexpr, FP8: tl.constexpr, PITCH: tl.constexpr, SCALES_AT: tl.constexpr,
+    BN: tl.constexpr, BK: tl.constexpr, BM: tl.constexpr, SPLIT: tl.constexpr, ONE_ROW: tl.constexpr,
+):  # fmt: skip
     """BM input rows times BN rows of codes, over one of SPLIT parts of K. BK divides GROUP unless that is all of K.
 
     Where `x` is floating point it is rounded here, and then BK is GROUP unless that is all of K.
@@ -148,9 +123,9 @@ def gemm_8bit(
         x_scale = tl.zeros((BM,), tl.float32)  # found at each step
     elif ONE_ROW:
         only = x + tl.max(pairs, 0) // slots * K + tl.zeros((1,), tl.int32)
-        x_scale = scale_for(tl.max(row_peaks(only, K, K, 4096), 0), FP8) + tl.zeros((BM,), tl.float32)
+        x_scale = scale_for(tl.max(row_absmax(only, K, K, 4096), 0), FP8) + tl.zeros((BM,), tl.float32)
     else:
-        x_scale = scale_for(row_peaks(starts, K, K, 4096 // BM), FP8)
+        x_scale = scale_for(row_absmax(starts, K, K, 4096 // BM), FP8)
     sums = tl.zeros((BN, BM), tl.float32 if FP8 else tl.int32)
     peaks = tl.zeros((BK, BM), tl.int32)
     begin, end = own_steps(K, BK, SPLIT)

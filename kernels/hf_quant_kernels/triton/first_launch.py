@@ -23,11 +23,7 @@ class FirstLaunch(Generic[T]):
     """Ways to do one job, best first. Each is built when it is needed, and dropped with a warning if it fails."""
 
     def __init__(
-        self,
-        job: str,
-        device: torch.device,
-        options: Mapping[str, Callable[[], T]],
-        fault: Callable[..., str | None],
+        self, job: str, device: torch.device, options: Mapping[str, Callable[[], T]], fault: Callable[..., str | None]
     ) -> None:
         """`fault` runs what an option built, and says what is wrong with the result."""
         self.checked: T | None = None

@@ -1,6 +1,6 @@
 """The matmuls for 16- and 32-bit activations. All accumulate in float32, in a fixed order.
 
-Each takes the arguments that change from call to call first, and then those of the layer.
+Each takes a line of arguments that change from call to call, then a line of the layer's own, and then constants.
 """
 
 import triton
@@ -13,25 +13,11 @@ from .tiles import load_inputs, load_weight, load_within, tile_rows
 
 @triton.jit(do_not_specialize=["ids"])
 def gemv(
-    x,
-    out,
-    ids,
-    bias,
-    codes,
-    scales,
-    zeros,
-    n,
-    scale_rows,
-    slots,
-    experts,
-    K: tl.constexpr,
-    BITS: tl.constexpr,
-    GROUP: tl.constexpr,
-    SPAN: tl.constexpr,
-    ZEROS: tl.constexpr,
-    BN: tl.constexpr,
+    x, out, ids,
+    bias, codes, scales, zeros, n, scale_rows, slots, experts,
+    K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr, ZEROS: tl.constexpr, BN: tl.constexpr,
     BK: tl.constexpr,
-):
+):  # fmt: skip
     """One input row times BN weight rows, without tensor cores. With `ids`, each output row names its expert."""
     pair = tl.program_id(0).to(tl.int64)
     first = tl.program_id(1).to(tl.int64) * BN
@@ -58,33 +44,12 @@ def gemv(
 
 @triton.jit(do_not_specialize=["m", "ids"])
 def gemm(
-    x,
-    out,
-    scratch,
-    ids,
-    order,
-    m,
-    bias,
-    codes,
-    scales,
-    zeros,
-    n,
-    scale_rows,
-    slots,
-    experts,
-    K: tl.constexpr,
-    BITS: tl.constexpr,
-    GROUP: tl.constexpr,
-    SPAN: tl.constexpr,
-    ZEROS: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
-    BM: tl.constexpr,
-    SPLIT: tl.constexpr,
-    PAIRS: tl.constexpr,
-    RUN: tl.constexpr,
+    x, out, scratch, ids, order, m,
+    bias, codes, scales, zeros, n, scale_rows, slots, experts,
+    K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr, ZEROS: tl.constexpr, BN: tl.constexpr,
+    BK: tl.constexpr, BM: tl.constexpr, SPLIT: tl.constexpr, PAIRS: tl.constexpr, RUN: tl.constexpr,
     WARPS: tl.constexpr,
-):
+):  # fmt: skip
     """BM input rows times BN weight rows, over one of SPLIT parts of K. With a RUN, see fragments.py."""
     if order is not None:
         if is_spare(order, BM):
@@ -98,25 +63,9 @@ def gemm(
     for step in range(begin, end):
         inputs = load_inputs(starts, live, step, K, BK)
         tile = load_weight(
-            codes,
-            scales,
-            zeros,
-            expert,
-            first,
-            step,
-            n,
-            scale_rows,
-            K,
-            BITS,
-            GROUP,
-            SPAN,
-            ZEROS,
-            BN,
-            BK,
-            inputs.dtype,
-            PAIRS,
-            RUN > 0,
-        )
+            codes, scales, zeros, expert, first, step, n, scale_rows,
+            K, BITS, GROUP, SPAN, ZEROS, BN, BK, inputs.dtype, PAIRS, RUN > 0,
+        )  # fmt: skip
         if RUN > 0:
             tile, inputs = as_fragments(tile, BITS, RUN, WARPS), match_fragments(inputs, BITS, RUN, PAIRS)
         # The weight goes on the left, the one operand that Hopper's tensor cores take from registers.
@@ -128,23 +77,11 @@ def gemm(
 
 @triton.jit(do_not_specialize=["start", "end"])
 def expand(
-    out,
-    start,
-    end,
-    codes,
-    scales,
-    zeros,
-    n,
-    scale_rows,
-    K: tl.constexpr,
-    BITS: tl.constexpr,
-    GROUP: tl.constexpr,
-    SPAN: tl.constexpr,
-    ZEROS: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
-    PAIRS: tl.constexpr,
-):
+    out, start, end,
+    codes, scales, zeros, n, scale_rows,
+    K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr, ZEROS: tl.constexpr, BN: tl.constexpr,
+    BK: tl.constexpr, PAIRS: tl.constexpr,
+):  # fmt: skip
     """Dequantizes rows [start, end) into `out`."""
     first = start + tl.program_id(0).to(tl.int64) * BN
     step = tl.program_id(1)

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from .. import routing
-from ..eight_bit import PEAK
 from ..faults import mismatch, warn_once
 from ..reference import REFERENCE
-from ..selfcheck import random_weight
+from ..selfcheck import random_weight, with_random_input_scale
 from ..weight import QuantizedWeight, Shape
 from . import plans, programs, sorting, tuned
 from .first_launch import FirstLaunch
@@ -38,17 +37,16 @@ def fault_of(program: Program, case: Case, weight: QuantizedWeight, bias: Tensor
 
     def expected_of(probe: QuantizedWeight) -> Tensor:
         if not program.plan.rounds_inputs:
-            probe = probe._replace(scheme=probe.scheme._replace(activations=None), input_scale=None)
+            probe = probe.replace(scheme=probe.scheme._replace(activations=None), input_scale=None)
         return REFERENCE.linear(x, probe, bias) if ids is None else REFERENCE.experts(x, probe, ids)
 
     if weight.input_scale is not None:  # the layer's own suits other inputs than these
-        ranges = 3 + torch.rand(weight.input_scale.shape, generator=generator, dtype=torch.float32, device="cpu")
-        weight = weight._replace(input_scale=(ranges / PEAK[case.scheme.number]).to(weight.input_scale))
+        weight = with_random_input_scale(weight, weight.input_scale.dtype, generator)
     expected = expected_of(weight)
     is_telling = expected.isfinite().all() and (expected != (0 if bias is None else bias)).any()
     if not is_telling:  # such as a placeholder, or a layer of zeros
         stand_in = random_weight(weight.shape, case.scheme, case.scale_dtype, device=device)
-        weight = stand_in._replace(input_scale=weight.input_scale)
+        weight = stand_in.replace(input_scale=weight.input_scale)
         expected = expected_of(weight)
     return mismatch(program.bind(weight, bias, shape)(x, ids, order), expected)
 

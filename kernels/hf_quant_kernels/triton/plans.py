@@ -47,19 +47,22 @@ class Case(NamedTuple):
         return min(self.scheme.group_size or self.k, self.k) if self.scheme.axis == 1 else 1
 
     @property
+    def is_fp8(self) -> bool:
+        return self.scheme.number == "fp8"
+
+    @property
     def rounds_inputs(self) -> bool:
         """If not, an 8-bit scheme runs weight-only, which is a little more accurate."""
-        if self.scheme.number == "fp8" and (not self.gpu.has_fp8_units or (self.scheme.group_size or 0) % 32):
+        if self.is_fp8 and (not self.gpu.has_fp8_units or (self.scheme.group_size or 0) % 32):
             return False
         return self.scheme.activations is not None and self.gpu.has_tensor_cores
 
     @property
     def in_pairs(self) -> bool:
         """Whether codes fit the mantissa of the inputs' dtype, in which the scales are too."""
-        bits, _, _, zero_point, number, *_ = self.scheme
-        widths = {torch.float16: (1, 2, 4, 8), torch.bfloat16: (1, 2, 4) * self.gpu.has_tensor_cores}
-        plain = zero_point != "float" and number == "int" and self.scale_dtype == self.dtype
-        return bits in widths.get(self.dtype, ()) and plain and self.has_wide_groups
+        widths = {torch.float16: (1, 2, 4, 8), torch.bfloat16: (1, 2, 4) if self.gpu.has_tensor_cores else ()}
+        plain = self.scheme.is_integer and self.scheme.zero_point != "float" and self.scale_dtype == self.dtype
+        return self.scheme.bits in widths.get(self.dtype, ()) and plain and self.has_wide_groups
 
     @property
     def has_wide_groups(self) -> bool:
@@ -67,7 +70,7 @@ class Case(NamedTuple):
         return self.group % 32 == 0
 
 
-class Plan(NamedTuple):
+class LaunchPlan(NamedTuple):
     kernel: str  # a key of `programs.build`; round_8bit rounds the inputs in a launch of its own
     bm: int = 1
     bn: int = 16
@@ -86,7 +89,7 @@ class Plan(NamedTuple):
         return self.kernel.endswith("8bit")
 
 
-GEMV, EXPAND = Plan("gemv", bn=8, bk=512), Plan("expand")
+GEMV, EXPAND = LaunchPlan("gemv", bn=8, bk=512), LaunchPlan("expand")
 
 
 def bucket(rows: int) -> int:
@@ -98,7 +101,7 @@ def _tile_height(case: Case, most: int) -> int:
     return min(max(case.rows, 16 if case.gpu.capability in (0, 90) else 8), most)
 
 
-def _in_registers(case: Case) -> Plan | None:
+def _in_registers(case: Case) -> LaunchPlan | None:
     """Tiles that never leave registers. Each warp must own its weight rows, which limits a tile's input rows."""
     bits, capability = case.scheme.bits, case.gpu.capability
     if capability < 80 or case.dtype == torch.float32 or bits not in (2, 4, 8) or not case.has_wide_groups:
@@ -109,46 +112,46 @@ def _in_registers(case: Case) -> Plan | None:
             return None
         bm = _tile_height(case, 64 if bits > 2 else 32)
         if bm <= 16:
-            return Plan("gemm", bm, 64, min(2 * narrowest, 256), run=2)
-        return Plan("gemm", bm, 128, max(narrowest, 128), run=2, warps=8)
+            return LaunchPlan("gemm", bm, 64, min(2 * narrowest, 256), run=2)
+        return LaunchPlan("gemm", bm, 128, max(narrowest, 128), run=2, warps=8)
     # mma.sync. Given four warps, Blackwell would use tcgen05, which cannot read an operand from registers.
     bm = _tile_height(case, 32)
     if bm <= 16 and not case.gpu.has_tensor_memory:
-        return Plan("gemm", bm, 64, min(2 * narrowest, 256), run=4)
+        return LaunchPlan("gemm", bm, 64, min(2 * narrowest, 256), run=4)
     # At 2 bits a thread's share of even the narrowest tile would not fit its registers.
-    return Plan("gemm", bm, 64, narrowest, run=4, warps=2) if bits > 2 else None
+    return LaunchPlan("gemm", bm, 64, narrowest, run=4, warps=2) if bits > 2 else None
 
 
-def _wide_gemv(case: Case, warps: int = 4) -> Plan | None:
+def _wide_gemv(case: Case, warps: int = 4) -> LaunchPlan | None:
     bits, lanes = case.scheme.bits, 64 if case.gpu.is_amd else 32
     held, bn = 128 // bits, min(2 * bits, 8)
     fits = case.group % held == case.k % held == case.n % bn == 0 and case.n // bn < 1 << 16
-    if case.scheme.number != "int" or bits not in (2, 4, 8) or not fits:
+    if not case.scheme.is_integer or bits not in (2, 4, 8) or not fits:
         return None
     while warps > 1 and held * lanes * warps >= 2 * case.k:
         warps //= 2
-    return Plan("wide_gemv", bn=bn, bk=held * lanes * warps, warps=warps)
+    return LaunchPlan("wide_gemv", bn=bn, bk=held * lanes * warps, warps=warps)
 
 
-def _sliced(case: Case) -> list[Plan]:
+def _sliced(case: Case) -> list[LaunchPlan]:
     """Those that fit the layer. This kernel has been timed on no GPU, so only tuning chooses it."""
     is_served = case.gpu.capability >= 80 and case.routed is None and case.rows == DECODING_ROWS
     if not (is_served and case.scheme.bits == 4 and case.in_pairs and case.k % 32 == 0):
         return []
     warps, heights = 8 if case.k > 512 else 4, [height for height in (64, 32, 16) if case.n % height == 0]
-    return [Plan("sliced_gemm", DECODING_ROWS, bn, 128 * warps, run=4, warps=warps, stages=1) for bn in heights]
+    return [LaunchPlan("sliced_gemm", DECODING_ROWS, bn, 128 * warps, run=4, warps=warps, stages=1) for bn in heights]
 
 
-def _through_shared_memory(case: Case) -> Plan:
+def _through_shared_memory(case: Case) -> LaunchPlan:
     if case.gpu.capability == 90 and case.in_pairs and case.rows >= 128:
-        return Plan("gemm", 128, 128, 64, warps=8)
+        return LaunchPlan("gemm", 128, 128, 64, warps=8)
     bm = max(16, _tile_height(case, 64 if case.in_pairs and case.gpu.has_tensor_cores else 32))
     if not case.gpu.has_tensor_cores or case.dtype == torch.float32 or not case.has_wide_groups:
-        return Plan("gemm", bm, 64, 32)
-    return Plan("gemm", bm, 64, 128 if case.in_pairs and bm <= 32 and not case.gpu.has_tensor_memory else 64)
+        return LaunchPlan("gemm", bm, 64, 32)
+    return LaunchPlan("gemm", bm, 64, 128 if case.in_pairs and bm <= 32 and not case.gpu.has_tensor_memory else 64)
 
 
-def _eight_bit(case: Case) -> Plan:
+def _eight_bit(case: Case) -> LaunchPlan:
     if case.group == case.k:
         bm = _tile_height(case, 128 if case.rows > 128 else 64)
     else:  # each group's sum is held beside the total
@@ -158,15 +161,11 @@ def _eight_bit(case: Case) -> Plan:
     own_rounding = case.routed is not None and case.scheme.activations == "static"
     inside = own_rounding or (case.rows <= DECODING_ROWS and case.group in (case.k, bk))
     if case.gpu.capability == 90 and case.rows == BUCKETS[-1] and case.group == case.k:
-        return (
-            Plan("round_8bit", 128, 128, bk, warps=8, stages=4)
-            if case.scheme.number == "fp8"
-            else Plan("round_8bit", 256, 128, bk, warps=8)
-        )
-    return Plan("gemm_8bit" if inside else "round_8bit", min(bm, 32) if inside else bm, bn, bk, warps=bn // 16)
+        return LaunchPlan("round_8bit", 128 if case.is_fp8 else 256, 128, bk, warps=8, stages=4 if case.is_fp8 else 3)
+    return LaunchPlan("gemm_8bit" if inside else "round_8bit", min(bm, 32) if inside else bm, bn, bk, warps=bn // 16)
 
 
-def _split(case: Case, plan: Plan, occupancy: float) -> Plan:
+def _split(case: Case, plan: LaunchPlan, occupancy: float) -> LaunchPlan:
     """With K split until each multiprocessor has about `occupancy` programs, as long as a part has two steps."""
     row_tiles = case.routed.lone_pairs if case.routed else -(-case.rows // plan.bm)
     if not row_tiles or case.rows == BUCKETS[-1]:  # any number of rows, so no bound on the parts' memory
@@ -175,24 +174,24 @@ def _split(case: Case, plan: Plan, occupancy: float) -> Plan:
     return plan._replace(split=max(1, min(wanted, _MOST_PARTS, -(-case.k // plan.bk) // 2)))
 
 
-def _occupancy(case: Case, plan: Plan) -> int:
+def _occupancy(case: Case, plan: LaunchPlan) -> int:
     """Programs on a multiprocessor at once. Few rows wait on memory, which wants many loads in flight."""
     fits_three = case.gpu.capability in (80, 90, 100, 103)  # the others have 64 to 100 kB of shared memory
     warps = (12 if fits_three else 8) if plan.bm <= 32 else 8
     return warps // plan.warps
 
 
-def register_limit(case: Case, plan: Plan) -> int | None:
+def register_limit(case: Case, plan: LaunchPlan) -> int | None:
     """Without one, ptxas may spill a few registers to fit one more program than the plan counts on."""
     if case.gpu.is_amd:
         return None
     if plan.kernel == "sliced_gemm":
         return 255
-    is_light = case.gpu.capability >= 90 if plan.rounds_inputs else case.in_pairs
-    return 168 if is_light and plan.bm <= 16 and _occupancy(case, plan) == 3 else 255
+    has_fast_dequant = case.gpu.capability >= 90 if plan.rounds_inputs else case.in_pairs
+    return 168 if has_fast_dequant and plan.bm <= 16 and _occupancy(case, plan) == 3 else 255
 
 
-def _tiles(case: Case) -> Plan:
+def _tiles(case: Case) -> LaunchPlan:
     plan = _eight_bit(case) if case.rounds_inputs else _in_registers(case) or _through_shared_memory(case)
     # AMD's and the oldest copy through registers, so a third stage would only take shared memory.
     return plan._replace(stages=2) if case.gpu.capability < 80 else plan
@@ -203,7 +202,7 @@ def _fused_rows(case: Case) -> int:
     return DECODING_ROWS if not case.gpu.has_tensor_cores else 256 if case.in_pairs else 64
 
 
-def default(case: Case) -> Plan:
+def default(case: Case) -> LaunchPlan:
     tiles = _tiles(case)
     if not case.rounds_inputs:
         if case.routed is None and case.rows > _fused_rows(case):
@@ -218,12 +217,12 @@ def default(case: Case) -> Plan:
     return _split(case, tiles, _occupancy(case, tiles))
 
 
-def plainest(case: Case) -> Plan:
+def plainest(case: Case) -> LaunchPlan:
     """What runs if the chosen plan fails. It asks the least of the compiler and the GPU."""
     return GEMV if case.routed else EXPAND
 
 
-def candidates(case: Case) -> list[Plan]:
+def candidates(case: Case) -> list[LaunchPlan]:
     """What tuning tries, from the default on."""
     usual = _tiles(case)
     shapes = [usual, usual._replace(stages=2 if case.rows > 64 else usual.stages + 1)]
@@ -236,6 +235,8 @@ def candidates(case: Case) -> list[Plan]:
         others.append(default(case)._replace(kernel="round_8bit"))
     if not case.rounds_inputs:
         others += _sliced(case)
-        others += [wide for warps in (2, 4, 8) if case.rows == 1 and (wide := _wide_gemv(case, warps))]
-        others += [GEMV] * (case.rows == 1) + [EXPAND] * (case.rows >= min(_fused_rows(case), 128))
+        if case.rows == 1:
+            others += [*filter(None, (_wide_gemv(case, warps) for warps in (2, 4, 8))), GEMV]
+        if case.rows >= min(_fused_rows(case), 128):
+            others.append(EXPAND)
     return list(dict.fromkeys([default(case), *others]))

@@ -13,46 +13,43 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import routing
-from ..weight import QuantizedWeight, Shape
-from . import eight_bit, kernels
+from ..weight import ZERO_POINTS, QuantizedWeight, Shape
+from . import eight_bit, kernels, tiles
 from .gpus import gpu_of
 from .launcher import Launcher
-from .plans import Case, Plan, Routed, bucket, register_limit
+from .plans import Case, LaunchPlan, Routed, bucket, register_limit
 from .sliced_gemm import sliced_gemm
 from .wide_gemv import wide_gemv
 
 # Takes x, and for experts the ids and their order. x is contiguous and starts on 16 bytes.
-Call = Callable[[Tensor, Tensor | None, Tensor | None], Tensor]
+BoundCall = Callable[[Tensor, Tensor | None, Tensor | None], Tensor]
 
 # The most weights that are expanded at once.
 _SLAB = 1 << 26
-_ZEROS = {"none": 0, "int": 1, "float": 2}
-_FP8_CODES = 3
 _ANY_SIZE = 2  # an example of a size that a kernel is not specialized on
 
 
 class Program(Protocol):
-    plan: Plan
+    plan: LaunchPlan
 
-    def bind(self, weight: QuantizedWeight, bias: Tensor | None, shape: Shape) -> Call:
+    def bind(self, weight: QuantizedWeight, bias: Tensor | None, shape: Shape) -> BoundCall:
         """For outputs of [*shape, N]. The caller keeps the tensors alive."""
 
 
 def case_of(weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype, shape: Shape) -> Case:
     """For outputs of [*shape, N]. For experts, `shape` is that of the ids."""
-    codes, scales, _, scheme, in_features, static = weight
-    count, routed = math.prod(shape), None
+    codes, count, routed = weight.codes, math.prod(shape), None
     if codes.dim() == 2:
         rows = bucket(count)
     else:
         rows = routing.tile_for(count, len(codes))
         routed = Routed(len(codes), shape[1], 1 << (count - 1).bit_length() if rows == 1 else 0)
-    optional = [None if tensor is None else tensor.dtype for tensor in (bias, static)]
-    gpu = gpu_of(codes.device)
-    return Case(codes.shape[-2], in_features, scheme, dtype, rows, gpu, scales.dtype, optional[0], optional[1], routed)
+    bias_dtype, static_dtype = (None if tensor is None else tensor.dtype for tensor in (bias, weight.input_scale))
+    dtypes = weight.scales.dtype, bias_dtype, static_dtype
+    return Case(codes.shape[-2], weight.in_features, weight.scheme, dtype, rows, gpu_of(codes.device), *dtypes, routed)
 
 
-def build(case: Case, plan: Plan, device: torch.device) -> Program:
+def build(case: Case, plan: LaunchPlan, device: torch.device) -> Program:
     kinds: dict[str, Callable[..., Program]] = {
         "gemv": Gemv,
         "wide_gemv": Gemv,
@@ -81,13 +78,13 @@ def _routing_sizes(case: Case) -> tuple[int, int]:
     return (case.routed.slots, case.routed.experts) if case.routed else (1, 1)
 
 
-def _weight_constants(case: Case, plan: Plan) -> dict[str, Any]:
+def _weight_constants(case: Case, plan: LaunchPlan) -> dict[str, Any]:
     return {
         "K": case.k,
         "BITS": case.scheme.bits,
         "GROUP": case.group,
         "SPAN": math.gcd(case.group, plan.bk),
-        "ZEROS": _FP8_CODES if case.scheme.number == "fp8" else _ZEROS[case.scheme.zero_point],
+        "ZEROS": tiles.FP8_CODES.value if case.is_fp8 else ZERO_POINTS.index(case.scheme.zero_point),
         "PAIRS": case.in_pairs,
         "BN": plan.bn,
         "BK": plan.bk,
@@ -97,15 +94,15 @@ def _weight_constants(case: Case, plan: Plan) -> dict[str, Any]:
 
 
 class Gemv:
-    def __init__(self, case: Case, plan: Plan, device: torch.device) -> None:
+    def __init__(self, case: Case, plan: LaunchPlan, device: torch.device) -> None:
         self.case, self.plan = case, plan
         types = (case.dtype, case.dtype, torch.int64 if case.routed else None, case.bias_dtype, *_weight_types(case))
         sizes = (*_weight_sizes(case), *_routing_sizes(case))
         kernel = wide_gemv if plan.kernel == "wide_gemv" else kernels.gemv
         self._launcher = Launcher(kernel, device, types, sizes, **_weight_constants(case, plan))
 
-    def bind(self, weight: QuantizedWeight, bias: Tensor | None, shape: Shape) -> Call:
-        launch = self._launcher.bind(bias, *weight[:3])
+    def bind(self, weight: QuantizedWeight, bias: Tensor | None, shape: Shape) -> BoundCall:
+        launch = self._launcher.bind(bias, weight.codes, weight.scales, weight.zeros)
         grid, out_shape = (math.prod(shape), _ceil(self.case.n, self.plan.bn), 1), (*shape, self.case.n)
 
         def call(x: Tensor, ids: Tensor | None, order: Tensor | None) -> Tensor:
@@ -117,7 +114,7 @@ class Gemv:
 
 
 class SlicedGemm:
-    def __init__(self, case: Case, plan: Plan, device: torch.device) -> None:
+    def __init__(self, case: Case, plan: LaunchPlan, device: torch.device) -> None:
         self.case, self.plan = case, plan
         types = (case.dtype, case.dtype, _ANY_SIZE, case.bias_dtype, *_weight_types(case))
         constants = _weight_constants(case, plan) | {"BM": plan.bm, "RUN": plan.run, "WARPS": plan.warps}
@@ -125,8 +122,8 @@ class SlicedGemm:
             sliced_gemm, device, types, (case.n,), registers=register_limit(case, plan), **constants
         )
 
-    def bind(self, weight: QuantizedWeight, bias: Tensor | None, shape: Shape) -> Call:
-        launch, m = self._launcher.bind(bias, *weight[:3]), math.prod(shape)
+    def bind(self, weight: QuantizedWeight, bias: Tensor | None, shape: Shape) -> BoundCall:
+        launch, m = self._launcher.bind(bias, weight.codes, weight.scales, weight.zeros), math.prod(shape)
         grid, out_shape = (self.case.n // self.plan.bn, 1, 1), (*shape, self.case.n)
 
         def call(x: Tensor, ids: Tensor | None, order: Tensor | None) -> Tensor:
@@ -138,7 +135,7 @@ class SlicedGemm:
 
 
 class Gemm:
-    def __init__(self, case: Case, plan: Plan, device: torch.device) -> None:
+    def __init__(self, case: Case, plan: LaunchPlan, device: torch.device) -> None:
         self.case, self.plan = case, plan
         self._sorted = case.routed is not None and not case.routed.lone_pairs
         self._launcher = self._compile(device)
@@ -152,14 +149,14 @@ class Gemm:
         case, plan = self.case, self.plan
         types = (*self._varying_types(case.dtype), case.bias_dtype, *_weight_types(case))
         sizes = (*_weight_sizes(case), *_routing_sizes(case))
-        tiles = {"BM": plan.bm, "SPLIT": plan.split, "RUN": plan.run, "WARPS": plan.warps}
-        constants = _weight_constants(case, plan) | tiles
+        tiling = {"BM": plan.bm, "SPLIT": plan.split, "RUN": plan.run, "WARPS": plan.warps}
+        constants = _weight_constants(case, plan) | tiling
         return Launcher(kernels.gemm, device, types, sizes, registers=register_limit(case, plan), **constants)
 
     def _tensors(self, weight: QuantizedWeight) -> tuple[Tensor | None, ...]:
-        return weight[:3]
+        return weight.codes, weight.scales, weight.zeros
 
-    def bind(self, weight: QuantizedWeight, bias: Tensor | None, shape: Shape) -> Call:
+    def bind(self, weight: QuantizedWeight, bias: Tensor | None, shape: Shape) -> BoundCall:
         case, plan, m = self.case, self.plan, math.prod(shape)
         if case.routed is None:
             row_tiles = _ceil(m, plan.bm)
@@ -187,8 +184,7 @@ class Gemm8(Gemm):
         case = self.case
         scales_at = _ceil(case.k, 16) * 16
         pitch = _ceil(scales_at + 4 * _ceil(case.k, case.group), 128) * 128
-        fp8 = case.scheme.number == "fp8"
-        return {"K": case.k, "GROUP": case.group, "FP8": fp8, "PITCH": pitch, "SCALES_AT": scales_at}
+        return {"K": case.k, "GROUP": case.group, "FP8": case.is_fp8, "PITCH": pitch, "SCALES_AT": scales_at}
 
     def _input_dtype(self) -> torch.dtype:
         return self.case.dtype
@@ -197,10 +193,10 @@ class Gemm8(Gemm):
         case, plan = self.case, self.plan
         weight_types = torch.int32, case.scale_dtype, case.static_dtype
         types = (*self._varying_types(self._input_dtype()), case.bias_dtype, *weight_types)
-        tiles = {"BN": plan.bn, "BK": plan.bk, "BM": plan.bm, "SPLIT": plan.split, "ONE_ROW": case.rows == 1}
+        tiling = {"BN": plan.bn, "BK": plan.bk, "BM": plan.bm, "SPLIT": plan.split, "ONE_ROW": case.rows == 1}
         sizes = (case.n, *_routing_sizes(case))
         options: dict[str, Any] = {"warps": plan.warps, "stages": plan.stages, "registers": register_limit(case, plan)}
-        return Launcher(eight_bit.gemm_8bit, device, types, sizes, **self._layout() | tiles | options)
+        return Launcher(eight_bit.gemm_8bit, device, types, sizes, **self._layout() | tiling | options)
 
     def _tensors(self, weight: QuantizedWeight) -> tuple[Tensor | None, ...]:
         return weight.codes, weight.scales, weight.input_scale
@@ -209,15 +205,15 @@ class Gemm8(Gemm):
 class RoundedGemm8(Gemm8):
     """Rounds its inputs in a launch before."""
 
-    def __init__(self, case: Case, plan: Plan, device: torch.device) -> None:
+    def __init__(self, case: Case, plan: LaunchPlan, device: torch.device) -> None:
         super().__init__(case, plan, device)
         types, width = (case.dtype, self._input_dtype(), case.static_dtype), 128 if case.group <= 128 else 1024
         self._rounder = Launcher(eight_bit.round_inputs, device, types, **self._layout(), BK=width)
 
     def _input_dtype(self) -> torch.dtype:
-        return torch.float8_e4m3fn if self.case.scheme.number == "fp8" else torch.int8
+        return torch.float8_e4m3fn if self.case.is_fp8 else torch.int8
 
-    def bind(self, weight: QuantizedWeight, bias: Tensor | None, shape: Shape) -> Call:
+    def bind(self, weight: QuantizedWeight, bias: Tensor | None, shape: Shape) -> BoundCall:
         multiply, launch = super().bind(weight, bias, shape), self._rounder.bind(weight.input_scale)
         tokens, dtype = shape[0] if self.case.routed else math.prod(shape), self._input_dtype()
         grid, rounded_shape = (tokens, _ceil(self.case.k, self.case.group), 1), (tokens, self._layout()["PITCH"])
@@ -233,7 +229,7 @@ class RoundedGemm8(Gemm8):
 class Expand:
     """Dequantizes the weight, a slab at a time, for the vendor's matmul."""
 
-    def __init__(self, case: Case, plan: Plan, device: torch.device) -> None:
+    def __init__(self, case: Case, plan: LaunchPlan, device: torch.device) -> None:
         self.case, self.plan = case, plan
         types = (case.dtype, _ANY_SIZE, _ANY_SIZE, *_weight_types(case))
         self._launcher = Launcher(kernels.expand, device, types, _weight_sizes(case), **_weight_constants(case, plan))
@@ -241,7 +237,7 @@ class Expand:
     def bind_rows(self, weight: QuantizedWeight) -> Callable[[int, int], Tensor]:
         """A function that gives the dense rows [start, end)."""
         case, plan, device = self.case, self.plan, weight.codes.device
-        launch = self._launcher.bind(*weight[:3])
+        launch = self._launcher.bind(weight.codes, weight.scales, weight.zeros)
 
         def dense_rows(start: int, end: int) -> Tensor:
             dense = torch.empty(end - start, case.k, dtype=case.dtype, device=device)
@@ -250,7 +246,7 @@ class Expand:
 
         return dense_rows
 
-    def bind(self, weight: QuantizedWeight, bias: Tensor | None, shape: Shape) -> Call:
+    def bind(self, weight: QuantizedWeight, bias: Tensor | None, shape: Shape) -> BoundCall:
         dense_rows, n, height = self.bind_rows(weight), self.case.n, max(16, _SLAB // self.case.k // 16 * 16)
 
         def call(x: Tensor, ids: Tensor | None, order: Tensor | None) -> Tensor:

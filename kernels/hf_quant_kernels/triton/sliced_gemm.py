@@ -7,7 +7,7 @@ of its columns, so they are only renumbered, as in fragments.py.
 import triton
 import triton.language as tl
 
-from .tiles import dequantize_pairs, load_within
+from .tiles import dequantize_pairs, load_by_word, load_within
 
 
 @triton.jit
@@ -26,22 +26,13 @@ def places(ROWS: tl.constexpr, WARPS: tl.constexpr, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def load_eight(x, rows, columns, m, K: tl.constexpr, EVEN: tl.constexpr):
-    wanted = rows < m
-    if not EVEN:
-        wanted &= columns < K
-    return tl.load(x + (rows * K + columns)[:, None] + tl.arange(0, 8)[None, :], mask=wanted[:, None], other=0.0)
-
-
-@triton.jit
 def load_inputs(x, column, m, K: tl.constexpr, BM: tl.constexpr, WARPS: tl.constexpr):
     """A line of 128 for each row and warp. Each word's columns are in the order that `dequantize_pairs` gives."""
-    EVEN: tl.constexpr = K % (128 * WARPS) == 0
     rows, threads = places(BM, WARPS, 4)
     start = column + 32 * threads
-    even = tl.join(load_eight(x, rows, start, m, K, EVEN), load_eight(x, rows, start + 16, m, K, EVEN))
-    odd = tl.join(load_eight(x, rows, start + 8, m, K, EVEN), load_eight(x, rows, start + 24, m, K, EVEN))
-    by_word = tl.permute(tl.reshape(tl.join(even, odd), (BM * WARPS * 4, 2, 4, 4)), (0, 3, 2, 1))
+    pointers = x + (rows * K + start)[:, None] + tl.arange(0, 8)[None, :]
+    inputs = load_by_word(pointers, tl.where(rows < m, start, K)[:, None], K, False)
+    by_word = tl.permute(tl.reshape(inputs, (BM * WARPS * 4, 2, 4, 4)), (0, 3, 2, 1))
     return tl.reshape(by_word, (BM * WARPS, 128))
 
 
@@ -78,21 +69,10 @@ def load_weights(
 
 @triton.jit(do_not_specialize=["m"])
 def sliced_gemm(
-    x,
-    out,
-    m,
-    bias,
-    codes,
-    scales,
-    zeros,
-    n,
-    K: tl.constexpr,
-    GROUP: tl.constexpr,
-    BN: tl.constexpr,
-    BM: tl.constexpr,
-    RUN: tl.constexpr,
-    WARPS: tl.constexpr,
-):
+    x, out, m,
+    bias, codes, scales, zeros, n,
+    K: tl.constexpr, GROUP: tl.constexpr, BN: tl.constexpr, BM: tl.constexpr, RUN: tl.constexpr, WARPS: tl.constexpr,
+):  # fmt: skip
     """Up to BM input rows times BN rows of 4-bit codes. A step gives each warp 128 columns, and each thread 32."""
     GROUPS: tl.constexpr = (K + GROUP - 1) // GROUP
     first = tl.program_id(0).to(tl.int64) * BN

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import routing
+from ..faults import WRONG_NUMBERS
 from .first_launch import FirstLaunch
 from .launcher import Launcher
 
@@ -58,7 +59,7 @@ def build(device: torch.device) -> Sorter:
 
 def fault_of(sort: Sorter, device: torch.device) -> str | None:
     ids = torch.randint(-1, 8, (700, 2), generator=torch.Generator().manual_seed(0), device="cpu").to(device)
-    return None if torch.equal(sort(ids, 7), routing.sort_pairs(ids, 7)) else "it differs from the reference"
+    return None if torch.equal(sort(ids, 7), routing.sort_pairs(ids, 7)) else WRONG_NUMBERS
 
 
 @functools.cache

@@ -3,10 +3,12 @@
 import triton
 import triton.language as tl
 
-# Values of ZEROS, where 0 means none.
-INT_ZEROS = tl.constexpr(1)
-FLOAT_ZEROS = tl.constexpr(2)
-FP8_CODES = tl.constexpr(3)
+from ..weight import ZERO_POINTS
+
+# Values of ZEROS. FP8 codes have no zero, and take the next one.
+INT_ZEROS = tl.constexpr(ZERO_POINTS.index("int"))
+FLOAT_ZEROS = tl.constexpr(ZERO_POINTS.index("float"))
+FP8_CODES = tl.constexpr(len(ZERO_POINTS))
 
 
 @triton.jit
@@ -28,6 +30,18 @@ def load_inputs(starts, live, step, K: tl.constexpr, BK: tl.constexpr):
     else:
         wanted = live[None, :] & (columns < K)
     return tl.load(starts[None, :] + columns, mask=wanted, other=0.0)
+
+
+@triton.jit
+def load_by_word(pointers, index, K: tl.constexpr, EVEN: tl.constexpr):
+    """The inputs for four words of codes, [threads, a word's, 4], from `pointers` to those for the first word.
+
+    Read a word at a time, each lands in the thread that needs it.
+    """
+    STEP: tl.constexpr = pointers.shape[1]
+    even = tl.join(load_within(pointers, index, K, EVEN), load_within(pointers + 2 * STEP, index, K, EVEN))
+    odd = tl.join(load_within(pointers + STEP, index, K, EVEN), load_within(pointers + 3 * STEP, index, K, EVEN))
+    return tl.reshape(tl.join(even, odd), (pointers.shape[0], STEP, 4))
 
 
 @triton.jit
@@ -87,14 +101,14 @@ def load_straddling(codes, rows, step, K: tl.constexpr, BITS: tl.constexpr, BN: 
 
 
 @triton.jit
-def hidden(VALUE: tl.constexpr, n):
+def opaque_constant(VALUE: tl.constexpr, n):
     """VALUE, in a way that the compiler cannot see through. An AND and an OR are one instruction if only one of their
     operands is a literal."""
     return tl.where(n > 0, VALUE, 0).to(tl.uint32)
 
 
 @triton.jit
-def above_magic(integers):
+def int_to_float_biased(integers):
     """2 ** 23 + integers, as float32. An OR is several times cheaper than a conversion."""
     return (integers | 0x4B000000).to(tl.float32, bitcast=True)
 
@@ -130,7 +144,7 @@ def dequantize_pairs(words, zero, scale, n, BITS: tl.constexpr, SPAN: tl.constex
     BK: tl.constexpr = WORDS * 32 // BITS
     # The float whose last bit counts 1. A code in its mantissa is added to it.
     MAGIC: tl.constexpr = 0x6400 if DTYPE == tl.float16 else 0x4300
-    pairs = halve(words, 16, BITS) & (((1 << BITS) - 1) * 0x10001) | hidden(MAGIC * 0x10001, n)
+    pairs = halve(words, 16, BITS) & (((1 << BITS) - 1) * 0x10001) | opaque_constant(MAGIC * 0x10001, n)
     if IN_ORDER:
         halves = tl.permute(tl.reshape(tl.join(pairs, pairs >> 16), (BN, WORDS, 16 // BITS, 2)), (0, 1, 3, 2))
     else:
@@ -146,25 +160,10 @@ def dequantize_pairs(words, zero, scale, n, BITS: tl.constexpr, SPAN: tl.constex
 
 @triton.jit
 def load_weight(
-    codes,
-    scales,
-    zeros,
-    expert,
-    first,
-    step,
-    n,
-    scale_rows,
-    K: tl.constexpr,
-    BITS: tl.constexpr,
-    GROUP: tl.constexpr,
-    SPAN: tl.constexpr,
-    ZEROS: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
-    DTYPE: tl.constexpr,
-    PAIRS: tl.constexpr = False,
-    CHUNKED: tl.constexpr = False,
-):
+    codes, scales, zeros, expert, first, step, n, scale_rows,
+    K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr, ZEROS: tl.constexpr, BN: tl.constexpr,
+    BK: tl.constexpr, DTYPE: tl.constexpr, PAIRS: tl.constexpr = False, CHUNKED: tl.constexpr = False,
+):  # fmt: skip
     """A dequantized tile: BN rows from `first` (an int64), and columns [step * BK, (step + 1) * BK).
 
     Each run of SPAN columns has one scale. With both PAIRS and CHUNKED, columns come in `dequantize_pairs`'s order.
@@ -194,7 +193,7 @@ def load_weight(
             fields = halve(words, 32, BITS)
         else:
             fields = load_straddling(codes, expert * n + rows, step, K, BITS, BN, BK)
-        plain = in_spans(fields & hidden((1 << BITS) - 1, n), SPAN)
+        plain = in_spans(fields & opaque_constant((1 << BITS) - 1, n), SPAN)
         wide_scale = scale.to(tl.float32)
         if ZEROS == FP8_CODES:
             # Moved into a half's places, an e4m3 code is its value over 256. This needs no FP8 unit.
@@ -202,8 +201,8 @@ def load_weight(
             wide, wide_scale = shifted.to(tl.float16, bitcast=True).to(tl.float32), wide_scale * 256.0
         elif ZEROS == FLOAT_ZEROS:
             float_zero = load_within(zeros + at, groups, GROUPS, K % BK == 0).to(tl.float32)
-            wide = (above_magic(plain) - 8388608.0) - float_zero[:, :, None]
+            wide = (int_to_float_biased(plain) - 8388608.0) - float_zero[:, :, None]
         else:
-            wide = above_magic(plain) - above_magic(zero)[:, :, None]
+            wide = int_to_float_biased(plain) - int_to_float_biased(zero)[:, :, None]
         tile = tl.reshape((wide * wide_scale[:, :, None]).to(DTYPE), (BN, BK))
     return tile

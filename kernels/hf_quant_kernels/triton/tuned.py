@@ -12,8 +12,9 @@ import triton
 from filelock import FileLock
 
 from ..faults import warn_once
+from ..files import atomic_write
 from . import plans
-from .plans import Case, Plan
+from .plans import Case, LaunchPlan
 
 
 def path_for(device: torch.device) -> Path:
@@ -45,7 +46,7 @@ def _saved(device: torch.device) -> dict[str, Any]:
     return _read(path_for(device))
 
 
-def saved_plan(case: Case, device: torch.device) -> Plan | None:
+def saved_plan(case: Case, device: torch.device) -> LaunchPlan | None:
     """Only a plan that tuning could have chosen is taken: other tiles may not cover the layer."""
     if (name := _saved(device).get(str(case))) is None:
         return None
@@ -55,17 +56,15 @@ def saved_plan(case: Case, device: torch.device) -> Plan | None:
     return plan
 
 
-def plan_for(case: Case, device: torch.device) -> Plan:
+def plan_for(case: Case, device: torch.device) -> LaunchPlan:
     return saved_plan(case, device) or plans.default(case)
 
 
-def save(case: Case, plan: Plan, device: torch.device) -> None:
+def save(case: Case, plan: LaunchPlan, device: torch.device) -> None:
     path = path_for(device)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_suffix(".lock")):
-        draft = path.with_suffix(".draft")
+    with FileLock(path.with_suffix(".lock")), atomic_write(path) as draft:
         draft.write_text(json.dumps(_read(path) | {str(case): str(plan)}, indent=1), encoding="utf-8")
-        draft.replace(path)
     forget()
 
 

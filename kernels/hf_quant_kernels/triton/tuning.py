@@ -15,7 +15,7 @@ from ..timing import seconds
 from ..weight import QuantizedWeight, Scheme
 from . import matmul, plans, programs, tuned
 from .launcher import on
-from .plans import Case, Plan
+from .plans import Case, LaunchPlan
 
 # Copies of the weight are used in turn, up to this many bytes, as a model's layers never stay in the GPU's cache.
 _OUT_OF_CACHE = 200_000_000
@@ -25,14 +25,14 @@ _MARGIN = 0.97
 
 class Result(NamedTuple):
     case: Case
-    plan: Plan
+    plan: LaunchPlan
     speedup: float | None  # over the default; None if the plan was saved earlier
 
 
-def compile_ahead(work: Iterable[tuple[Case, Plan]], device: torch.device) -> None:
+def compile_ahead(work: Iterable[tuple[Case, LaunchPlan]], device: torch.device) -> None:
     """Fills Triton's cache, on all cores. A plan that fails here is reported where it is used."""
 
-    def build(pair: tuple[Case, Plan]) -> None:
+    def build(pair: tuple[Case, LaunchPlan]) -> None:
         with contextlib.suppress(Exception):
             programs.build(*pair, device)
 
@@ -75,7 +75,7 @@ def tune(
         yield Result(case, best, times[first] / times[best])
 
 
-def _timed(case: Case, plan: Plan, copies: list[QuantizedWeight]) -> float | None:
+def _timed(case: Case, plan: LaunchPlan, copies: list[QuantizedWeight]) -> float | None:
     """None if this GPU has too little shared memory for the plan."""
     device = copies[0].codes.device
     try:

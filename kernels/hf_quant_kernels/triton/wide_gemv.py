@@ -8,21 +8,11 @@ The zero point and the scale are applied once, to the sum over a thread's 16 byt
 import triton
 import triton.language as tl
 
-from .tiles import FLOAT_ZEROS, INT_ZEROS, above_magic, load_within
+from .tiles import FLOAT_ZEROS, INT_ZEROS, int_to_float_biased, load_by_word, load_within
 
 # Inputs are raised by 2 ** _BOOST, so that magnitudes from 1e-15 to 1e15 keep float32's precision.
 _BOOST = tl.constexpr(75)
 _REST = tl.constexpr(2.0 ** (149 - 75))
-
-
-@triton.jit
-def load_by_word(x, columns, K: tl.constexpr, PER_WORD: tl.constexpr, EVEN: tl.constexpr):
-    """[threads, 4 words, PER_WORD] from `columns` on. Read a word at a time, each lands in the thread that needs it."""
-    at = columns[:, None] + tl.arange(0, PER_WORD)[None, :]
-    even = tl.join(load_within(x + at, at, K, EVEN), load_within(x + at + 2 * PER_WORD, at, K, EVEN))
-    odd = tl.join(load_within(x + at + PER_WORD, at, K, EVEN), load_within(x + at + 3 * PER_WORD, at, K, EVEN))
-    inputs = tl.reshape(tl.join(even, odd), (columns.shape[0], PER_WORD, 4))
-    return tl.permute(inputs, (0, 2, 1)).to(tl.float32)
 
 
 @triton.jit
@@ -54,7 +44,7 @@ def pick(values, INDEX: tl.constexpr):
 def add_code(sums, words, inputs, INDEX: tl.constexpr, BITS: tl.constexpr):
     """Adds one code of each word times its input, over _REST."""
     # A float32 is proportional to its bits up to the 24th, so the top byte must move down.
-    SHIFT: tl.constexpr = 8 * (INDEX * BITS >= 24)
+    SHIFT: tl.constexpr = 8 if INDEX * BITS >= 24 else 0
     PLACE: tl.constexpr = INDEX * BITS - SHIFT
     subnormals = ((words >> SHIFT) & (((1 << BITS) - 1) << PLACE)).to(tl.float32, bitcast=True)
     return sums + subnormals * (pick(inputs, INDEX) * 2.0 ** (_BOOST - PLACE))[None, :, :]
@@ -62,24 +52,10 @@ def add_code(sums, words, inputs, INDEX: tl.constexpr, BITS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["ids"])
 def wide_gemv(
-    x,
-    out,
-    ids,
-    bias,
-    codes,
-    scales,
-    zeros,
-    n,
-    scale_rows,
-    slots,
-    experts,
-    K: tl.constexpr,
-    BITS: tl.constexpr,
-    GROUP: tl.constexpr,
-    ZEROS: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
-):
+    x, out, ids,
+    bias, codes, scales, zeros, n, scale_rows, slots, experts,
+    K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, ZEROS: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
     """One input row times BN weight rows, where BN divides n. With `ids`, each output row names its expert."""
     HELD: tl.constexpr = 128 // BITS  # codes in a thread's 16 bytes
     THREADS: tl.constexpr = BK // HELD
@@ -106,12 +82,15 @@ def wide_gemv(
         index = tl.multiple_of(column // (32 // BITS) + tl.arange(0, 4 * THREADS)[None, :], (1, 4))
         words = load_within(codes + index + tl.arange(0, BN)[:, None] * WORDS, index, WORDS, EVEN)
         words = tl.reshape(words.to(tl.uint32, bitcast=True), (BN, THREADS, 4))
-        inputs = load_by_word(x, column + tl.arange(0, THREADS) * HELD, K, 32 // BITS, EVEN)
+        at = (column + tl.arange(0, THREADS) * HELD)[:, None] + tl.arange(0, 32 // BITS)[None, :]
+        inputs = tl.permute(load_by_word(x + at, at, K, EVEN), (0, 2, 1)).to(tl.float32)
         scale = load_grid(scales, column, BN, THREADS, HELD, K, GROUP).to(tl.float32)
         if ZEROS == INT_ZEROS:
             packed = load_grid(zeros, column, ZERO_WORDS, THREADS, HELD, K, GROUP)
             shifts = tl.reshape((rows * BITS) & 31, (ZERO_WORDS, BN // ZERO_WORDS, 1))
-            zero = tl.reshape(above_magic((packed[:, None, :] >> shifts) & ((1 << BITS) - 1)) - 8388608.0, sums.shape)
+            zero = tl.reshape(
+                int_to_float_biased((packed[:, None, :] >> shifts) & ((1 << BITS) - 1)) - 8388608.0, sums.shape
+            )
         elif ZEROS == FLOAT_ZEROS:
             zero = load_grid(zeros, column, BN, THREADS, HELD, K, GROUP).to(tl.float32)
         else:

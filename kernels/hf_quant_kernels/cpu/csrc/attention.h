@@ -19,8 +19,8 @@ static inline int64_t live_positions(const Past *past, int64_t batch, int64_t st
 }
 
 /* AT_ONCE rows as floats, `room` apart. Past the last of `count` positions they are zero. */
-static inline void read_rows(const View *from, int64_t batch, int64_t head, const int64_t *positions, int64_t count,
-                             int64_t size, int64_t room, float *rows) {
+static inline void read_rows(const View *from, int64_t batch, int64_t head, const int64_t *positions, int64_t count, int64_t size,
+                             int64_t room, float *rows) {
     const char *first = element(from, batch, head, positions[0], 0);
     int adjacent = count >= AT_ONCE && positions[AT_ONCE - 1] == positions[0] + AT_ONCE - 1;
     if (adjacent && size == room && from->strides[2] == size && from->strides[3] == 1) {

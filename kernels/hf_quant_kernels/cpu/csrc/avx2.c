@@ -5,9 +5,7 @@
 #include <math.h>
 #include <string.h>
 
-static int supported(void) {
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
-}
+static int supported(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2"); }
 
 #ifdef __clang__
 #pragma clang attribute push(__attribute__((target("avx2,fma,f16c,bmi2"))), apply_to = function)
@@ -87,5 +85,5 @@ static inline vi add_bytes(vi sum, vi codes, vi x) {
 #pragma clang attribute pop
 #endif
 
-const Path hfq_avx2 = {"avx2", supported, TILE_ROWS, round_input, scratch_bytes, prepare, multiply, &steps};
+const Isa hfq_avx2 = {"avx2", supported, TILE_ROWS, round_input, scratch_bytes, prepare, multiply, &steps};
 #endif

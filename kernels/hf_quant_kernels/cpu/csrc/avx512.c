@@ -6,8 +6,8 @@
 #include <string.h>
 
 static int supported(void) {
-    return __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("bmi2");
+    return __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("bmi2");
 }
 
 #ifdef __clang__
@@ -26,9 +26,7 @@ static inline vi splat_i(int32_t value) { return _mm512_set1_epi32(value); }
 static inline vf splat_f(float value) { return _mm512_set1_ps(value); }
 static inline vi lane_numbers(void) { return _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15); }
 static inline vi load_i(const void *from) { return _mm512_loadu_si512(from); }
-static inline vi load_first(const void *from, int words) {
-    return _mm512_maskz_loadu_epi32((__mmask16)((1u << words) - 1), from);
-}
+static inline vi load_first(const void *from, int words) { return _mm512_maskz_loadu_epi32((__mmask16)((1u << words) - 1), from); }
 static inline vf load_f(const float *from) { return _mm512_loadu_ps(from); }
 static inline void store_i(void *to, vi v) { _mm512_storeu_si512(to, v); }
 static inline void store_f(float *to, vf v) { _mm512_storeu_ps(to, v); }
@@ -76,5 +74,5 @@ static inline vi nibble_total(vi sum) { return sum; }
 #pragma clang attribute pop
 #endif
 
-const Path hfq_avx512_vnni = {"avx512-vnni", supported, TILE_ROWS, round_input, scratch_bytes, prepare, multiply, &steps};
+const Isa hfq_avx512_vnni = {"avx512-vnni", supported, TILE_ROWS, round_input, scratch_bytes, prepare, multiply, &steps};
 #endif

@@ -4,9 +4,9 @@ static inline vi low_nibbles(vi codes) { return codes & splat_i(0x0f0f0f0f); }
 static inline vi high_nibbles(vi codes) { return shift_right(codes, 4) & splat_i(0x0f0f0f0f); }
 
 /* Loads words [word, word + LANES) of rows [first, first + LANES), and leaves one vector for each word. */
-SPECIALIZED void load_columns(const void *matrix, int64_t row_words, int64_t rows, int64_t first, int64_t word, vi *m) {
-    UNROLL for (int r = 0; r < LANES; r++)
-        m[r] = load_up_to((const uint32_t *)matrix + smaller(first + r, rows - 1) * row_words + word, row_words - word);
+ALWAYS_INLINE void load_columns(const void *matrix, int64_t row_words, int64_t rows, int64_t first, int64_t word, vi *m) {
+    UNROLL for (int r = 0; r < LANES; r++) m[r] =
+        load_up_to((const uint32_t *)matrix + smaller(first + r, rows - 1) * row_words + word, row_words - word);
     /* A perfect shuffle, log2(LANES) times, is a transpose. */
     UNROLL for (int round = 1; round < LANES; round *= 2) {
         vi next[LANES];
@@ -24,7 +24,7 @@ static void transpose_groups(const float *from, int64_t groups, int64_t rows, fl
         }
 }
 
-SPECIALIZED void transpose_codes(const Problem *p, Tile tile, const uint8_t *codes, uint8_t *to, int nibbles) {
+ALWAYS_INLINE void transpose_codes(const Problem *p, Tile tile, const uint8_t *codes, uint8_t *to, int nibbles) {
     int64_t words = wide_row_bytes(p) / 4;
     vi m[LANES];
     for (int64_t first = 0; first < TILE_ROWS; first += LANES)
@@ -40,15 +40,15 @@ SPECIALIZED void transpose_codes(const Problem *p, Tile tile, const uint8_t *cod
 
 /* A transposed tile times `count` inputs, at most GEMM_INPUTS. With `fetches`, the next tile comes into the cache
  * meanwhile. */
-SPECIALIZED void gemm(const Problem *p, Tile tile, const Scratch *s, const Pair *pairs, int count, int nibbles, int fetches) {
+ALWAYS_INLINE void gemm(const Problem *p, Tile tile, const Scratch *s, const RowTask *pairs, int count, int nibbles, int fetches) {
     const void *ahead = past_by(tile.codes, (tile.first + TILE_ROWS) * row_bytes(p));
     int64_t share = fetches ? TILE_ROWS * BLOCK * p->bits / 8 : 0;
     int64_t groups = p->k / p->group, blocks = p->group / BLOCK, block = 0;
     vf sums[GEMM_INPUTS][2];
     UNROLL for (int m = 0; m < count; m++) sums[m][0] = sums[m][1] = splat_f(0);
     for (int64_t g = 0; g < groups; g++) {
-        UNROLL for (int m = 0; m < count; m++) UNROLL for (int h = 0; h < 2; h++)
-            sums[m][h] = fmadd(-load_f(s->tile_offsets + g * TILE_ROWS + h * LANES), splat_f(pairs[m].input.sums[g]), sums[m][h]);
+        UNROLL for (int m = 0; m < count; m++) UNROLL for (int h = 0; h < 2; h++) sums[m][h] =
+            fmadd(-load_f(s->tile_offsets + g * TILE_ROWS + h * LANES), splat_f(pairs[m].input.sums[g]), sums[m][h]);
         for (int64_t end = block + blocks; block < end; block++) {
             const uint8_t *codes = s->transposed + block * BLOCK * TILE_ROWS;
             int64_t start = block_start(block, nibbles);
@@ -81,7 +81,7 @@ SPECIALIZED void gemm(const Problem *p, Tile tile, const Scratch *s, const Pair 
 }
 
 /* The same where an input has one scale, so that sums stay integers. Runs of RUN inputs cannot overflow 32 bits. */
-SPECIALIZED void gemm_whole(const Problem *p, Tile tile, const Scratch *s, const Pair *pairs, int count) {
+ALWAYS_INLINE void gemm_whole(const Problem *p, Tile tile, const Scratch *s, const RowTask *pairs, int count) {
     enum { RUN = 1 << 15 };
     float totals[WHOLE_INPUTS][TILE_ROWS] = {{0}};
     for (int64_t start = 0; start < p->k; start += RUN) {
@@ -109,8 +109,8 @@ SPECIALIZED void gemm_whole(const Problem *p, Tile tile, const Scratch *s, const
 }
 
 /* Returns how many of the inputs it did. `codes` are nibbles or bytes. */
-SPECIALIZED int64_t gemm_as(const Problem *p, Tile tile, const uint8_t *codes, const Scratch *s, const Pair *pairs, int64_t count,
-                            int nibbles) {
+ALWAYS_INLINE int64_t gemm_as(const Problem *p, Tile tile, const uint8_t *codes, const Scratch *s, const RowTask *pairs, int64_t count,
+                              int nibbles) {
     int64_t groups = s->groups, done = 0;
     for (int64_t r = 0; r < tile.rows; r++) {
         Fields where = fields_of(p, tile, s, r, 1);
@@ -128,10 +128,10 @@ SPECIALIZED int64_t gemm_as(const Problem *p, Tile tile, const uint8_t *codes, c
     return done;
 }
 
-APART int64_t gemm_nibbles(const Problem *p, Tile tile, const uint8_t *codes, const Scratch *s, const Pair *pairs, int64_t count) {
+NOINLINE int64_t gemm_nibbles(const Problem *p, Tile tile, const uint8_t *codes, const Scratch *s, const RowTask *pairs, int64_t count) {
     return gemm_as(p, tile, codes, s, pairs, count, 1);
 }
 
-APART int64_t gemm_bytes(const Problem *p, Tile tile, const uint8_t *codes, const Scratch *s, const Pair *pairs, int64_t count) {
+NOINLINE int64_t gemm_bytes(const Problem *p, Tile tile, const uint8_t *codes, const Scratch *s, const RowTask *pairs, int64_t count) {
     return gemm_as(p, tile, codes, s, pairs, count, 0);
 }

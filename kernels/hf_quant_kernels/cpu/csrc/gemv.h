@@ -4,7 +4,7 @@ enum { LONG_ROW = 2048 }; /* bytes */
 
 /* A vector's worth of codes of up to 4 bits, of which `words` words exist once they are nibbles. Each byte of the two
  * results has one code, in the order that round_input() gives the input. */
-SPECIALIZED void load_codes(const uint8_t *from, int64_t words, int bits, vi *first, vi *second) {
+ALWAYS_INLINE void load_codes(const uint8_t *from, int64_t words, int bits, vi *first, vi *second) {
     uint8_t rest[BYTES];
     if (bits < 4 && words < LANES) store_i(rest, load_first(from, (int)words * bits / 4)), from = rest;
     if (bits == 3) {
@@ -32,7 +32,7 @@ typedef struct {
 } Rows;
 
 /* Adds vector `v` of each row times the input. With `one_group`, no vector holds parts of two groups. */
-SPECIALIZED void gemv_step(Rows *rows, const Scratch *s, Input input, int64_t v, int64_t words, int bits, int one_group) {
+ALWAYS_INLINE void gemv_step(Rows *rows, const Scratch *s, Input input, int64_t v, int64_t words, int bits, int one_group) {
     int nibbles = bits <= 4, blocks = (nibbles ? 2 * BYTES : BYTES) / BLOCK;
     const int8_t *x = input.values + v * (nibbles ? 2 * BYTES : BYTES);
     const float *first = input.scales + (blocks ? v * blocks : v / 2);
@@ -58,7 +58,7 @@ SPECIALIZED void gemv_step(Rows *rows, const Scratch *s, Input input, int64_t v,
 }
 
 /* Starts each row's sum with what its zero points take away. */
-SPECIALIZED void gemv_zeros(const Problem *p, Tile tile, const Scratch *s, Input input, int64_t first, Rows *rows, Zeros kind) {
+ALWAYS_INLINE void gemv_zeros(const Problem *p, Tile tile, const Scratch *s, Input input, int64_t first, Rows *rows, Zeros kind) {
     Fields where = fields_of(p, tile, s, first, smaller(GEMV_ROWS, tile.rows - first));
     int bits = (int)p->bits;
     UNROLL for (int r = 0; r < GEMV_ROWS; r++) rows->sums[r] = splat_f(0);
@@ -72,8 +72,8 @@ SPECIALIZED void gemv_zeros(const Problem *p, Tile tile, const Scratch *s, Input
     }
 }
 
-SPECIALIZED void gemv_as(const Problem *p, Tile tile, const uint8_t *codes, const Scratch *shared, const Pair *pair, int bits,
-                         int one_group) {
+ALWAYS_INLINE void gemv_as(const Problem *p, Tile tile, const uint8_t *codes, const Scratch *shared, const RowTask *pair, int bits,
+                           int one_group) {
     const Scratch s = *shared;
     const Input input = pair->input;
     int64_t length = bits <= 4 ? p->k / 2 : p->k, stride = p->k * bits / 8, step = bits < 4 ? LANES * bits : BYTES;
@@ -92,8 +92,8 @@ SPECIALIZED void gemv_as(const Problem *p, Tile tile, const uint8_t *codes, cons
         const void *ahead = is_long ? past_by(codes, (TILE_ROWS + first / 2) * stride) : past_by(rows.codes, GEMV_ROWS * stride + LONG_ROW);
         int64_t apart = is_long ? TILE_ROWS / 2 * stride : half, advance = is_long ? half : 2 * half;
         for (int64_t v = 0; v < length / BYTES; v++, ahead = past_by(ahead, advance)) {
-            UNROLL for (int line = 0; line < half; line += 64)
-                __builtin_prefetch(past_by(ahead, line)), __builtin_prefetch(past_by(ahead, apart + line));
+            UNROLL for (int line = 0; line < half; line += 64) __builtin_prefetch(past_by(ahead, line)),
+                __builtin_prefetch(past_by(ahead, apart + line));
             gemv_step(&rows, &s, input, v, LANES, bits, one_group);
         }
         if (length % BYTES) gemv_step(&rows, &s, input, length / BYTES, length % BYTES / 4, bits, one_group);
@@ -102,13 +102,20 @@ SPECIALIZED void gemv_as(const Problem *p, Tile tile, const uint8_t *codes, cons
     finish(p, tile, totals, pair->out);
 }
 
-typedef void Gemv(const Problem *, Tile, const uint8_t *codes, const Scratch *, const Pair *);
+typedef void Gemv(const Problem *, Tile, const uint8_t *codes, const Scratch *, const RowTask *);
 
 #define GEMV(bits, one_group) \
-    APART void gemv_##bits##_##one_group(const Problem *p, Tile tile, const uint8_t *codes, const Scratch *s, const Pair *pair) { \
+    NOINLINE void gemv_##bits##_##one_group(const Problem *p, Tile tile, const uint8_t *codes, const Scratch *s, const RowTask *pair) { \
         gemv_as(p, tile, codes, s, pair, bits, one_group); \
     }
-GEMV(2, 0) GEMV(2, 1) GEMV(3, 0) GEMV(3, 1) GEMV(4, 0) GEMV(4, 1) GEMV(8, 0) GEMV(8, 1)
+GEMV(2, 0)
+GEMV(2, 1)
+GEMV(3, 0)
+GEMV(3, 1)
+GEMV(4, 0)
+GEMV(4, 1)
+GEMV(8, 0)
+GEMV(8, 1)
 
 /* For codes that are stored in 2, 3, 4 or 8 bits. */
 static inline Gemv *gemv_for(const Problem *p, int64_t bits) {

@@ -5,55 +5,45 @@
 
 #include "program.h"
 
-static const Path *paths[MOST_PATHS];
-static int path_count;
+static const Isa *isas[MOST_ISAS];
+static int isa_count;
 
 static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
     (void)module, (void)unused;
-    PyObject *names = PyTuple_New(path_count);
-    for (int i = 0; names && i < path_count; i++) {
-        PyObject *name = PyUnicode_FromString(paths[i]->name);
+    PyObject *names = PyTuple_New(isa_count);
+    for (int i = 0; names && i < isa_count; i++) {
+        PyObject *name = PyUnicode_FromString(isas[i]->name);
         if (!name || PyTuple_SetItem(names, i, name) < 0) Py_CLEAR(names);
     }
     return names;
 }
 
-/* The arguments: first those that change with each input, then a layer's pointers, then its settings. */
-enum {
-    X, OUT, TOKENS, SLOTS, THREADS,
-    CODES, SCALES, ZEROS, INPUT_SCALES, BIAS, IDS,
-    EXPERTS, N, K, BITS, GROUP, ZERO_KIND, FP8, ROUNDS, DTYPE, SCALE_DTYPE, PATH,
-    ARGUMENTS
-};
+/* The arguments: first those that change with each input, then a layer's own, and last its weight's words. */
+enum { X, OUT, TOKENS, SLOTS, THREADS, INPUT_SCALES, BIAS, IDS, DTYPE, ISA, WEIGHT, ARGUMENTS = WEIGHT + WEIGHT_WORDS };
 
 static PyObject *matmul(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     (void)module;
-    void *at[ARGUMENTS];
-    int64_t v[ARGUMENTS];
+    int64_t v[ARGUMENTS], *w = v + WEIGHT;
     if (count != ARGUMENTS) return PyErr_Format(PyExc_TypeError, "matmul takes %d arguments", ARGUMENTS);
     int negative = 0;
-    for (int i = 0; i < ARGUMENTS; i++) {
-        if (i <= OUT || (i >= CODES && i <= IDS))
-            at[i] = PyLong_AsVoidPtr(args[i]);
-        else
-            negative |= (v[i] = PyLong_AsLongLong(args[i])) < 0;
-    }
+    for (int i = 0; i < ARGUMENTS; i++) negative |= (v[i] = PyLong_AsLongLong(args[i])) < 0;
     if (PyErr_Occurred()) return NULL;
-    if (negative || v[BITS] < 1 || v[BITS] > 8 || !v[GROUP] || v[GROUP] % BLOCK || !v[K] || v[K] % BLOCK ||
-        (v[FP8] ? v[BITS] != 8 : v[K] % v[GROUP]) || (v[ROUNDS] && !v[FP8] && (v[BITS] != 8 || v[GROUP] != v[K])) ||
-        (at[INPUT_SCALES] && v[SLOTS] != 1) ||
-        v[ZERO_KIND] > ZEROS_FLOAT || v[DTYPE] > BF16 || v[SCALE_DTYPE] > BF16 || !v[THREADS] || v[PATH] >= path_count)
+    if (negative || w[BITS] < 1 || w[BITS] > 8 || !w[GROUP] || w[GROUP] % BLOCK || !w[K] || w[K] % BLOCK ||
+        (w[NUMBER] == NUMBER_FP8 ? w[BITS] != 8 : w[K] % w[GROUP] || (w[ROUNDS] && (w[BITS] != 8 || w[GROUP] != w[K]))) ||
+        (v[INPUT_SCALES] && v[SLOTS] != 1) || w[NUMBER] > NUMBER_FP8 || w[ZERO_KIND] > ZEROS_FLOAT || v[DTYPE] > BF16 ||
+        w[SCALE_DTYPE] > BF16 || !v[THREADS] || v[ISA] >= isa_count)
         return PyErr_Format(PyExc_ValueError, "the CPU kernel cannot run %lld bits in groups of %lld on a width of %lld",
-                            (long long)v[BITS], (long long)v[GROUP], (long long)v[K]);
+                            (long long)w[BITS], (long long)w[GROUP], (long long)w[K]);
     /* Tensor subclasses without storage report a null pointer. */
-    if (v[TOKENS] && v[SLOTS] && v[N] && !(at[X] && at[CODES] && at[SCALES] && at[OUT] && (at[ZEROS] || !v[ZERO_KIND])))
+    if (v[TOKENS] && v[SLOTS] && w[N] && !(v[X] && w[CODES] && w[SCALES] && v[OUT] && (w[ZEROS] || !w[ZERO_KIND])))
         return PyErr_Format(PyExc_ValueError, "the CPU kernel was given a tensor without storage");
-    Problem problem = {at[X], at[CODES], at[SCALES], at[ZEROS], at[INPUT_SCALES], at[BIAS], at[IDS], at[OUT],
-                       v[TOKENS], v[SLOTS], v[EXPERTS], v[N], v[K], v[BITS], v[GROUP],
-                       (Zeros)v[ZERO_KIND], v[FP8] != 0, v[ROUNDS] != 0, (Dtype)v[DTYPE], (Dtype)v[SCALE_DTYPE]};
+    Problem problem = problem_for(w);
+    problem.x = (void *)(uintptr_t)v[X], problem.out = (void *)(uintptr_t)v[OUT], problem.bias = (void *)(uintptr_t)v[BIAS];
+    problem.ids = (void *)(uintptr_t)v[IDS], problem.input_scales = (void *)(uintptr_t)v[INPUT_SCALES];
+    problem.tokens = v[TOKENS], problem.slots = v[SLOTS], problem.dtype = (Dtype)v[DTYPE];
     int status;
     Py_BEGIN_ALLOW_THREADS
-    status = hfq_matmul(&problem, 1, paths[v[PATH]], (int)v[THREADS]);
+    status = hfq_matmul(&problem, 1, isas[v[ISA]], (int)v[THREADS]);
     Py_END_ALLOW_THREADS
     if (status) return PyErr_NoMemory();
     /* Not Py_RETURN_NONE: newer headers drop its increment, which older interpreters need. */
@@ -70,11 +60,11 @@ static Py_ssize_t read_integers(PyObject *tuple, int64_t *to, Py_ssize_t most) {
 
 static View view_of(const int64_t *v) { return (View){(char *)(uintptr_t)v[0], (Dtype)v[1], {v[2], v[3], v[4], v[5]}}; }
 
-/* run(words, bases, memory, past, threads, path). `memory` is how many bytes to provide as base 1, if any. `past` is empty,
+/* run(words, bases, memory, past, threads, isa). `memory` is how many bytes to provide as base 1, if any. `past` is empty,
  * or has the three views of a Past, then boolean_mask, length and empty. */
 static PyObject *run(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     (void)module;
-    enum { MOST_BASES = 32, VIEW = 2 + DIMS, PAST = 3 * VIEW + 3 };
+    enum { VIEW = 2 + DIMS, PAST = 3 * VIEW + 3 };
     if (count != 6) return PyErr_Format(PyExc_TypeError, "run takes 6 arguments");
     int64_t addresses[MOST_BASES] = {0}, v[PAST] = {0};
     char *words, *bases[MOST_BASES];
@@ -82,8 +72,8 @@ static PyObject *run(PyObject *module, PyObject *const *args, Py_ssize_t count) 
     if (PyBytes_AsStringAndSize(args[0], &words, &bytes) < 0 || read_integers(args[1], addresses, MOST_BASES) < 0 ||
         read_integers(args[3], v, PAST) < 0)
         return NULL;
-    long long memory_bytes = PyLong_AsLongLong(args[2]), threads = PyLong_AsLongLong(args[4]), path = PyLong_AsLongLong(args[5]);
-    if (memory_bytes < 0 || threads < 1 || path < 0 || path >= path_count) return PyErr_Format(PyExc_ValueError, "bad settings for a run");
+    long long memory_bytes = PyLong_AsLongLong(args[2]), threads = PyLong_AsLongLong(args[4]), isa = PyLong_AsLongLong(args[5]);
+    if (memory_bytes < 0 || threads < 1 || isa < 0 || isa >= isa_count) return PyErr_Format(PyExc_ValueError, "bad settings for a run");
     Past past = {view_of(v), view_of(v + VIEW), view_of(v + 2 * VIEW), v[PAST - 2], v[PAST - 1], v[PAST - 3] != 0};
     /* An empty tensor has no address. */
     if (PyTuple_Size(args[3]) && (!past.keys.start || !past.values.start || past.length < 1 || past.empty >= past.length))
@@ -94,7 +84,7 @@ static PyObject *run(PyObject *module, PyObject *const *args, Py_ssize_t count) 
     for (int i = 0; i < MOST_BASES; i++) bases[i] = (char *)(uintptr_t)addresses[i];
     int status;
     Py_BEGIN_ALLOW_THREADS
-    status = hfq_run((const int64_t *)words, bytes / 8, bases, &past, paths[path], (int)threads);
+    status = hfq_run((const int64_t *)words, bytes / 8, bases, &past, isas[isa], (int)threads);
     Py_END_ALLOW_THREADS
     free(memory);
     return status ? PyErr_NoMemory() : Py_NewRef(Py_None);
@@ -128,16 +118,27 @@ static PyObject *unchanged(PyObject *module, PyObject *const *args, Py_ssize_t g
 }
 
 static PyMethodDef methods[] = {
-    {"instruction_sets", instruction_sets, METH_NOARGS, "The code paths that this processor runs, fastest first."},
+    {"instruction_sets", instruction_sets, METH_NOARGS, "The instruction sets that this processor runs, fastest first."},
     {"matmul", (PyCFunction)(void (*)(void))matmul, METH_FASTCALL, "Takes raw pointers: call it through CpuKernel."},
     {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL, "Takes raw pointers: call it through Program."},
     {"unchanged", (PyCFunction)(void (*)(void))unchanged, METH_FASTCALL, "Whether dicts and lists still hold the same objects."},
     {NULL, NULL, 0, NULL},
 };
 
+// clang-format off
+#define NAMED(name) {#name, name},
+#define NAMED_OP(name) {"OP_" #name, name},
+static const struct { const char *name; int value; } constants[] = {
+    FOR_EACH_OP(NAMED_OP) NAMED(ZEROS_NONE) NAMED(ZEROS_INT) NAMED(ZEROS_FLOAT) NAMED(NUMBER_INT) NAMED(NUMBER_FP8)
+    NAMED(F32) NAMED(F16) NAMED(BF16) NAMED(BLOCK) NAMED(DIMS) NAMED(MOST_JOINED) NAMED(MOST_HEAD_SIZE) NAMED(MOST_BASES)};
+// clang-format on
+
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, methods, NULL, NULL, NULL, NULL};
 
 PyMODINIT_FUNC PyInit__native(void) {
-    path_count = hfq_supported_paths(paths);
-    return PyModule_Create(&definition);
+    isa_count = hfq_supported_isas(isas);
+    PyObject *module = PyModule_Create(&definition);
+    for (size_t i = 0; module && i < sizeof constants / sizeof *constants; i++)
+        if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value) < 0) Py_CLEAR(module);
+    return module;
 }

@@ -84,5 +84,5 @@ static inline vi add_bytes(vi sum, vi codes, vi x) {
 #pragma clang attribute pop
 #endif
 
-const Path hfq_neon_dot = {"neon-dot", supported, TILE_ROWS, round_input, scratch_bytes, prepare, multiply, &steps};
+const Isa hfq_neon_dot = {"neon-dot", supported, TILE_ROWS, round_input, scratch_bytes, prepare, multiply, &steps};
 #endif

@@ -1,4 +1,4 @@
-/* The path for any processor. */
+/* The code for any processor. */
 #include "scalar.h"
 
 enum { TILE_ROWS = 16, LANES = 4 };
@@ -18,18 +18,15 @@ static inline void sum_four(const vf *v, float *to) {
 static int supported(void) { return 1; }
 
 static void round_input(const Problem *p, const void *x, float static_scale, Input input) {
-    if (p->fp8) {
+    if (is_fp8(p)) {
         float_input(p, x, static_scale, input);
         return;
     }
     float scale = p->rounds ? scheme_scale(p, x, 0, p->k, static_scale) : 0;
-    for (int64_t block = 0; block < p->k / BLOCK; block++)
-        round_block(p, x, block, scale, input, input.values + block * BLOCK);
+    for (int64_t block = 0; block < p->k / BLOCK; block++) round_block(p, x, block, scale, input, input.values + block * BLOCK);
 }
 
-static size_t scratch_bytes(const Problem *p) {
-    return (size_t)TILE_ROWS * (size_t)(p->fp8 ? 4 * p->k : p->k + 8 * group_count(p));
-}
+static size_t scratch_bytes(const Problem *p) { return (size_t)TILE_ROWS * (size_t)(is_fp8(p) ? 4 * p->k : p->k + 8 * group_count(p)); }
 
 static void prepare(const Problem *p, void *scratch) { (void)p, (void)scratch; }
 
@@ -62,7 +59,7 @@ static void read_zeros(const Problem *p, Tile tile, int64_t row, int64_t groups,
     }
 }
 
-static void multiply_fp8(const Problem *p, Tile tile, const Pair *pairs, int64_t count, float *dense) {
+static void multiply_fp8(const Problem *p, Tile tile, const RowTask *pairs, int64_t count, float *dense) {
     for (int64_t r = 0; r < tile.rows; r++)
         for (int64_t g = 0; g < group_count(p); g++) {
             float scale;
@@ -70,7 +67,7 @@ static void multiply_fp8(const Problem *p, Tile tile, const Pair *pairs, int64_t
             for (int64_t i = g * p->group; i < smaller((g + 1) * p->group, p->k); i++)
                 dense[r * p->k + i] = from_half(fp8_as_half(tile.codes[(tile.first + r) * p->k + i])) * FP8_AS_HALF * scale;
         }
-    for (const Pair *pair = pairs; pair < pairs + count; pair++) {
+    for (const RowTask *pair = pairs; pair < pairs + count; pair++) {
         const float *x = (const float *)pair->input.values;
         float sums[TILE_ROWS] = {0};
         for (int64_t r = 0; r < tile.rows; r++) {
@@ -83,8 +80,8 @@ static void multiply_fp8(const Problem *p, Tile tile, const Pair *pairs, int64_t
     }
 }
 
-static void multiply_tile(const Problem *p, Tile tile, const Pair *pairs, int64_t count, void *scratch) {
-    if (p->fp8) {
+static void multiply_tile(const Problem *p, Tile tile, const RowTask *pairs, int64_t count, void *scratch) {
+    if (is_fp8(p)) {
         multiply_fp8(p, tile, pairs, count, scratch);
         return;
     }
@@ -96,7 +93,7 @@ static void multiply_tile(const Problem *p, Tile tile, const Pair *pairs, int64_
         unpack_row(tile.codes + (tile.first + r) * row_bytes(p), p->k, (int)p->bits, codes + r * p->k);
         read_zeros(p, tile, tile.first + r, groups, zeros + r * groups);
     }
-    for (const Pair *pair = pairs; pair < pairs + count; pair++) {
+    for (const RowTask *pair = pairs; pair < pairs + count; pair++) {
         float sums[TILE_ROWS] = {0};
         for (int64_t r = 0; r < tile.rows; r++) {
             for (int64_t g = 0; g < groups; g++) {
@@ -115,8 +112,8 @@ static void multiply_tile(const Problem *p, Tile tile, const Pair *pairs, int64_
     }
 }
 
-static void multiply(const Problem *p, Tile all, const Pair *pairs, int64_t count, void *scratch) {
+static void multiply(const Problem *p, Tile all, const RowTask *pairs, int64_t count, void *scratch) {
     for (int64_t start = 0; start < all.rows; start += TILE_ROWS) multiply_tile(p, part_of(all, start, TILE_ROWS), pairs, count, scratch);
 }
 
-const Path hfq_portable = {"portable", supported, TILE_ROWS, round_input, scratch_bytes, prepare, multiply, &steps};
+const Isa hfq_portable = {"portable", supported, TILE_ROWS, round_input, scratch_bytes, prepare, multiply, &steps};

@@ -19,6 +19,7 @@ static inline int omp_get_thread_num(void) { return 0; }
 enum { BLOCK = 32 }; /* activations that share one int8 scale */
 enum { SLACK = 64 }; /* spare elements after each buffer of ours, so that whole vectors may overrun its end */
 typedef enum { F32, F16, BF16 } Dtype;
+typedef enum { NUMBER_INT, NUMBER_FP8 } Number; /* with FP8, a row's last group may be short */
 typedef enum { ZEROS_NONE, ZEROS_INT, ZEROS_FLOAT } Zeros;
 
 /* out[t, s] = x[t] @ weight[ids[t, s]].T + bias. Without ids there is one slot and one matrix. */
@@ -30,10 +31,28 @@ typedef struct {
     void *out;
     int64_t tokens, slots, experts, n, k, bits, group;
     Zeros zero_kind;
-    int fp8;    /* codes are e4m3 values, and a row's last group may be short */
+    Number number;
     int rounds; /* the scheme rounds activations itself: with one scale a group, not one a block */
     Dtype dtype, scale_dtype;
 } Problem;
+
+/* The words by which Python describes a weight, as `native.describe` writes them. */
+enum { CODES, SCALES, ZEROS, N, ZERO_KIND, SCALE_DTYPE, EXPERTS, K, BITS, GROUP, NUMBER, ROUNDS, WEIGHT_WORDS };
+
+static inline Problem problem_for(const int64_t *w) {
+    return (Problem){.codes = (void *)(uintptr_t)w[CODES],
+                     .scales = (void *)(uintptr_t)w[SCALES],
+                     .zeros = (void *)(uintptr_t)w[ZEROS],
+                     .experts = w[EXPERTS],
+                     .n = w[N],
+                     .k = w[K],
+                     .bits = w[BITS],
+                     .group = w[GROUP],
+                     .rounds = w[ROUNDS] != 0,
+                     .zero_kind = (Zeros)w[ZERO_KIND],
+                     .number = (Number)w[NUMBER],
+                     .scale_dtype = (Dtype)w[SCALE_DTYPE]};
+}
 
 /* One input row, rounded. Each buffer is zero past its end. */
 typedef struct {
@@ -46,7 +65,7 @@ typedef struct {
 typedef struct {
     Input input;
     void *out;
-} Pair;
+} RowTask;
 
 /* Some rows of one weight matrix. */
 typedef struct {
@@ -63,24 +82,25 @@ typedef struct {
     /* Both get a thread's own scratch_bytes() bytes, aligned to 64. prepare() runs once, before any tile. */
     size_t (*scratch_bytes)(const Problem *);
     void (*prepare)(const Problem *, void *scratch);
-    void (*multiply)(const Problem *, Tile, const Pair *, int64_t count, void *scratch);
+    void (*multiply)(const Problem *, Tile, const RowTask *, int64_t count, void *scratch);
     const struct Steps *steps;
-} Path;
+} Isa;
 
-extern const Path hfq_portable, hfq_avx2, hfq_avx512_vnni, hfq_neon_dot;
+extern const Isa hfq_portable, hfq_avx2, hfq_avx512_vnni, hfq_neon_dot;
 
-/* Fills `paths` with those that this processor runs, fastest first, and returns how many. */
-enum { MOST_PATHS = 3 };
-int hfq_supported_paths(const Path **paths);
+/* Fills `isas` with those that this processor runs, fastest first, and returns how many. */
+enum { MOST_ISAS = 3 };
+int hfq_supported_isas(const Isa **isas);
 
 /* Solves `count` problems that differ only in their weights' rows, zeros and biases, and in their outputs. They share
  * one rounding of the input. Returns 0, or -1 when memory ran out. */
 enum { MOST_JOINED = 4 };
-int hfq_matmul(const Problem *, int count, const Path *, int threads);
+int hfq_matmul(const Problem *, int count, const Isa *, int threads);
 
 static inline int64_t dtype_size(Dtype dtype) { return dtype == F32 ? 4 : 2; }
 static inline int64_t round_up(int64_t value, int64_t step) { return (value + step - 1) / step * step; }
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int is_fp8(const Problem *p) { return p->number == NUMBER_FP8; }
 static inline int64_t group_count(const Problem *p) { return (p->k + p->group - 1) / p->group; }
 static inline int64_t row_bytes(const Problem *p) { return p->k * p->bits / 8; }
 

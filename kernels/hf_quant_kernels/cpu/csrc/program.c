@@ -4,25 +4,17 @@
 #include "program.h"
 #include "scalar.h"
 
-/* The numbers of a PACKED step: those that its weights share, and then each weight's own. */
-enum { EXPERTS, BITS, GROUP, FP8, ROUNDS, SHARED };
-enum { CODES, SCALES, ZEROS, N, ZERO_KIND, SCALE_DTYPE, OWN };
-
-static int run_packed(const Step *step, const View *v, const int64_t *shared, const Path *path, int threads) {
+static int run_packed(const Step *step, const View *v, const int64_t *weights, const Isa *isa, int threads) {
     Problem problems[MOST_JOINED];
-    int count = (int)(step->numbers - SHARED) / OWN;
+    int count = (int)step->numbers / WEIGHT_WORDS;
     for (int i = 0; i < count; i++) {
-        const int64_t *own = shared + SHARED + i * OWN;
-        problems[i] = (Problem){
-            .x = v[0].start, .ids = (const int64_t *)v[1].start, .input_scales = (const float *)v[2].start,
-            .out = v[3 + 2 * i].start, .bias = v[4 + 2 * i].start, .dtype = v[0].dtype,
-            .tokens = step->shape[1], .slots = step->shape[2], .k = step->shape[3],
-            .experts = shared[EXPERTS], .bits = shared[BITS], .group = shared[GROUP],
-            .fp8 = shared[FP8] != 0, .rounds = shared[ROUNDS] != 0,
-            .codes = (void *)(uintptr_t)own[CODES], .scales = (void *)(uintptr_t)own[SCALES], .zeros = (void *)(uintptr_t)own[ZEROS],
-            .n = own[N], .zero_kind = (Zeros)own[ZERO_KIND], .scale_dtype = (Dtype)own[SCALE_DTYPE]};
+        Problem *p = problems + i;
+        *p = problem_for(weights + i * WEIGHT_WORDS);
+        p->x = v[0].start, p->ids = (const int64_t *)v[1].start, p->input_scales = (const float *)v[2].start;
+        p->out = v[3 + 2 * i].start, p->bias = v[4 + 2 * i].start;
+        p->dtype = v[0].dtype, p->tokens = step->shape[2], p->slots = step->shape[3];
     }
-    return hfq_matmul(problems, count, path, threads);
+    return hfq_matmul(problems, count, isa, threads);
 }
 
 static int run_dense(const Step *step, const View *v, const Steps *steps, int threads) {
@@ -53,8 +45,16 @@ static void append(View to, View from, int64_t batch, int64_t heads, int64_t pos
 /* The numbers are the size of a value, and the bits of the scale. Queries have adjacent elements. */
 static int run_attention(const Step *step, const View *v, const int64_t *numbers, const Past *past, const Steps *steps, int threads) {
     int64_t batch = step->shape[0], key_size = step->shape[3], value_size = numbers[0];
-    Attention a = {past, step->shape[1], step->shape[2], key_size, value_size, round_up(key_size, WIDEST), round_up(value_size, WIDEST),
-                   (past->length + SPAN - 1) / SPAN, NULL, NULL};
+    Attention a = {past,
+                   step->shape[1],
+                   step->shape[2],
+                   key_size,
+                   value_size,
+                   round_up(key_size, WIDEST),
+                   round_up(value_size, WIDEST),
+                   (past->length + SPAN - 1) / SPAN,
+                   NULL,
+                   NULL};
     int64_t heads = batch * a.heads, scores_size = a.heads / a.key_heads * SPAN, parts_size = heads * a.spans * (a.value_room + 2);
     threads = threads_for(4 * heads * past->length * (key_size + value_size), threads); /* floats cost four integers */
     a.queries = malloc((size_t)(heads * a.key_room + threads * scores_size + parts_size) * 4);
@@ -85,7 +85,7 @@ static int run_attention(const Step *step, const View *v, const int64_t *numbers
     return 0;
 }
 
-int hfq_run(const int64_t *words, int64_t count, char *const *bases, const Past *past, const Path *path, int threads) {
+int hfq_run(const int64_t *words, int64_t count, char *const *bases, const Past *past, const Isa *isa, int threads) {
     int status = 0;
     for (const int64_t *end = words + count; words < end && !status;) {
         const Step *step = (const Step *)words;
@@ -99,15 +99,15 @@ int hfq_run(const int64_t *words, int64_t count, char *const *bases, const Past 
             memcpy(views[i].strides, operands[i].strides, sizeof views[i].strides);
         }
         if (step->op <= SILU)
-            path->steps->map((Op)step->op, step->shape, views);
+            isa->steps->map((Op)step->op, step->shape, views);
         else if (step->op <= TOP)
-            status = run_reduce(step, views, numbers, path->steps);
+            status = run_reduce(step, views, numbers, isa->steps);
         else if (step->op == DENSE)
-            status = run_dense(step, views, path->steps, threads);
+            status = run_dense(step, views, isa->steps, threads);
         else if (step->op == PACKED)
-            status = run_packed(step, views, numbers, path, threads);
+            status = run_packed(step, views, numbers, isa, threads);
         else
-            status = run_attention(step, views, numbers, past, path->steps, threads);
+            status = run_attention(step, views, numbers, past, isa->steps, threads);
     }
     return status;
 }

@@ -4,17 +4,21 @@
 
 #include "problem.h"
 
-typedef enum {
-    /* out = f(a) or f(a, b), element by element */
-    COPY, ADD, SUBTRACT, MULTIPLY, DIVIDE, LARGER, SMALLER, RSQRT, TANH, ERF, SIGMOID, SILU,
-    /* along the last dimension; TOP has a second output, its int64 indices, and the count as a number */
-    SUM, MEAN, SOFTMAX, TOP,
-    DENSE,  /* out [m, n] = a [m, k] @ b [n, k].T, with the shape (1, m, n, k) */
-    PACKED, /* x, ids and input scales, then an output and a bias for each weight; see run_packed() */
-    ATTEND, /* out, queries, new keys and new values, with the shape (batch, heads, key heads, key size) */
-} Op;
+/* One list makes the enum and the names that module.c gives to Python. */
+// clang-format off
+#define FOR_EACH_OP(X) \
+    /* out = f(a) or f(a, b), element by element */ \
+    X(COPY) X(ADD) X(SUBTRACT) X(MULTIPLY) X(DIVIDE) X(LARGER) X(SMALLER) X(RSQRT) X(TANH) X(ERF) X(SIGMOID) X(SILU) \
+    /* along the last dimension; TOP has a second output, its int64 indices, and the count as a number */ \
+    X(SUM) X(MEAN) X(SOFTMAX) X(TOP) \
+    X(DENSE)  /* out [m, n] = a [m, k] @ b [n, k].T, with the shape (1, m, n, k) */ \
+    X(PACKED) /* x, ids and input scales, then an output and a bias for each weight; see run_packed() */ \
+    X(ATTEND) /* out, queries, new keys and new values, with the shape (batch, heads, key heads, key size) */
+// clang-format on
+#define ENUMERATOR(name) name,
+typedef enum { FOR_EACH_OP(ENUMERATOR) } Op;
 
-enum { DIMS = 4, MOST_HEAD_SIZE = 512 };
+enum { DIMS = 4, MOST_HEAD_SIZE = 512, MOST_BASES = 32 };
 enum { WIDEST = 16 }; /* floats in the widest vector */
 enum { SPAN = 128 };  /* positions that one attention task reads */
 
@@ -60,7 +64,7 @@ typedef struct Steps {
 } Steps;
 
 /* Runs the steps in words [0, count). Returns 0, or -1 when memory ran out. */
-int hfq_run(const int64_t *words, int64_t count, char *const *bases, const Past *, const Path *, int threads);
+int hfq_run(const int64_t *words, int64_t count, char *const *bases, const Past *, const Isa *, int threads);
 
 static inline char *element(const View *v, int64_t a, int64_t b, int64_t c, int64_t d) {
     return v->start + (a * v->strides[0] + b * v->strides[1] + c * v->strides[2] + d * v->strides[3]) * dtype_size(v->dtype);

@@ -104,9 +104,9 @@ static inline float peak_of(const Problem *p, const void *x, int64_t start, int6
 
 /* The scale of x[start..start + count) under a scheme that rounds activations, as in eight_bit.py. */
 static inline float scheme_scale(const Problem *p, const void *x, int64_t start, int64_t count, float static_scale) {
-    float peak = peak_of(p, x, start, count);
-    if (peak != peak) return NAN;
-    float scale = p->input_scales ? static_scale : peak / (p->fp8 ? 448.0f : 127.5f);
+    float absmax = peak_of(p, x, start, count);
+    if (absmax != absmax) return NAN;
+    float scale = p->input_scales ? static_scale : absmax / (is_fp8(p) ? 448.0f : 127.5f);
     return scale < 1e-30f ? 1e-30f : scale;
 }
 
@@ -120,8 +120,7 @@ static inline int32_t nearest_integer(float value) { return (int32_t)bits_of(val
 
 /* Rounds block `block` of a row into `values`, and records its scale and its share of the group's sum. Under a
  * scheme that rounds activations, `scale` is the whole row's. */
-static inline void round_block(const Problem *p, const void *x, int64_t block, float scale, Input input,
-                               int8_t *restrict values) {
+static inline void round_block(const Problem *p, const void *x, int64_t block, float scale, Input input, int8_t *restrict values) {
     float plain[BLOCK];
     read_floats(x, p->dtype, block * BLOCK, BLOCK, plain);
     int32_t sum = 0;

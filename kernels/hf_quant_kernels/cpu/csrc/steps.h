@@ -50,7 +50,9 @@ static inline void scatter(const float *from, int64_t count, char *to, Dtype dty
 }
 
 #define EACH_ROW(shape) \
-    for (int64_t i = 0; i < (shape)[0]; i++) for (int64_t j = 0; j < (shape)[1]; j++) for (int64_t k = 0; k < (shape)[2]; k++)
+    for (int64_t i = 0; i < (shape)[0]; i++) \
+        for (int64_t j = 0; j < (shape)[1]; j++) \
+            for (int64_t k = 0; k < (shape)[2]; k++)
 
 static inline void apply(Op op, int64_t count, float *first, const float *second) {
 #define CASE(name, result) \
@@ -84,13 +86,14 @@ static void map(Op op, const int64_t *shape, const View *v) {
     enum { CHUNK = 256 };
     float values[2][CHUNK] __attribute__((aligned(64)));
     int inputs = op >= ADD && op <= SMALLER ? 2 : 1;
-    EACH_ROW(shape) for (int64_t start = 0; start < shape[3]; start += CHUNK) {
-        int64_t count = smaller(CHUNK, shape[3] - start);
-        for (int n = 0; n < inputs; n++)
-            gather(element(&v[1 + n], i, j, k, start), v[1 + n].dtype, v[1 + n].strides[3], count, 1, values[n]);
-        apply(op, count, values[0], values[inputs - 1]);
-        scatter(values[0], count, element(&v[0], i, j, k, start), v[0].dtype, v[0].strides[3]);
-    }
+    EACH_ROW (shape)
+        for (int64_t start = 0; start < shape[3]; start += CHUNK) {
+            int64_t count = smaller(CHUNK, shape[3] - start);
+            for (int n = 0; n < inputs; n++)
+                gather(element(&v[1 + n], i, j, k, start), v[1 + n].dtype, v[1 + n].strides[3], count, 1, values[n]);
+            apply(op, count, values[0], values[inputs - 1]);
+            scatter(values[0], count, element(&v[0], i, j, k, start), v[0].dtype, v[0].strides[3]);
+        }
 }
 
 static inline float total_of(const float *row, int64_t count) {
@@ -123,7 +126,7 @@ static inline void top_of(const float *row, int64_t length, int64_t count, int64
 
 static void reduce(Op op, const int64_t *shape, const View *v, int64_t count, float *row) {
     int64_t length = shape[3], *chosen = op == TOP ? (int64_t *)v[2].start : NULL;
-    EACH_ROW(shape) {
+    EACH_ROW (shape) {
         char *out = element(&v[0], i, j, k, 0);
         gather(element(&v[1], i, j, k, 0), v[1].dtype, v[1].strides[3], length, op == SOFTMAX ? -INFINITY : 0, row);
         if (op == TOP) {

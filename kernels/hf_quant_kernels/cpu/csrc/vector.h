@@ -5,14 +5,14 @@
  */
 #include "scalar.h"
 
-#define SPECIALIZED static inline __attribute__((always_inline))
-#define APART static __attribute__((noinline)) /* in one large function the compiler spills the loops' pointers */
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
+#define NOINLINE static __attribute__((noinline)) /* in one large function the compiler spills the loops' pointers */
 
 enum {
     BYTES = 4 * LANES,
     TILE_ROWS = 2 * LANES,
-    GEMV_ROWS = 4,     /* weight rows that share each load of the input */
-    GEMM_FROM = 5,     /* inputs from which transposing a tile pays */
+    GEMV_ROWS = 4, /* weight rows that share each load of the input */
+    GEMM_FROM = 5, /* inputs from which transposing a tile pays */
 };
 
 #include "steps.h"
@@ -20,12 +20,12 @@ enum {
 
 typedef struct {
     int64_t groups;
-    float *scales, *zeros, *offsets;       /* [TILE_ROWS, groups]; an offset is scale * zero */
-    float *tile_scales, *tile_offsets;     /* [groups, TILE_ROWS] */
-    int32_t *first_group, *lane_groups;    /* for each vector of a row: its first group, and each lane's from there */
-    uint8_t *widened;                      /* [TILE_ROWS, row] for widths other than 4 and 8 */
-    uint8_t *last_rows;                    /* [GEMV_ROWS, row] */
-    uint8_t *transposed;                   /* [k / 4, TILE_ROWS, 4] bytes */
+    float *scales, *zeros, *offsets;    /* [TILE_ROWS, groups]; an offset is scale * zero */
+    float *tile_scales, *tile_offsets;  /* [groups, TILE_ROWS] */
+    int32_t *first_group, *lane_groups; /* for each vector of a row: its first group, and each lane's from there */
+    uint8_t *widened;                   /* [TILE_ROWS, row] for widths other than 4 and 8 */
+    uint8_t *last_rows;                 /* [GEMV_ROWS, row] */
+    uint8_t *transposed;                /* [k / 4, TILE_ROWS, 4] bytes */
     size_t bytes;
 } Scratch;
 
@@ -53,10 +53,10 @@ static inline Scratch lay_out(const Problem *p, void *base) {
     return s;
 }
 
-static size_t scratch_bytes(const Problem *p) { return p->fp8 ? fp8_scratch_bytes(p) : lay_out(p, NULL).bytes; }
+static size_t scratch_bytes(const Problem *p) { return is_fp8(p) ? fp8_scratch_bytes(p) : lay_out(p, NULL).bytes; }
 
 static void prepare(const Problem *p, void *scratch) {
-    if (p->fp8) return;
+    if (is_fp8(p)) return;
     Scratch s = lay_out(p, scratch);
     /* Vectors overrun a row of scales into lanes that are then multiplied by 0, so those must be finite. */
     memset(s.scales, 0, (size_t)((char *)s.offsets - (char *)s.scales));
@@ -79,7 +79,7 @@ static inline int64_t block_start(int64_t block, int nibbles) {
 }
 
 static void round_input(const Problem *p, const void *x, float static_scale, Input input) {
-    if (p->fp8) {
+    if (is_fp8(p)) {
         float_input(p, x, static_scale, input);
         return;
     }
@@ -90,15 +90,14 @@ static void round_input(const Problem *p, const void *x, float static_scale, Inp
         round_block(p, x, block, scale, input, nibbles ? values : to);
         static const int first[] = {0, 1, 3, 6}, second[] = {4, 5, 7, 2}; /* as load_codes() gathers 3-bit codes */
         if (p->bits == 3 && !widens(p))
-            UNROLL for (int i = 0; i < BLOCK / 2; i++) to[i] = values[i % 4 * 8 + first[i / 4]], to[BYTES + i] = values[i % 4 * 8 + second[i / 4]];
+            UNROLL for (int i = 0; i < BLOCK / 2; i++) to[i] = values[i % 4 * 8 + first[i / 4]],
+                                                       to[BYTES + i] = values[i % 4 * 8 + second[i / 4]];
         else if (nibbles)
             for (int i = 0; i < BLOCK / 2; i++) to[i] = values[2 * i], to[BYTES + i] = values[2 * i + 1];
     }
 }
 
-static inline vi load_up_to(const void *from, int64_t words) {
-    return words >= LANES ? load_i(from) : load_first(from, (int)words);
-}
+static inline vi load_up_to(const void *from, int64_t words) { return words >= LANES ? load_i(from) : load_first(from, (int)words); }
 
 /* Converts a tile's scales, and its zeros if they are floats. Those of the next tile are fetched meanwhile. */
 static inline void read_groups(const Problem *p, Tile tile, const Scratch *s) {
@@ -122,13 +121,13 @@ static inline Fields fields_of(const Problem *p, Tile tile, const Scratch *s, in
     return (Fields){past_by(tile.zeros, (bit >> 5) * s->groups * 4), (int)(bit & 31), (bit & 31) + rows * p->bits > 32};
 }
 
-SPECIALIZED vi load_fields(Fields at, int64_t groups, int64_t g) {
+ALWAYS_INLINE vi load_fields(Fields at, int64_t groups, int64_t g) {
     vi fields = shift_right(load_up_to(at.words + g, groups - g), at.shift);
     if (at.straddles) fields |= shift_left(load_up_to(at.words + groups + g, groups - g), 32 - at.shift);
     return fields;
 }
 
-SPECIALIZED vf zeros_of(Zeros kind, int bits, vi fields, const float *floats) {
+ALWAYS_INLINE vf zeros_of(Zeros kind, int bits, vi fields, const float *floats) {
     if (kind == ZEROS_INT) return to_float(fields & splat_i((1 << bits) - 1));
     return kind == ZEROS_FLOAT ? load_f(floats) : splat_f((float)(1 << (bits - 1)));
 }
@@ -152,19 +151,20 @@ static void widen(const Problem *p, const uint8_t *from, int64_t rows, uint8_t *
 #include "gemm.h"
 #include "gemv.h"
 
-static void multiply(const Problem *p, Tile all, const Pair *pairs, int64_t count, void *scratch) {
-    Scratch s = p->fp8 ? (Scratch){0} : lay_out(p, scratch);
+static void multiply(const Problem *p, Tile all, const RowTask *pairs, int64_t count, void *scratch) {
+    Scratch s = is_fp8(p) ? (Scratch){0} : lay_out(p, scratch);
     Gemv *gemv = gemv_for(p, !widens(p) ? p->bits : as_nibbles(p) ? 4 : 8);
     for (int64_t start = 0; start < all.rows; start += TILE_ROWS) {
         Tile tile = part_of(all, start, TILE_ROWS);
-        if (p->fp8) {
+        if (is_fp8(p)) {
             multiply_fp8(p, tile, pairs, count, scratch);
             continue;
         }
         const uint8_t *codes = tile.codes + tile.first * row_bytes(p);
         read_groups(p, tile, &s);
         if (widens(p)) widen(p, codes, tile.rows, s.widened), codes = s.widened;
-        int64_t done = count < GEMM_FROM || !may_transpose(p) ? 0 : (as_nibbles(p) ? gemm_nibbles : gemm_bytes)(p, tile, codes, &s, pairs, count);
+        int64_t done =
+            count < GEMM_FROM || !may_transpose(p) ? 0 : (as_nibbles(p) ? gemm_nibbles : gemm_bytes)(p, tile, codes, &s, pairs, count);
         for (; done < count; done++) gemv(p, tile, codes, &s, pairs + done);
     }
 }

@@ -14,8 +14,8 @@ static void fp8_gemv(const Problem *p, const uint8_t *const *rows, const float *
         for (int64_t end = smaller(i + p->group, p->k); i < end; i += 2 * LANES) {
             UNROLL for (int line = 0; line < 2 * LANES * FP8_ROWS; line += 64)
                 __builtin_prefetch(past_by(rows[0], FP8_ROWS * (p->k + i) + line));
-            UNROLL for (int r = 0; r < FP8_ROWS; r++) UNROLL for (int h = 0; h < 2; h++)
-                dots[r][h] = fmadd(load_fp8(rows[r] + i + h * LANES), load_f(x + i + h * LANES), dots[r][h]);
+            UNROLL for (int r = 0; r < FP8_ROWS; r++) UNROLL for (int h = 0; h < 2; h++) dots[r][h] =
+                fmadd(load_fp8(rows[r] + i + h * LANES), load_f(x + i + h * LANES), dots[r][h]);
         }
         UNROLL for (int r = 0; r < FP8_ROWS; r++) sums[r] = fmadd(dots[r][0] + dots[r][1], splat_f(scales[r][g]), sums[r]);
     }
@@ -23,18 +23,17 @@ static void fp8_gemv(const Problem *p, const uint8_t *const *rows, const float *
 }
 
 /* FP8_ROWS decoded rows times FP8_INPUTS inputs, into columns [first, first + FP8_ROWS) of `totals`. */
-static void fp8_gemm(const Problem *p, const float *dense, const Pair *pairs, float (*totals)[TILE_ROWS], int64_t first) {
+static void fp8_gemm(const Problem *p, const float *dense, const RowTask *pairs, float (*totals)[TILE_ROWS], int64_t first) {
     vf sums[FP8_INPUTS][FP8_ROWS];
     UNROLL for (int m = 0; m < FP8_INPUTS; m++) UNROLL for (int r = 0; r < FP8_ROWS; r++) sums[m][r] = splat_f(0);
     for (int64_t i = 0; i < p->k; i += LANES) UNROLL for (int m = 0; m < FP8_INPUTS; m++) {
-        vf x = load_f((const float *)pairs[m].input.values + i);
-        UNROLL for (int r = 0; r < FP8_ROWS; r++) sums[m][r] = fmadd(load_f(dense + r * p->k + i), x, sums[m][r]);
-    }
-    UNROLL for (int m = 0; m < FP8_INPUTS; m++) UNROLL for (int r = 0; r < FP8_ROWS; r++)
-        totals[m][first + r] = sum_lanes(sums[m][r]);
+            vf x = load_f((const float *)pairs[m].input.values + i);
+            UNROLL for (int r = 0; r < FP8_ROWS; r++) sums[m][r] = fmadd(load_f(dense + r * p->k + i), x, sums[m][r]);
+        }
+    UNROLL for (int m = 0; m < FP8_INPUTS; m++) UNROLL for (int r = 0; r < FP8_ROWS; r++) totals[m][first + r] = sum_lanes(sums[m][r]);
 }
 
-static void multiply_fp8(const Problem *p, Tile tile, const Pair *pairs, int64_t count, void *scratch) {
+static void multiply_fp8(const Problem *p, Tile tile, const RowTask *pairs, int64_t count, void *scratch) {
     enum { RESIDENT = 32 }; /* inputs that stay in the second-level cache while the tile's rows pass */
     int64_t groups = group_count(p);
     float *dense = scratch, *all_scales = dense + FP8_ROWS * p->k;

@@ -1,0 +1,56 @@
+"""A method is a recipe of algorithms. Its config returns one, and the engine runs whatever that holds."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hf_quant_kernels import QuantizedWeight, Scheme
+
+from .activations import Sample
+
+
+class InputStatistics(NamedTuple):
+    hessian: Tensor  # [K, K]: the sum of x.T @ x
+    tokens: int
+    sample: Sample | None = None  # only for schemes that round activations, and never for experts
+
+
+class Solver(NamedTuple):
+    """Quantizes a matrix from its weights alone. It is given the scales' dtype, and perhaps an absmax to share."""
+
+    name: str
+    solve: Callable[[Tensor, Scheme, torch.dtype, float | None], QuantizedWeight]
+
+
+class CalibratedSolver(NamedTuple):
+    """`prepare` runs once for each input and its channel scales. `solve` takes matrices, each with such a result."""
+
+    name: str
+    prepare: Callable[[InputStatistics, Tensor | None], Any]
+    solve: Callable[[list[Tensor], Scheme, torch.dtype, list[Any], float | None], list[QuantizedWeight]]
+
+
+class Scaling(NamedTuple):
+    """Finds channel scales [K] for the matrices that read one input. The engine folds them into the layer before."""
+
+    name: str
+    find: Callable[[list[Tensor], InputStatistics, Scheme, Tensor], Tensor]
+    needs_sample: bool = False
+
+
+class Recipe(NamedTuple):
+    solver: Solver  # without data, and for what calibration does not reach
+    calibrated_solver: CalibratedSolver
+    scaling: Scaling | None = None
+    target_bits: float | None = None  # widths are chosen by sensitivity, to this average
+    force_static: bool = False  # no layer falls back to dynamic activations
+    cache_scales: bool = False
+
+    def algorithms(self, calibrated: bool) -> list[str]:
+        """Their names, in the order in which they run."""
+        if not calibrated:
+            return [self.solver.name]
+        widths = self.target_bits and "widths by Fisher information"
+        return [name for name in (widths, self.scaling and self.scaling.name, self.calibrated_solver.name) if name]

@@ -1,0 +1,131 @@
+"""Which files of a folder are a model's weights, which belong with them, and which are somebody else's."""
+
+import fnmatch
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from ..formats import CheckpointError
+
+# In the order that transformers looks for them.
+_FORMATS = ("model{}.safetensors", "pytorch_model{}.bin")
+_WEIGHT_FILE = re.compile(
+    r"(?:model|pytorch_model)(?:\.(?P<variant>.+?))??(?P<shard>-\d{5}-of-\d{5})?\.(?:safetensors|bin)"
+    r"|(?:model\.safetensors|pytorch_model\.bin)\.index(?:\.(?P<indexed>.+))?\.json"
+)
+# Other copies of the weights, and the state of a training run. As on the Hub, `*` also matches `/`.
+COPIES = (
+    *("model.safetensors*", "model.*.safetensors", "model-*.safetensors", "pytorch_model*", "qmodel.pt"),
+    *("model.pt", "model.pth", "model.bin", "model.ckpt*", "consolidated*"),
+    *("tf_model*", "flax_model*", "rust_model.ot"),
+    *("*.gguf", "*.onnx", "*.onnx_data", "*.onnx.data", "*.tflite", "*.nemo", "openvino_*"),
+    *("onnx/*", "openvino/*", "coreml/*", "original/*", "metal/*"),
+    *("checkpoint-*/*", "runs/*", "wandb/*"),
+    *("optimizer.*", "scheduler.pt", "scaler.pt", "rng_state*", "training_args.bin"),
+)
+_OF_QUANTIZERS = (
+    "quantize_config.json",
+    "quant_config.json",
+    "hf_quant_config.json",
+    "recipe.yaml",
+    "smash_config.json",
+)
+# What transformers and sentence-transformers read beside a model. Left from an older one, these would misread the new.
+_SIDE_FILES = (
+    *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+    *("added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model", "tekken.json"),
+    *("sentencepiece.bpe.model", "normalizer.json", "chat_template.json", "chat_template.jinja"),
+    *("additional_chat_templates/*.jinja", "preprocessor_config.json", "video_preprocessor_config.json"),
+    *("processor_config.json", "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *_OF_QUANTIZERS,
+)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} does not hold a JSON object")
+    return content
+
+
+def config_in(folder: Path) -> dict[str, Any] | None:
+    """The folder's config.json, if that is a model's. Many other programs have one."""
+    try:
+        config = read_json(folder / "config.json")
+    except (OSError, CheckpointError):
+        return None
+    return config if isinstance(config.get("model_type"), str) else None
+
+
+def variants(folder: Path) -> dict[str | None, list[Path]]:
+    """The weight files by `variant`. In each list, those that transformers would fall back to come first."""
+    found: dict[str | None, list[Path]] = {}
+    for path in sorted(folder.iterdir(), key=lambda path: (path.name.startswith("model"), "index" not in path.name)):
+        if (match := _WEIGHT_FILE.fullmatch(path.name)) and not path.is_dir():
+            found.setdefault(match["variant"] or match["indexed"], []).append(path)
+    return found
+
+
+def opens_weights(name: str) -> bool:
+    """Whether a load starts from a file of this name. Shards are found through their index."""
+    return (match := _WEIGHT_FILE.fullmatch(name)) is not None and not match["shard"]
+
+
+def choose_variant(folder: Path, asked: str | None = None) -> str | None:
+    """A folder that has only one needs no asking."""
+    found = [name for name, paths in variants(folder).items() if any(opens_weights(path.name) for path in paths)]
+    if asked is not None or None in found or not found:
+        return asked
+    if len(found) > 1:
+        names = ", ".join(sorted(map(str, found)))
+        raise ValueError(f"{folder} holds only variants of the weights ({names}). quantize takes one with --variant.")
+    return found[0]
+
+
+def weight_files(folder: Path, variant: str | None = None) -> list[Path]:
+    """Those that `from_pretrained` reads."""
+    variant = choose_variant(folder, variant)
+    tag = f".{variant}" if variant else ""
+    names = [name for form in _FORMATS for name in (form.format(tag), f"{form.format('')}.index{tag}.json")]
+    named = (config_in(folder) or {}).get("transformers_weights")
+    for path in (folder / name for name in ([named] if isinstance(named, str) else names)):
+        if path.exists() and path.suffix == ".json":
+            shards = read_json(path).get("weight_map")
+            if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
+                raise CheckpointError(f"{path} has no valid weight_map")
+            return [folder / shard for shard in sorted(set(shards.values()))]
+        if path.exists():
+            return [path]
+    raise FileNotFoundError(f"{folder} has no {names[0]} or other weights that transformers reads")
+
+
+def side_files(folder: Path) -> list[Path]:
+    return [path for pattern in _SIDE_FILES for path in folder.glob(pattern) if not path.is_dir()]
+
+
+def files_to_carry(source: Path, weights: list[Path]) -> list[Path]:
+    """Relative to `source`: all but the weights, copies of them, hidden files, and what a quantizer writes afresh."""
+    found, seen = [], set()
+    kind = (config_in(source) or {}).get("architectures")
+    for parent, children, names in os.walk(source, followlinks=True):
+        folder = Path(parent)
+        is_copy = folder != source and (config_in(folder) or {}).get("architectures", ()) == kind and variants(folder)
+        if is_copy or folder.resolve() in seen:
+            children.clear()
+            continue
+        seen.add(folder.resolve())
+        children[:] = sorted(name for name in children if _is_carried(folder / name, source, "/"))
+        found += [folder / name for name in sorted(names) if _is_carried(folder / name, source)]
+    return [path.relative_to(source) for path in found if path not in weights]
+
+
+def _is_carried(path: Path, source: Path, ending: str = "") -> bool:
+    name = path.relative_to(source).as_posix() + ending
+    if path.name.startswith((".", "__pycache__")) or name in ("config.json", "README.md", *_OF_QUANTIZERS):
+        return False
+    return not any(fnmatch.fnmatchcase(name, pattern) for pattern in COPIES)

@@ -1,0 +1,89 @@
+"""Moves a finished model into a folder that may hold an older one, and other things.
+
+At every moment the folder loads as the old model, loads as the new one, or does not load. Nothing is copied, so a full
+disk cannot stop it halfway.
+"""
+
+import filecmp
+import itertools
+import os
+import stat
+import tempfile
+from pathlib import Path
+
+from hf_quant_kernels.files import flush
+
+from ..utils.messages import warn
+from .modelfiles import opens_weights
+
+
+def files_under(folder: Path) -> list[Path]:
+    """Relative to `folder`. A link counts as a file, whatever it points to."""
+    return sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+
+
+def seal(folder: Path) -> None:
+    """Puts its files on disk, with the permissions of an ordinary new file."""
+    ordinary = stat.S_IFREG | (folder.stat().st_mode & 0o666)
+    for name in files_under(folder):
+        flush(folder / name)
+        if (folder / name).stat().st_mode != ordinary:  # safetensors writes files that only their owner can read
+            os.chmod(folder / name, ordinary)
+
+
+def check_room(out: Path, names: list[Path]) -> None:
+    for name in names:
+        if (out / name).is_dir() and not (out / name).is_symlink():
+            raise IsADirectoryError(f"{out / name} is a folder, where the model needs a file")
+        for parent in (out / parent for parent in name.parents[:-1]):
+            if parent.is_symlink() or parent.is_file():
+                raise NotADirectoryError(f"{parent} is a file or a link, where the model needs a folder of its own")
+
+
+def in_the_way(new: Path, out: Path, replaced: list[Path]) -> list[Path]:
+    """Files that are not the old model's, and would be lost under one of the new model's."""
+    names = [name for name in files_under(new) if os.path.lexists(out / name) and out / name not in replaced]
+    return [out / name for name in names if not ((out / name).exists() and filecmp.cmp(new / name, out / name, False))]
+
+
+def _free_name(path: Path) -> Path:
+    names = (path.with_name(f"{path.name}.old{number or ''}") for number in itertools.count())
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def publish(new: Path, out: Path, replaced: list[Path], kept: list[Path], trash: Path) -> None:
+    """Moves the files of `new` into `out`, and undoes that if it is interrupted.
+
+    Args:
+        replaced: The old model's files. They go into `trash`, as do any others that a new file takes the name of.
+        kept: Files that must give way and not be lost. They get `.old` after their names.
+    """
+    names = files_under(new)
+    check_room(out, names)
+    trash.mkdir(exist_ok=True)
+    aside = Path(tempfile.mkdtemp(dir=trash))
+    leaving = dict.fromkeys([*kept, *replaced, *(out / name for name in names if os.path.lexists(out / name))])
+    # The file that a load starts from leaves first and arrives last. The config is next to it.
+    moves = [
+        (path, _free_name(path) if path in kept else aside / path.relative_to(out))
+        for path in sorted(leaving, key=lambda path: _turn(path.relative_to(out)))
+    ]
+    moves += [(new / name, out / name) for name in sorted(names, key=_turn, reverse=True)]
+    begun = []
+    try:
+        for source, target in moves:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            begun.append((source, target))
+            source.rename(target)
+    except BaseException:
+        for source, target in reversed(begun):
+            if os.path.lexists(target) and not os.path.lexists(source):
+                target.rename(source)
+        raise
+    for source, target in moves:
+        if source in kept:
+            warn(f"{source} would have been lost or misread beside the new model, so it is now {target.name}.")
+
+
+def _turn(name: Path) -> int:
+    return 0 if opens_weights(str(name)) else 1 if str(name) == "config.json" else 2

@@ -1,0 +1,1 @@
+"""Reads `calibration_data` in each form that users have it."""

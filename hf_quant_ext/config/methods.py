@@ -1,0 +1,250 @@
+"""The methods. Each config checks its arguments, and gives its layers' schemes and its recipe."""
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from hf_quant_kernels import Scheme
+from hf_quant_kernels.weight import ZERO_POINTS
+
+from ..algorithms import hqq_library
+from ..algorithms.gptq import GPTQ
+from ..algorithms.recipe import Recipe
+from ..algorithms.scaling import AWQ, SMOOTHQUANT
+from ..algorithms.solve import HQQ, RTN
+from ..formats import AwqCodec, Writer
+from ..utils.messages import format_names, warn
+from .base import ExtConfig, checked_group_size, checked_patterns, one_of, register_method
+
+if TYPE_CHECKING:
+    from .selection import Selection
+
+FP8_BLOCK = 128
+
+
+@register_method
+class HqqExtConfig(ExtConfig):
+    """Half-quadratic quantization of weights. It needs no data.
+
+    With `calibration_data` it runs AWQ scaling and then GPTQ, which loses much less.
+
+    Args:
+        nbits: 1, 2, 3, 4 or 8.
+        group_size: How many weights share a scale. -1 or None is a whole row.
+        axis: 1 groups along a row and 0 along a column.
+        zero_point: `"int"`, which every server reads, or `"float"`, as in classic HQQ.
+        solver: `"auto"` is ours. `"reference"` calls the hqq library, which finds float zeros.
+        target_bits: An average width such as 3.5. Each layer's width is then chosen by measured sensitivity.
+        **shared: See `ExtConfig`.
+    """
+
+    method = "hqq"
+    per_layer = ("nbits", "group_size", "axis", "zero_point")
+
+    def __init__(
+        self,
+        nbits: int = 4,
+        group_size: int | None = 64,
+        axis: int = 1,
+        zero_point: str = "int",
+        solver: str = "auto",
+        *,
+        target_bits: float | None = None,
+        **shared: Any,
+    ) -> None:
+        self.nbits = one_of("nbits", nbits, (1, 2, 3, 4, 8))
+        self.group_size = checked_group_size(group_size)
+        self.axis = one_of("axis", axis, (0, 1))
+        self.zero_point = one_of("zero_point", zero_point, tuple(kind for kind in ZERO_POINTS if kind != "none"))
+        self.solver = one_of("solver", solver, ("auto", "reference"))
+        if target_bits is not None and not (isinstance(target_bits, int | float) and 2 <= target_bits <= 8):
+            raise ValueError(f"target_bits must be a number from 2 to 8, not {target_bits!r}")
+        self.target_bits = target_bits
+        super().__init__(**shared)
+        if solver == "reference":
+            hqq_library.quantizer()
+            if self.needs_data:
+                raise ValueError('solver="reference" cannot use calibration_data or target_bits')
+        if self.needs_data and 0 in (axis, *(settings.get("axis") for settings in self.overrides.values())):
+            raise ValueError("calibration_data and target_bits need axis=1")
+
+    @property
+    def needs_data(self) -> bool:
+        return super().needs_data or self.target_bits is not None
+
+    def scheme(self, changes: Mapping[str, Any], experts: bool = False) -> Scheme:
+        settings = self._settings(changes)
+        bits, zeros = settings["nbits"], "float" if self.solver == "reference" else settings["zero_point"]
+        # Marlin runs only symmetric 8-bit weights, and stock transformers opens only symmetric experts.
+        if zeros == "int" and "zero_point" not in changes and (bits == 8 or (experts and bits == 4)):
+            zeros = "none"
+        return Scheme(bits, settings["group_size"], settings["axis"], zeros)  # type: ignore[arg-type]
+
+    def head_scheme(self) -> Scheme:
+        return self.scheme({"nbits": self.lm_head_bits, "axis": 1})
+
+    def recipe(self) -> Recipe:
+        return Recipe(hqq_library.HQQ_LIBRARY if self.solver == "reference" else HQQ, GPTQ, AWQ, self.target_bits)
+
+
+@register_method
+class AwqExtConfig(ExtConfig):
+    """AWQ scaling and then GPTQ at 4 bits, saved in the `awq` GEMM format. It calibrates on `"self"` by default.
+
+    Args:
+        bits: 4, the one width that the format's readers take.
+        group_size: How many weights share a scale. 128 steps down to 64 or 32 where it does not divide the model.
+        zero_point: False makes every grid symmetric.
+        version: `"gemm"`, `"gemv"` or `"marlin"`. All write the GEMM layout, which servers repack.
+        **shared: See `ExtConfig`.
+    """
+
+    method = "awq"
+    per_layer = ("zero_point",)
+
+    def __init__(
+        self, bits: int = 4, group_size: int | None = 128, zero_point: bool = True, version: str = "gemm", **shared: Any
+    ) -> None:
+        self.bits = one_of("bits", bits, (4,))
+        self.group_size = checked_group_size(group_size)
+        self.zero_point = one_of("zero_point", zero_point, (True, False))
+        self.version = one_of("version", str(getattr(version, "value", version)).lower(), ("gemm", "gemv", "marlin"))
+        super().__init__(**shared)
+
+    @property
+    def needs_data(self) -> bool:
+        return True
+
+    def scheme(self, changes: Mapping[str, Any], experts: bool = False) -> Scheme:
+        return Scheme(self.bits, self.group_size, 1, "int" if self._settings(changes)["zero_point"] else "none")
+
+    def head_scheme(self) -> Scheme:
+        return self.scheme({}) if self.lm_head_bits == 4 else super().head_scheme()
+
+    def recipe(self) -> Recipe:
+        return Recipe(HQQ, GPTQ, AWQ)
+
+    def writer(self) -> type[Writer]:
+        return AwqCodec
+
+    def fit(self, selection: "Selection") -> None:
+        """The format has one group size for the whole model, and packs eight rows into a word."""
+        odd = [layer for layer in selection.chosen() if layer.shape[-2] % (16 if layer.is_experts else 8)]
+        if odd:
+            names = format_names(layer.name for layer in odd)
+            warn(f"The awq format needs output widths that 8 divides. These stay in floating point: {names}.")
+        for layer in odd:
+            selection.skip(layer, "8 does not divide its output width")
+        if self.version != "gemm":
+            warn(f"version={self.version!r} writes the GEMM layout, which servers repack for their own kernels.")
+        layers = [layer for layer in selection.chosen() if selection.schemes[layer.name].bits == 4]
+        if self.group_size != 128:
+            return
+        covered = {size: sum(layer.numel for layer in layers if layer.shape[-1] % size == 0) for size in (128, 64, 32)}
+        size = max(covered, key=lambda size: (covered[size], size))
+        if size != 128:
+            warn(f"A group size of 128 does not divide this model's layers, so it steps down to {size}.")
+            self.group_size = size
+            for layer in layers:
+                selection.schemes[layer.name] = selection.schemes[layer.name]._replace(group_size=size)
+
+
+class _EightBitConfig(ExtConfig):
+    per_layer = ("activation_scheme", "weight_granularity")
+    number: ClassVar[str]
+    granularities: ClassVar[tuple[str, ...]]
+
+    def _set(self, activation_scheme: str, weight_granularity: str) -> None:
+        self.activation_scheme = one_of("activation_scheme", activation_scheme, ("dynamic", "static"))
+        self.weight_granularity = one_of("weight_granularity", weight_granularity, self.granularities)
+        if (weight_granularity, activation_scheme) == ("block", "static"):
+            raise ValueError('no server reads weight_granularity="block" with static activations; use dynamic ones')
+
+    @property
+    def needs_data(self) -> bool:
+        schemes = [self.activation_scheme, *(settings.get("activation_scheme") for settings in self.overrides.values())]
+        return super().needs_data or "static" in schemes
+
+    def scheme(self, changes: Mapping[str, Any], experts: bool = False) -> Scheme:
+        settings = self._settings(changes)
+        granularity, activations = settings["weight_granularity"], settings["activation_scheme"]
+        if granularity == "block":
+            return Scheme(8, FP8_BLOCK, 1, "none", "fp8", "dynamic", FP8_BLOCK)
+        if experts:  # the one form that vLLM runs for both kinds of number
+            granularity, activations = "channel", "dynamic"
+        return Scheme(8, None, 1, "none", self.number, activations, None if granularity == "tensor" else 1)
+
+    def fit(self, selection: "Selection") -> None:
+        has_experts = any(layer.is_experts for layer in selection.chosen())
+        if has_experts and (self.activation_scheme == "static" or self.weight_granularity == "tensor"):
+            warn("Experts get a weight scale a channel and dynamic activations, the form of them that vLLM runs.")
+
+
+@register_method
+class W8A8ExtConfig(_EightBitConfig):
+    """int8 weights and activations. With data it runs SmoothQuant and then GPTQ.
+
+    Args:
+        activation_scheme: `"dynamic"` finds a scale for each token. `"static"` calibrates one for each layer.
+        weight_granularity: One weight scale a `"channel"`, or one a `"tensor"`.
+        force_static: Keeps every layer static, even those that a static scale damages.
+        **shared: See `ExtConfig`.
+    """
+
+    method, number, granularities = "w8a8", "int", ("channel", "tensor")
+
+    def __init__(
+        self,
+        activation_scheme: str = "dynamic",
+        weight_granularity: str = "channel",
+        *,
+        force_static: bool = False,
+        **shared: Any,
+    ) -> None:
+        self._set(activation_scheme, weight_granularity)
+        self.force_static = one_of("force_static", force_static, (False, True))
+        super().__init__(**shared)
+
+    def recipe(self) -> Recipe:
+        return Recipe(RTN, GPTQ, SMOOTHQUANT, force_static=self.force_static)
+
+
+@register_method
+class Fp8ExtConfig(_EightBitConfig):
+    """float8 e4m3 weights and activations. With data it runs GPTQ.
+
+    Args:
+        activation_scheme: `"dynamic"` finds a scale for each token. `"static"` calibrates one for each layer.
+        weight_granularity: One weight scale a `"channel"`, a `"tensor"` or a 128x128 `"block"`.
+        kv_cache_quant_targets: `["k_proj", "v_proj"]` calibrates the scales of an FP8 key-value cache.
+        ignore_patterns: Another name for `modules_to_not_convert`.
+        **shared: See `ExtConfig`.
+    """
+
+    method, number, granularities = "fp8", "fp8", ("channel", "tensor", "block")
+
+    def __init__(
+        self,
+        activation_scheme: str = "dynamic",
+        weight_granularity: str = "channel",
+        kv_cache_quant_targets: Iterable[str] | None = None,
+        *,
+        ignore_patterns: Iterable[str] | str | None = None,
+        **shared: Any,
+    ) -> None:
+        self._set(activation_scheme, weight_granularity)
+        self.kv_cache_quant_targets = checked_patterns("kv_cache_quant_targets", kv_cache_quant_targets) or None
+        if self.kv_cache_quant_targets and set(self.kv_cache_quant_targets) != {"k_proj", "v_proj"}:
+            raise ValueError(
+                'kv_cache_quant_targets must be ["k_proj", "v_proj"], as servers quantize keys and values together, '
+                f"not {self.kv_cache_quant_targets}"
+            )
+        super().__init__(**shared)
+        self.modules_to_not_convert += checked_patterns("ignore_patterns", ignore_patterns)
+
+    @property
+    def needs_data(self) -> bool:
+        return super().needs_data or bool(self.kv_cache_quant_targets)
+
+    def recipe(self) -> Recipe:
+        # No scaling, and no static scale that does harm: a float's precision does not depend on its scale.
+        return Recipe(RTN, GPTQ, force_static=True, cache_scales=bool(self.kv_cache_quant_targets))

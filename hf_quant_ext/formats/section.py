@@ -1,0 +1,58 @@
+"""Our own key in a `quantization_config`."""
+
+from typing import Any
+
+from .base import CheckpointError
+
+OUR_KEY = "hf_quant_ext"
+FORMAT_VERSION = 1
+# The figures that `eval` records, and their names in a model card.
+QUALITY = {
+    "kl": "KL divergence from the base model",
+    "top_token_agreement": "Top-token agreement",
+    "perplexity": "Perplexity",
+    "base_perplexity": "Perplexity of the base model",
+    "tokens": "Tokens measured",
+}
+# The form of each field of our key: a type, [the form of each item], or {a key, or str for any: the form of its value}.
+_SECTION: dict[str, Any] = {
+    "method": str,
+    "settings": dict,
+    "base_model": str,
+    "license": {str: str},
+    "kept": {str: [str]},
+    "calibration": {"tokens": int, "notes": [str]},
+    "quality": dict.fromkeys(QUALITY, (int, float)),
+    "packed_head": bool,
+    "shared_embedding": bool,
+    "stock_transformers": str,
+}
+
+
+def _has_form(value: Any, form: Any) -> bool:
+    if isinstance(form, list):
+        return isinstance(value, list) and all(_has_form(item, form[0]) for item in value)
+    if not isinstance(form, dict):
+        return isinstance(value, form)
+    if not isinstance(value, dict):
+        return False
+    fields = dict.fromkeys(value, form[str]) if str in form else form
+    return all(_has_form(value.get(name), wanted) for name, wanted in fields.items())
+
+
+def our_section(config: dict[str, Any]) -> dict[str, Any] | None:
+    if OUR_KEY not in config:
+        return None
+    section = config[OUR_KEY]
+    version = section.get("format_version") if isinstance(section, dict) else None
+    if type(version) is not int or version < 1:
+        raise CheckpointError(f"quantization_config.{OUR_KEY} has no valid format_version: {version!r}")
+    if version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"This checkpoint has format_version {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade hf-quant-ext."
+        )
+    for name, form in _SECTION.items():
+        if name in section and not _has_form(section[name], form):
+            raise CheckpointError(f"quantization_config.{OUR_KEY}.{name} is damaged: {repr(section[name])[:100]}")
+    return section

@@ -1,0 +1,76 @@
+"""What importing the package sets up. Each step waits until another library imports the module that it belongs in."""
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+# Pickles from release 0.1.0 name these modules.
+_MOVED = {
+    "hf_quant_ext.calibration.sources": "hf_quant_ext.config.data.sources",
+    "hf_quant_ext.configs": "hf_quant_ext.config",
+    "hf_quant_ext.conversion": "hf_quant_ext.tools.convert",
+    "hf_quant_ext.integrations.quantizers": "hf_quant_ext.integrations.transformers.quantizers",
+    "hf_quant_ext.report": "hf_quant_ext.model.report",
+}
+
+
+class _MovedModules:
+    """An import hook that gives a module under its old name."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in _MOVED else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = importlib.import_module(_MOVED[module.__name__])
+
+
+def _module(name: str) -> Any:
+    return importlib.import_module(f"{__package__}.{name}")
+
+
+class _AfterImport:
+    """An import hook that runs a function once a module has been imported."""
+
+    def __init__(self) -> None:
+        self.waiting: dict[str, Callable[[Any], None]] = {}
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name not in self.waiting:
+            return None
+        finders = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
+        spec: Any = next((found for finder in finders if (found := finder.find_spec(name, path, target))), None)
+        if spec is not None:
+            loader, run = spec.loader, spec.loader.exec_module
+
+            def exec_module(module: ModuleType) -> None:
+                del loader.exec_module
+                run(module)
+                self.waiting.pop(name)(module)
+
+            loader.exec_module = exec_module
+        return spec
+
+
+@functools.cache
+def install() -> None:
+    steps: dict[str, Callable[[Any], None]] = {
+        "transformers.utils.quantization_config": lambda module: _module("transformers.stock_hqq").register(module),
+        "transformers.quantizers.auto": lambda module: _module("transformers.registration").register(module),
+        "transformers.pipelines": lambda module: _module("transformers.pipeline").register(module),
+        "peft.peft_model": lambda module: _module("peft").count_packed(module.PeftModel),
+        "peft.mixed_model": lambda module: _module("peft").count_packed(module.PeftMixedModel),
+    }
+    hook = _AfterImport()
+    sys.meta_path[:0] = hook, _MovedModules()
+    for name, step in steps.items():
+        if name in sys.modules:
+            step(sys.modules[name])
+        else:
+            hook.waiting[name] = step

@@ -1,0 +1,1 @@
+"""Our quantizers, and what else we add to transformers."""

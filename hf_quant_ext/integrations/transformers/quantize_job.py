@@ -1,0 +1,200 @@
+"""Quantizes a float checkpoint as transformers reads it, one tensor at a time."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.core_model_loading import ConversionOps, dot_natural_key
+from transformers.utils import logging
+
+from hf_quant_kernels import BackendError, QuantizedWeight
+from hf_quant_kernels.dispatch import KERNELS
+
+from ...algorithms.solve import check_finite, each_matrix
+from ...calibration.engine import Calibration
+from ...checkpoints.compatibility import warn_of_serving
+from ...checkpoints.files import Files
+from ...checkpoints.inventory import Carried, Inventory
+from ...checkpoints.reading import Locator
+from ...checkpoints.writing import tie_flags
+from ...config import ExtConfig
+from ...config.selection import Selection, by_reason, select
+from ...model.backends import check_backends
+from ...model.naming import StoredNames
+from ...model.structure import Layer, shared_absmax
+from ...nn import float_weight, make_packed
+from ...utils import compat, workspace
+from ...utils.messages import with_layer_name
+from .load_job import named_tensors
+from .placement import account_for, share_with_embeddings
+from .room import Room, offloaded
+from .waiting import Waiting
+
+
+class QuantizeJob(ConversionOps):
+    """Calibrated and per-tensor methods must see many layers at once. Their float weights wait until all are read."""
+
+    def __init__(self, model: PreTrainedModel, config: ExtConfig, paths: list[str] | None, device_map: Any) -> None:
+        if getattr(model.config, "distributed_config", None) is not None:
+            raise ValueError("A model cannot be quantized while it is sharded. Quantize and save it, then load that.")
+        self.model, self.config, self.device_map = model, config, device_map
+        self.paths, self.carried, self.recipe = paths or [], Carried(), config.recipe()
+        self.selection = Selection([])
+        self.pending: dict[str, Layer] = {}  # by the key of the float weight
+        self.waiting = Waiting()
+        self.room: Room | None = None
+        self.defers = False
+        self.calibration: Calibration | None = None
+        self.error: Exception | None = None
+        self.progress: Any = None
+
+    def begin(self, transforms: list[Any]) -> list[Any]:
+        config = self.config
+        files, locator = Files(self.paths), Locator(self.model, transforms)
+        if self.paths:
+            self.carried = account_for(Inventory(self.model, files, locator)).carried()
+        self.selection = selection = select(self.model, config, StoredNames(self._used(transforms, files, locator)))
+        warn_of_serving(selection.layers, selection.schemes)
+        self._check_backend()
+        self.defers = config.needs_data or any(scheme.shared_rows is None for scheme in selection.schemes.values())
+        # Whether a head is really tied is known only after loading.
+        tied_head = selection.head is not None and selection.head.key in self.model.all_tied_weights_keys
+        self.pending = {x.key: x for x in selection.chosen() if not (tied_head and x is selection.head)}
+        self.waiting = Waiting(files, locator) if self.defers else self.waiting
+        self.room = Room(self.model, selection, list(self.pending.values()), self.defers, config.needs_data)
+        if isinstance(self.device_map, dict):
+            self.accept(self.device_map)
+        if config.needs_data:
+            self.calibration = Calibration(self.model, config, selection, compat.download_arguments())
+        return transforms
+
+    def accept(self, device_map: dict[str, Any]) -> None:
+        """Called with the final map, before any weight is read."""
+        assert self.room is not None
+        self.room.check(device_map)
+        self.waiting.roomy = self.room.devices_that_hold_floats(device_map)
+
+    def _used(self, transforms: list[Any], files: Files, locator: Locator) -> list[Any]:
+        """Those that this checkpoint needs. A model may list several for the different layouts that it reads."""
+        for key in sorted(files.headers, key=dot_natural_key):
+            locator.converted(key)
+        return [transform for transform in transforms if transform.was_used() or not self.paths]
+
+    def _check_backend(self) -> None:
+        """A named backend that could run a layer on no device here is refused before any work is done."""
+        if (kernel := next((kernel for kernel in KERNELS if kernel.name == self.config.backend), None)) is None:
+            return
+        devices = [torch.device(kind) for kind in (("cpu", "cuda") if torch.cuda.is_available() else ("cpu",))]
+        for layer in self.selection.chosen():
+            scheme, dtype = self.selection.schemes[layer.name], self.model.get_parameter(layer.key).dtype
+            refusals = [kernel.refusal(scheme, layer.shape[-1], dtype, device) for device in devices]
+            if all(refusals):
+                raise BackendError(f"{layer.name}: the {self.config.backend} backend cannot run here: {refusals[0]}")
+
+    def element_size(self, key: str) -> float | None:
+        layer = self.pending.get(key)
+        return None if layer is None or self.room is None else self.room.packed[layer] / layer.numel
+
+    def convert(
+        self, input_dict: dict[str, Any], missing_keys: set[str] | None = None, **kwargs: Any
+    ) -> dict[str, Any]:
+        converted = {}
+        for key, value in input_dict.items():
+            tensor, layer = value[0] if isinstance(value, list) else value, self.pending.get(key)
+            if layer is None:
+                converted[key] = tensor
+                continue
+            converted[key] = tensor.new_empty(0)  # keeps the layer's dtype and device
+            try:
+                if self.error is None and (packed := self._take(layer, tensor)):
+                    del converted[key]
+                    converted.update(packed)
+                    if missing_keys is not None:
+                        missing_keys.discard(key)
+            except Exception as error:  # transformers would log it, go on, and raise one that names no cause
+                self.error = error
+        return converted
+
+    def _take(self, layer: Layer, tensor: Tensor) -> dict[str, Tensor]:
+        expected = self.model.get_parameter(layer.key).shape
+        if tensor.shape != expected:
+            raise ValueError(f"{layer.key} is {list(tensor.shape)} in the checkpoint and {list(expected)} in the model")
+        if self.defers and layer is not self.selection.head:
+            with with_layer_name(layer.name):
+                check_finite(tensor)
+            self.waiting.add(layer, tensor)
+            return {}
+        weight = self._solve(layer, tensor.mT if layer.slot.transposed else tensor)
+        holder = make_packed(layer.slot, weight.to("meta"), tensor.dtype, self.config.backend)
+        vars(holder)["loading"] = True
+        return named_tensors(layer, weight)
+
+    def _solve(self, layer: Layer, dense: Tensor, absmax: float | None = None) -> QuantizedWeight:
+        scheme, space = self.selection.schemes[layer.name], workspace.current()
+        if self.progress is None:
+            total = len(self.selection.schemes) if self.calibration is None else 1
+            self.progress = logging.tqdm(total=total, desc="Quantizing", unit="layer")
+        self.progress.update(1)
+        empty = QuantizedWeight.empty(layer.shape, scheme, dense.dtype, dense.device)
+        if (found := space.find(layer.name)) is None:
+            if not space.owns(layer.name):
+                return empty
+            with with_layer_name(layer.name):
+                weight = each_matrix(self.recipe.solver.solve, dense, scheme, dense.dtype, absmax)
+            found = space.spill(layer.name, weight.tensors())
+        return empty.replace(**found).to(dense.device)
+
+    def finish(self) -> dict[str, Any]:
+        try:
+            if self.error is not None:
+                raise self.error
+            facts = self._finish_layers()
+        finally:
+            self.waiting.close()
+            if self.progress is not None:
+                self.progress.close()
+        check_backends(self.model)
+        return facts | {"kept": by_reason(self.selection.reasons)}
+
+    def _finish_layers(self) -> dict[str, Any]:
+        selection, devices = self.selection, {}
+        for layer in selection.chosen():
+            if layer.slot.holder is not None:
+                continue
+            parameter = self.model.get_parameter(layer.key)
+            if parameter.is_meta:
+                raise offloaded("Calibration, per-tensor scales and a tied head", layer.name)
+            if layer not in self.waiting and not getattr(parameter, compat.IS_INITIALIZED, False):
+                if layer.is_experts:
+                    raise ValueError(f"The checkpoint has no weights for {layer.name}")
+                selection.skip(layer, "newly initialized")
+                continue
+            devices[layer] = parameter.device
+            if layer in self.waiting:
+                layer.slot.module._parameters[layer.slot.attribute] = nn.Parameter(self.waiting.pop(layer), False)
+        if not selection.schemes:
+            raise ValueError("Nothing was quantized: the checkpoint has no weights for the chosen layers.")
+        head = selection.head if selection.head in devices else None
+        devices = {layer: device for layer, device in devices.items() if layer is not head}
+        facts = {} if self.calibration is None else {"calibration": self.calibration.run(devices)}
+        rest = [layer for layer in devices if layer.slot.holder is None]
+        absmax = shared_absmax(rest, selection.schemes)
+        for layer in rest:
+            self._pack(layer, devices[layer], absmax.get(layer))
+        if head is not None:
+            self._pack_head(head)
+        return facts
+
+    def _pack(self, layer: Layer, device: torch.device, absmax: float | None = None) -> None:
+        dense = float_weight(layer.slot).to(device)
+        make_packed(layer.slot, self._solve(layer, dense, absmax), dense.dtype, self.config.backend)
+
+    def _pack_head(self, head: Layer) -> None:
+        weight = head.slot.module.weight
+        self._pack(head, weight.device)
+        self.model.all_tied_weights_keys.pop(head.key, None)
+        tied = any(module._parameters.get("weight") is weight for module in self.model.modules())
+        if tied and not share_with_embeddings(self.model, weight):
+            for config in tie_flags(self.model.config):
+                config.tie_word_embeddings = False

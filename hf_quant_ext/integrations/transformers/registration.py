@@ -1,0 +1,102 @@
+"""Registers our methods with transformers, and decides which checkpoints are ours to open.
+
+This runs while transformers is still importing itself, so the quantizers are imported only when one is needed.
+"""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from ...config import METHODS, ExtConfig, ImportedConfig
+from ...formats import OUR_KEY, UnsupportedCheckpoint, codec_for, codecs, reader_for
+
+_take_everything = False
+
+
+def enable(on: bool = True) -> None:
+    """Open every checkpoint that we support on our kernels, even where stock transformers could open it."""
+    global _take_everything
+    _take_everything = on
+
+
+@contextlib.contextmanager
+def enabled(on: bool = True) -> Iterator[None]:
+    before = _take_everything
+    enable(on)
+    try:
+        yield
+    finally:
+        enable(before)
+
+
+def _config_from(stock: Any, config: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    ours, codec = OUR_KEY in config, codec_for(config)
+    if not (ours or _take_everything) and codec.stock_opens(config):
+        return stock.from_dict(config, *args, **kwargs)
+    try:
+        if config.keys() - {"quant_method", OUR_KEY}:
+            reader_for(config)
+    except UnsupportedCheckpoint as error:
+        if not ours and (codec.stock_opens(config) or codec.stock_gets_unsupported):
+            return stock.from_dict(config, *args, **kwargs)
+        raise UnsupportedCheckpoint(
+            f"hf-quant-ext cannot open this {config.get('quant_method')} checkpoint: {error}"
+        ) from None
+    return ExtConfig.from_dict(config, *args, **kwargs)
+
+
+def _merge(auto: Any, stock_merge: Any, stored: Any, given: Any) -> Any:
+    """For a `quantization_config` that is passed beside a checkpoint with its own. transformers wants one class."""
+    if given is None or not isinstance(stored, dict) or stored.get("quant_method") not in codecs():
+        return stock_merge(stored, given)
+    is_ours, method, codec = isinstance(given, ExtConfig), stored["quant_method"], codec_for(stored)
+    if not is_ours and OUR_KEY not in stored and codec.stock_opens(stored):
+        with enabled(False):
+            return stock_merge(stored, given)
+    with enabled():
+        config = auto.AutoQuantizationConfig.from_dict(stored)
+    if not isinstance(config, ExtConfig):
+        return stock_merge(stored, given)
+    named = getattr(given, "quant_method", None)
+    methods = (codec.methods or METHODS) if isinstance(config, ImportedConfig) else [config.method]
+    ours = [f"{name}_ext" for name in methods]
+    if getattr(named, "value", named) not in (method, *ours) or (is_ours and named not in ours):
+        raise ValueError(
+            f"This checkpoint is quantized already, as {method}, so {type(given).__name__} cannot be applied to it. "
+            "Leave out quantization_config to load it, or quantize its base model."
+        )
+    warnings.warn(
+        "You passed `quantization_config`, but the checkpoint is quantized already, so its own settings are used"
+        + (", with your backend." if is_ours else "."),
+        stacklevel=2,
+    )
+    config.backend = given.backend if is_ours else config.backend
+    return config
+
+
+def register(auto: Any) -> None:
+    """`auto` is `transformers.quantizers.auto`."""
+    for name in codecs():
+        stock = auto.AUTO_QUANTIZATION_CONFIG_MAPPING.get(name)
+        members = {"from_dict": staticmethod(functools.partial(_config_from, stock))}
+        auto.AUTO_QUANTIZATION_CONFIG_MAPPING[name] = type("Dispatcher", () if stock is None else (stock,), members)
+
+    class Deferred(auto.HfQuantizer):
+        def __new__(cls, config: Any, **kwargs: Any) -> Any:
+            from .quantizers import quantizer_for
+
+            return quantizer_for(config, **kwargs)
+
+    for method in (*METHODS, ImportedConfig.method):
+        auto.register_quantizer(f"{method}_ext")(Deferred)
+    auto.AUTO_QUANTIZER_MAPPING[auto.QuantizationMethod.HQQ.value] = Deferred  # `register_quantizer` replaces nothing
+    # Lets a config that is passed beside a saved checkpoint choose the backend.
+    auto.LOADING_ATTRIBUTES_CONFIG_TYPES = (*auto.LOADING_ATTRIBUTES_CONFIG_TYPES, ExtConfig)
+    stock_merge = auto.AutoHfQuantizer.merge_quantization_configs
+
+    def merge(quantization_config: Any, quantization_config_from_args: Any) -> Any:
+        return _merge(auto, stock_merge, quantization_config, quantization_config_from_args)
+
+    auto.AutoHfQuantizer.merge_quantization_configs = staticmethod(merge)

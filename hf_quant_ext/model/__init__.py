@@ -1,0 +1,1 @@
+"""A model's structure, its weights' names, and what has been quantized in it."""

@@ -1,0 +1,96 @@
+"""Model folders: finding one, loading whatever class it holds, and carrying its tokenizer and other files along."""
+
+import itertools
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError
+from transformers import AutoConfig
+
+from ..checkpoints import modelfiles
+from ..checkpoints.modelfiles import read_json
+from ..formats import CheckpointError, our_section
+from ..integrations.transformers.registration import enabled
+
+
+def find_folder(name: str | Path, revision: str | None = None, variant: str | None = None) -> Path:
+    """A local folder, or a Hub model's folder in the cache."""
+    path = Path(name).expanduser()
+    if not path.is_dir():
+        if path.exists():
+            raise NotADirectoryError(f"{name} is a file; give the folder that holds config.json")
+        path = _download(str(name), revision, variant)
+    if not (path / "config.json").is_file():
+        raise FileNotFoundError(f"{name} has no config.json, so it is not a transformers model")
+    return path
+
+
+def _download(name: str, revision: str | None, variant: str | None) -> Path:
+    """One copy of the weights, and everything that is not one."""
+
+    def fetch(**patterns: Any) -> Path:
+        return Path(snapshot_download(name, revision=revision, **patterns))
+
+    tags = [f".{variant}"] if variant else ["", ".*"]
+    try:
+        fetch(ignore_patterns=list(modelfiles.COPIES))
+        for tag, (stem, kind) in itertools.product(tags, (("model", "safetensors"), ("pytorch_model", "bin"))):
+            wanted = [f"{stem}{tag}.{kind}", f"{stem}.{kind}.index{tag}.json"]
+            path = fetch(allow_patterns=[*wanted, f"{stem}{tag}-*.{kind}", f"{stem}.{kind}-*", "qmodel.pt"])
+            if any(any(path.glob(pattern)) for pattern in wanted):
+                break
+    except (OSError, HFValidationError) as error:
+        reason = str(error).strip().split("\n")[0]
+        raise FileNotFoundError(
+            f"{name} is neither a folder nor a model that downloads from the Hub ({reason})"
+        ) from None
+    return path
+
+
+def quantization_config(folder: Path) -> dict[str, Any] | None:
+    config = read_json(folder / "config.json")
+    found = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+    if found and not isinstance(found, dict):
+        raise CheckpointError(f"The quantization_config in {folder / 'config.json'} is not a JSON object")
+    if found:
+        our_section(found)
+    return found or None
+
+
+def model_class(folder: Path, trust_remote_code: bool = False) -> Any:
+    """The class that the folder was saved from, so that no head is dropped."""
+    config = read_json(folder / "config.json")
+    name = (config.get("architectures") or [""])[0]
+    remote = [auto for auto, where in (config.get("auto_map") or {}).items() if str(where).endswith(f".{name}")]
+    if hasattr(transformers, name) and not (remote and trust_remote_code):
+        return getattr(transformers, name)
+    if remote and trust_remote_code:
+        return getattr(transformers, next((auto for auto in remote if auto != "AutoModel"), remote[0]))
+    hint = " Its code comes with the model; --trust-remote-code runs it." if remote else ""
+    raise ValueError(
+        f"transformers {transformers.__version__} has no architecture {name or 'that config.json names'}.{hint}"
+    )
+
+
+def load(folder: Path, trust_remote_code: bool = False, variant: str | None = None, **options: Any) -> Any:
+    """On our kernels if it is quantized in any format that we read."""
+    options |= {"trust_remote_code": True} if trust_remote_code else {}
+    kind, variant = model_class(folder, trust_remote_code), modelfiles.choose_variant(folder, variant)
+    with enabled():
+        return kind.from_pretrained(str(folder), variant=variant, **options)
+
+
+def empty_model(folder: Path, trust: bool) -> Any:
+    kind, config = model_class(folder, trust), AutoConfig.from_pretrained(folder, trust_remote_code=trust)
+    with torch.device("meta"):
+        return kind.from_config(config, trust_remote_code=trust) if hasattr(kind, "from_config") else kind(config)
+
+
+def carry_files(source: Path, names: list[Path], target: Path) -> None:
+    for name in names:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / name, target / name)

@@ -1,0 +1,49 @@
+"""Wording that errors, warnings and reports share."""
+
+import contextlib
+import difflib
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, UserWarning, stacklevel=3)
+
+
+def printable(text: object) -> str:
+    """With control characters spelled out, so that a name from a file cannot command a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda c: ascii(c[0])[1:-1], str(text))
+
+
+def family(name: str) -> str:
+    """`layers.3.mlp` to `layers.*.mlp`."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
+
+
+def format_names(names: Iterable[str], most: int = 6) -> str:
+    """Layer names, with those that differ only in an index said once."""
+    families: dict[str, list[str]] = {}
+    for name in names:
+        families.setdefault(family(name), []).append(name)
+    parts = [", ".join(same) if len(same) < 3 else f"{key} ({len(same)} layers)" for key, same in families.items()]
+    return ", ".join(parts[:most]) + (f" and {len(parts) - most} more" if len(parts) > most else "")
+
+
+def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    close = difflib.get_close_matches(word, sorted(set(known)), 3, cutoff)
+    return f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
+
+
+def size(count: float) -> str:
+    unit, scale = next(pair for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("B", 0)) if count >= pair[1])
+    return f"{count / scale:.{2 if unit == 'GB' else 1}f} {unit}" if scale else f"{count:.0f} B"
+
+
+@contextlib.contextmanager
+def with_layer_name(name: str) -> Iterator[None]:
+    """Algorithms know no layer, so this adds its name to what they raise."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"Cannot quantize {name}: {error}") from None

@@ -1,0 +1,158 @@
+"""Follows torch's operations, and has the assembler write a step for each. Values computed meanwhile mean nothing."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+
+from ..cpu import CpuKernel
+from ..dispatch import choose
+from ..operands import checked_for_c, paired
+from ..ops import unflatten
+from .assembler import Assembler, NotRecordable
+
+aten = torch.ops.aten
+
+# By name, without the mark of an in-place operation.
+_UNARY = {name: name for name in ("rsqrt", "tanh", "erf", "sigmoid", "silu")}
+_BINARY = {"add": "add", "sub": "subtract", "mul": "multiply", "div": "divide"}
+_BINARY |= {"clamp_min": "larger", "clamp_max": "smaller"}
+
+
+def _power(x: Tensor, exponent: float) -> Tensor:
+    if exponent not in (2, 3, -0.5):
+        raise NotRecordable(f"it raises to the power {exponent}")
+    return x.rsqrt() if exponent < 0 else x * x if exponent == 2 else x * x * x
+
+
+def _clamp(x: Tensor, min: float | None = None, max: float | None = None) -> Tensor:
+    return x.clamp_min(-math.inf if min is None else min).clamp_max(math.inf if max is None else max)
+
+
+def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    wide = x.float()
+    if approximate == "tanh":
+        share = (wide * (wide * wide * 0.044715 + 1) * math.sqrt(8 / math.pi)).sigmoid()
+    else:
+        share = (wide * math.sqrt(0.5)).erf() * 0.5 + 0.5
+    return (wide * share).to(x.dtype)
+
+
+def _layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, epsilon: float) -> tuple[Tensor, ...]:
+    if len(shape) != 1:
+        raise NotRecordable("it normalizes over several dimensions")
+    wide = x.float()
+    mean = wide.mean(-1, keepdim=True)
+    centred = wide - mean
+    scale = ((centred * centred).mean(-1, keepdim=True) + epsilon).rsqrt()
+    out = centred * scale if weight is None else centred * scale * weight
+    return (out if bias is None else out + bias).to(x.dtype), mean, scale
+
+
+def _add_product(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+    if beta != 1 or alpha != 1:
+        raise NotRecordable("it scales a matmul")
+    return a.mm(b) + bias
+
+
+# Operations that are recorded as several others.
+_REWRITES: dict[Any, Callable[..., Any]] = {
+    aten.pow.Tensor_Scalar: _power,
+    aten.neg.default: lambda x: x * -1,
+    aten.relu.default: lambda x: x.clamp_min(0),
+    aten.clamp.default: _clamp,
+    aten.clamp_.default: lambda x, *limits, **named: x.copy_(_clamp(x, *limits, **named)),
+    aten.gelu.default: _gelu,
+    aten.native_layer_norm.default: _layer_norm,
+    aten.addmm.default: _add_product,
+    aten.stack.default: lambda parts, dim=0: torch.cat([part.unsqueeze(dim) for part in parts], dim),
+}
+
+
+class Recorder(TorchDispatchMode):
+    """Raises `NotRecordable` before it runs an operation that C does not have."""
+
+    def __init__(self, inputs: Sequence[Tensor], constants: Iterable[Tensor]) -> None:
+        super().__init__()
+        self.assembler = Assembler(inputs, constants)
+
+    # torch's own methods also set flags of the whole process, which threads that record at once would leave wrong.
+    def __enter__(self) -> "Recorder":
+        _push_mode(self)
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        _pop_mode()
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        self.__exit__()
+        try:
+            return self.assembler.attend(query, key, value, scale)
+        finally:
+            self.__enter__()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if types:
+            raise NotRecordable(f"it computes on a {types[0].__name__}")
+        with self:
+            # In inference mode, torch hands over operations that it would otherwise have taken apart.
+            out = _REWRITES.get(func, func.decompose)(*args, **kwargs)
+        if out is not NotImplemented:
+            return out
+        if func is torch.ops.hf_quant_kernels.infer.default:
+            return self._packed(*args)
+        if func is aten.lift_fresh.default:
+            return self.assembler.constant(args[0])
+        if func.is_view or func is aten._unsafe_view.default:
+            return func(*args, **kwargs)
+        return self._compute(func, args, kwargs)
+
+    def _compute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        write, name = self.assembler, func.overloadpacket.__name__
+        given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+        plain = "out" not in given and given.get("alpha", 1) == 1 and given.get("rounding_mode") is None
+        if plain and (op := (_UNARY | _BINARY).get(name.removesuffix("_"))) is not None:
+            if name.endswith("_"):
+                write.will_change(args[0])
+            out = args[0] if name.endswith("_") else write.new(func(*args, **kwargs))
+            write.map(op, out, *args[: 2 if op in _BINARY.values() else 1])
+        elif func is aten.copy_.default:
+            write.will_change(out := args[0])
+            write.map("copy", out, args[1])
+        elif func in (aten.clone.default, aten._to_copy.default):
+            write.map("copy", out := write.new(func(*args, **kwargs)), args[0])
+        elif func is aten.cat.default:
+            out, dim = write.new(func(*args, **kwargs)), given.get("dim", 0)
+            parts = [part for part in args[0] if part.numel()]
+            for place, part in zip(out.split([part.shape[dim] for part in parts], dim), parts, strict=True):
+                write.map("copy", place, part)
+        elif func in (aten.mean.dim, aten.sum.dim_IntList) and len(given["dim"] or ()) == 1:
+            out, dim = write.new(func(*args, **kwargs)), given["dim"][0]
+            kept = out if given.get("keepdim") else out.unsqueeze(dim)
+            write.along(name, dim, kept, args[0])
+        elif func is aten._softmax.default:
+            write.along("softmax", args[1], out := write.new(func(*args, **kwargs)), args[0])
+        elif func is aten.topk.default and given.get("largest", True):
+            out = tuple(map(write.new, func(*args, **kwargs)))
+            write.along("top", given.get("dim", -1), out[0], args[0], out[1])
+        elif func is aten.mm.default:
+            write.dense(out := write.new(args[0].new_zeros(len(args[0]), args[1].shape[1])), args[0], args[1].T)
+        else:
+            raise NotRecordable(f"it uses {func}")
+        return out
+
+    def _packed(self, x: Tensor, bias: Any, ids: Any, *flat: Any) -> Tensor:
+        weight, backend = unflatten(flat[:4], flat[4]), flat[5]
+        if not isinstance(choose(backend, weight.scheme, weight.in_features, x.dtype, x.device).kernel, CpuKernel):
+            raise NotRecordable("not all of its layers run on the cpu kernel")
+        shape = x.shape[:-1] if ids is None else ids.shape
+        with self:
+            x, weight, bias, ids = checked_for_c(x, weight, bias, ids)
+            x, ids = paired(x, weight, ids)
+        out = self.assembler.new(x.new_zeros(*shape, weight.codes.shape[-2]))
+        self.assembler.packed(out, x, weight, bias, ids)
+        return out

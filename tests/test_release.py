@@ -1,0 +1,100 @@
+"""Runs release 0.1.0 from the git history, in this environment, and compares it with the checkout."""
+
+import os
+import pickle
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import pytest
+import torch
+
+import hf_quant_ext
+import tiny
+from hf_quant_ext import summary
+
+ROOT, RELEASE = Path(__file__).parents[1], "b1bd8ae"
+CASES = {
+    "hqq": "HqqExtConfig()",
+    "float zeros": "HqqExtConfig(3, 32, 0, 'float')",
+    "head": "HqqExtConfig(lm_head_bits=8)",
+    "calibrated": "HqqExtConfig(calibration_data=DATA)",
+    "target": "HqqExtConfig(target_bits=3.5, calibration_data=DATA)",
+    "awq": "AwqExtConfig(group_size=64, calibration_data=DATA)",
+    "w8a8": "W8A8ExtConfig()",
+    "static": "W8A8ExtConfig('static', 'tensor', calibration_data=DATA)",
+    "fp8": "Fp8ExtConfig()",
+    "cache": "Fp8ExtConfig('static', 'channel', ['k_proj', 'v_proj'], calibration_data=DATA)",
+}
+FAMILIES = ("gemma", "mixtral")
+DATA = tiny.token_ids(10, 64)
+SCRIPT = """
+import pickle, sys, torch, hf_quant_ext
+from pathlib import Path
+from transformers import AutoModelForCausalLM
+from hf_quant_ext import *
+
+out = Path(sys.argv[1])
+assert hf_quant_ext.__file__.startswith(str(out))
+torch.set_num_threads(1)
+cases, sources, DATA = pickle.loads((out / "work").read_bytes())
+for family, source in sources.items():
+    for name, code in cases.items():
+        config = eval(code)
+        model = AutoModelForCausalLM.from_pretrained(source, quantization_config=config)
+        model.save_pretrained(out / family / name)
+        (out / family / name / "pickle").write_bytes(pickle.dumps((model, config, summary(model))))
+"""
+
+pytestmark = pytest.mark.xdist_group("release")
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    out = tmp_path_factory.mktemp("release")
+    archive = subprocess.run(
+        ["git", "archive", RELEASE, "hf_quant_ext", "kernels", "setup.py"], cwd=ROOT, capture_output=True
+    )
+    if archive.returncode:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs the git history")
+    subprocess.run(["tar", "x"], input=archive.stdout, cwd=out, check=True)
+    # With its C extension, so that its pickles hold replayed blocks.
+    sources = sorted((out / "kernels/hf_quant_kernels/cpu/csrc").glob("*.c"))
+    include = f"-I{sysconfig.get_paths()['include']}"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-O1", include, *sources, "-lm", "-o", sources[0].parents[1] / "_native.abi3.so"],
+        check=True,
+    )
+    (out / "work").write_bytes(pickle.dumps((CASES, {family: tiny.source(family) for family in FAMILIES}, DATA)))
+    tiny.python(SCRIPT, out, cwd=out, env=os.environ | {"PYTHONPATH": str(out / "kernels")})
+    return out
+
+
+@pytest.fixture
+def one_thread():
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("name", CASES)
+def test_it_saves_the_same_tensors_and_its_pickles_work(released, one_thread, family, name, tmp_path):
+    names = {name: getattr(hf_quant_ext, name) for name in hf_quant_ext.__all__}
+    model = tiny.load(eval(CASES[name], names | {"DATA": DATA}), family)
+    model.save_pretrained(tmp_path / "now")
+    expected = tiny.stored(released / family / name)
+    assert tiny.same_tensors(tiny.stored(tmp_path / "now"), expected)
+
+    old, config, report = pickle.loads((released / family / name / "pickle").read_bytes())
+    assert torch.equal(tiny.output(old), tiny.output(model)) and report.layers == summary(model).layers
+    assert torch.equal(*(m.generate(DATA[:1, :4], max_new_tokens=3, do_sample=False) for m in (old, model)))
+    for place, again in enumerate((old, tiny.load(config, family))):
+        again.save_pretrained(tmp_path / str(place))
+        assert tiny.same_tensors(tiny.stored(tmp_path / str(place)), expected)
+
+
+def test_a_new_process_finds_the_modules_that_moved(released):
+    code = "import pickle, sys; print(type(pickle.load(open(sys.argv[1], 'rb'))[0].hf_quantizer).__name__)"
+    assert tiny.python(code, released / "gemma/awq/pickle").strip() == "AwqExtQuantizer"
