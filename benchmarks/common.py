@@ -1,5 +1,6 @@
 """What the benchmarks share: the quality measure, the peers' quantizers, and tables."""
 
+import json
 import platform
 import re
 from collections.abc import Callable, Iterable
@@ -10,6 +11,9 @@ import torch
 import transformers
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from hf_quant_ext.model.structure import find_layers
+from hf_quant_ext.nn import float_weight
 
 SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 WINDOW = 512
@@ -22,10 +26,25 @@ def load(name: str, config: Any = None, **options: Any) -> Any:
     return AutoModelForCausalLM.from_pretrained(name, **({"quantization_config": config} if config else {}), **options)
 
 
+def _chats(path: Path, tokenizer: Any) -> str:
+    """From Self-Instruct's `seed_tasks.jsonl`, through the model's template if it has one."""
+    texts = []
+    for task in map(json.loads, path.read_text(encoding="utf-8").splitlines()):
+        example = task["instances"][0]
+        asked, answered = f"{task['instruction']}\n{example['input']}".strip(), example["output"]
+        chat = [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
+        has_template = bool(tokenizer.chat_template)
+        texts.append(
+            tokenizer.apply_chat_template(chat, tokenize=False) if has_template else f"{asked}\n{answered}\n\n"
+        )
+    return "".join(texts)
+
+
 def windows(name: str, path: Path, count: int) -> Tensor:
-    """The first `count` windows of a text file."""
-    text = path.read_text(encoding="utf-8")[: 20 * count * WINDOW]
-    ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt", verbose=False).input_ids[0]
+    """The first `count` windows of a text file, or of a file of chats."""
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    text = _chats(path, tokenizer) if path.suffix == ".jsonl" else path.read_text(encoding="utf-8")
+    ids = tokenizer(text[: 20 * count * WINDOW], return_tensors="pt", verbose=False).input_ids[0]
     return ids[: count * WINDOW].view(count, WINDOW)
 
 
@@ -56,9 +75,12 @@ def linears(model: Any) -> list[tuple[nn.Module, str, nn.Linear]]:
 
 
 def rounded_by(name: str, rounding: Callable[[Tensor], Tensor]) -> Any:
+    """The layers that we quantize too, each expert by itself."""
     model = load(name, dtype=torch.float32)
-    for _, _, layer in linears(model):
-        layer.weight.copy_(rounding(layer.weight))
+    for layer in find_layers(model):
+        if layer.slot.module is not model.get_output_embeddings() and "router" not in layer.name:
+            for matrix in float_weight(layer.slot).view(-1, *layer.shape[-2:]):
+                matrix.copy_(rounding(matrix.contiguous()))
     return model
 
 

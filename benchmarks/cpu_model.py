@@ -80,12 +80,12 @@ def make(kind: str, name: str, folder: Path, length: int) -> Runner:
         )
     if kind in ("ours", "ours-compiled", "ours-no-replay"):
         if not (folder / "ours").exists():
-            load(name, HqqExtConfig(lm_head_bits=8)).save_pretrained(folder / "ours")
+            load(name, HqqExtConfig(lm_head_bits=8, effort="fast")).save_pretrained(folder / "ours")
         model = load(str(folder / "ours"))
         if kind == "ours-no-replay":
             replay.remove(model)
     elif kind.startswith("ours"):
-        model = load(name, W8A8ExtConfig() if kind == "ours-w8a8" else HqqExtConfig())
+        model = load(name, W8A8ExtConfig() if kind == "ours-w8a8" else HqqExtConfig(effort="fast"))
     elif kind == "bitsandbytes":
         from transformers import BitsAndBytesConfig
 

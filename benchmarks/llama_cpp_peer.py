@@ -5,37 +5,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-import gguf
 import llama_cpp
 import numpy as np
 import torch
 from torch import Tensor
 
-
-def _write_float(model: Any, path: Path) -> None:
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(float(config.rope_parameters["rope_theta"]))
-    writer.add_tokenizer_model("no_vocab")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, weight in model.named_parameters():
-        if name.endswith(
-            ("q_proj.weight", "k_proj.weight")
-        ):  # it rotates neighbours, where transformers rotates halves
-            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        values = weight.detach().to(torch.float32 if weight.dim() == 1 else torch.float16)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), values.numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+from llama_cpp_files import write_float
 
 
 @llama_cpp.llama_log_callback
@@ -48,7 +23,7 @@ class Peer:
         llama_cpp.llama_log_set(_quiet, None)
         llama_cpp.llama_backend_init()
         wide, narrow = folder / "f16.gguf", folder / "q4_0.gguf"
-        _write_float(model, wide)
+        write_float(model, wide)
         wanted = llama_cpp.llama_model_quantize_default_params()
         wanted.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0
         if llama_cpp.llama_model_quantize(bytes(wide), bytes(narrow), ctypes.byref(wanted)):

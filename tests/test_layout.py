@@ -59,7 +59,14 @@ def test_the_engine_never_asks_which_method_it_runs():
         return isinstance(node, ast.Attribute) and node.attr == "method"
 
     def names_an_algorithm(node):
-        return isinstance(node, ast.alias) and node.name.lower() in ("gptq", "awq", "smoothquant", "hqq", "scaling")
+        return isinstance(node, ast.alias) and node.name.lower() in (
+            "gptq",
+            "awq",
+            "smoothquant",
+            "hqq",
+            "scaling",
+            "yaqa",
+        )
 
     engine = {name for name in TREES if name.startswith("calibration/") or name.endswith(("_job.py", "selection.py"))}
     assert len(engine) > 10 and not engine & (files_with(probes) | files_with(names_an_algorithm)) - {

@@ -1,5 +1,6 @@
 """Runs release 0.1.0 from the git history, in this environment, and compares it with the checkout."""
 
+import functools
 import os
 import pickle
 import subprocess
@@ -80,8 +81,9 @@ def one_thread():
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("name", CASES)
-def test_it_saves_the_same_tensors_and_its_pickles_work(released, one_thread, family, name, tmp_path):
-    names = {name: getattr(hf_quant_ext, name) for name in hf_quant_ext.__all__}
+def test_fast_saves_the_same_tensors_and_its_pickles_work(released, one_thread, family, name, tmp_path):
+    kinds = [name for name in hf_quant_ext.__all__ if name.endswith("Config")]
+    names = {kind: functools.partial(getattr(hf_quant_ext, kind), effort="fast") for kind in kinds}
     model = tiny.load(eval(CASES[name], names | {"DATA": DATA}), family)
     model.save_pretrained(tmp_path / "now")
     expected = tiny.stored(released / family / name)
@@ -90,6 +92,8 @@ def test_it_saves_the_same_tensors_and_its_pickles_work(released, one_thread, fa
     old, config, report = pickle.loads((released / family / name / "pickle").read_bytes())
     assert torch.equal(tiny.output(old), tiny.output(model)) and report.layers == summary(model).layers
     assert torch.equal(*(m.generate(DATA[:1, :4], max_new_tokens=3, do_sample=False) for m in (old, model)))
+    assert config.effort == "balanced"
+    config.effort = "fast"
     for place, again in enumerate((old, tiny.load(config, family))):
         again.save_pretrained(tmp_path / str(place))
         assert tiny.same_tensors(tiny.stored(tmp_path / str(place)), expected)
@@ -98,3 +102,21 @@ def test_it_saves_the_same_tensors_and_its_pickles_work(released, one_thread, fa
 def test_a_new_process_finds_the_modules_that_moved(released):
     code = "import pickle, sys; print(type(pickle.load(open(sys.argv[1], 'rb'))[0].hf_quantizer).__name__)"
     assert tiny.python(code, released / "gemma/awq/pickle").strip() == "AwqExtQuantizer"
+
+
+def test_it_opens_what_the_new_settings_save(released, tmp_path):
+    folder, logits = tiny.reading_bytes("llama", tmp_path / "float"), {}
+    for number, settings in enumerate([{}, {"effort": "fast"}, {"fold_scales": True}, {"embedding_bits": 8}]):
+        model = tiny.load(hf_quant_ext.HqqExtConfig(**settings, backend="reference"), folder=folder)
+        model.save_pretrained(tmp_path / str(number))
+        logits[tmp_path / str(number)] = model(torch.arange(24)[None]).logits
+    code = """
+import sys, torch, hf_quant_ext, transformers
+assert not hasattr(hf_quant_ext.HqqExtConfig(), "effort")
+for folder in sys.argv[1:]:
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    hf_quant_ext.set_backend(model, "reference")
+    torch.save(model(torch.arange(24)[None]).logits.detach(), f"{folder}/logits")
+"""
+    tiny.python(code, *logits, cwd=released, env=os.environ | {"PYTHONPATH": str(released / "kernels")})
+    assert all(tiny.distance(torch.load(place / "logits"), ours) < 1e-5 for place, ours in logits.items())

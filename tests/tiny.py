@@ -17,8 +17,9 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 import hf_quant_ext
 
@@ -200,6 +201,33 @@ def tokenizer(shift=0):
 def with_tokenizer(family, folder, shift=0):
     tokenizer(shift).save_pretrained(edited(source(family), folder))
     (folder / "LICENSE").write_text("Terms.")
+    return folder
+
+
+def byte_tokenizer():
+    """It reads any text, a byte at a time. UTF-8 has no byte 255, so that one starts a sample."""
+    letters = bytes_to_unicode()
+    spelling = Tokenizer(models.BPE({letters[n]: n for n in range(255)} | {"<start>": 255}, []))
+    spelling.pre_tokenizer, spelling.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    spelling.post_processor = processors.TemplateProcessing("<start> $A", special_tokens=[("<start>", 255)])
+    template = "{% for m in messages %}<turn>{{ m.role }} {{ m.content }}{% endfor %}"
+    return PreTrainedTokenizerFast(tokenizer_object=spelling, chat_template=template, bos_token="<start>")
+
+
+def with_outliers(family, folder, **changes):
+    """A few huge channels in each norm's gain, as trained models have."""
+
+    def change(tensors):
+        for key, tensor in tensors.items():
+            if tensor.dim() == 1 and key.endswith("weight") and ("norm" in key or "ln_" in key) and len(tensor) == 64:
+                tensor[[5, 41]] *= 12
+
+    return edited(source(family, **changes), folder, tensors=change)
+
+
+def reading_bytes(family, folder, **changes):
+    """A model that can be calibrated on the built-in text."""
+    byte_tokenizer().save_pretrained(with_outliers(family, folder, **changes))
     return folder
 
 

@@ -37,4 +37,4 @@ def solve(weight: Tensor, scheme: Scheme, dtype: torch.dtype, absmax: float | No
     return QuantizedWeight.from_codes(codes.view(weight.shape), scales, zeros, scheme)
 
 
-HQQ_LIBRARY = Solver("HQQ, by the hqq library", solve)
+HQQ_LIBRARY = Solver("HQQ, by the hqq library", solve, is_required=True)

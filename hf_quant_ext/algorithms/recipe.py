@@ -22,6 +22,7 @@ class Solver(NamedTuple):
 
     name: str
     solve: Callable[[Tensor, Scheme, torch.dtype, float | None], QuantizedWeight]
+    is_required: bool = False  # the user asked for this very solver, so calibration may not take its place
 
 
 class CalibratedSolver(NamedTuple):
@@ -30,6 +31,13 @@ class CalibratedSolver(NamedTuple):
     name: str
     prepare: Callable[[InputStatistics, Tensor | None], Any]
     solve: Callable[[list[Tensor], Scheme, torch.dtype, list[Any], float | None], list[QuantizedWeight]]
+
+
+class RowSolver(NamedTuple):
+    """Uses the statistics of a matrix's outputs. It is given a function that quantizes any of the matrix's rows."""
+
+    name: str
+    solve: Callable[[Tensor, InputStatistics, Callable[[Tensor], QuantizedWeight]], QuantizedWeight]
 
 
 class Scaling(NamedTuple):
@@ -47,6 +55,8 @@ class Recipe(NamedTuple):
     target_bits: float | None = None  # widths are chosen by sensitivity, to this average
     force_static: bool = False  # no layer falls back to dynamic activations
     cache_scales: bool = False
+    gains_from_text: bool = False  # enough to calibrate on the built-in text by default
+    row_solver: RowSolver | None = None  # for effort="best"
 
     def algorithms(self, calibrated: bool) -> list[str]:
         """Their names, in the order in which they run."""

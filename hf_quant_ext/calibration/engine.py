@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from logging import getLogger
 from typing import Any
 
 import torch
@@ -11,19 +12,24 @@ from transformers.utils import logging
 
 from hf_quant_kernels import QuantizedWeight
 
+from ..algorithms.recipe import InputStatistics
 from ..config import ExtConfig
-from ..config.data.sources import Records
 from ..config.selection import Selection
 from ..model.structure import Layer, by_block
-from ..nn import make_packed, packed_modules
+from ..nn import make_packed
 from ..utils import workspace
 from ..utils.devices import ieee_float32, input_device
-from ..utils.messages import format_names, size, warn
-from . import cache_scales, samples, sensitivity
+from ..utils.messages import format_names, size, warn, with_layer_name
+from . import cache_scales, gradients, head, samples, sensitivity
 from .blocks import BlockSolver
+from .effort import effort_of, estimated_seconds
 from .lockstep import BlockInputs, iter_block_inputs
+from .mixture import CannotCalibrate, Mixture
 from .preprocessing import Preprocessing
 from .streaming import Streaming
+from .widening import Float32Matmuls
+
+_log = getLogger("hf_quant_ext")
 
 
 class Calibration:
@@ -32,53 +38,104 @@ class Calibration:
     ) -> None:
         """Made before the weights load, so that data that does not suit the model costs no time."""
         self.model, self.config, self.selection = model, config, selection
-        self.batches: list[samples.Batch] = []
-        self.left_over = False
-        samples.check_runs(model)
-        if isinstance(config.calibration_data, Records):
-            self.batches, self.left_over = samples.from_records(
-                Preprocessing(model, download), config.calibration_data, config.calib_size, config.seed
-            )
-        else:
-            samples.check_can_write(model)
-        self.recipe = config.recipe()
+        self.recipe, self.effort = config.recipe(), effort_of(config)
+        if not config.needs_data:
+            self._check_optional()
+        is_weight_only = not any(scheme.activations for scheme in selection.schemes.values())
+        self.data = Mixture(Preprocessing(model, download), config, self.effort, is_weight_only)
         if self.recipe.cache_scales:
             cache_scales.attention_modules(model)
-        self.solver = BlockSolver(selection.schemes, self.recipe)
+        self.solver = BlockSolver(selection.schemes, self.recipe, self.effort)
         self.unreached: list[str] = []
         self.idle_experts = 0
+        self.head_inputs: InputStatistics | None = None
+
+    def _check_optional(self) -> None:
+        if self.recipe.solver.is_required:
+            raise CannotCalibrate(f"its solver, {self.recipe.solver.name}, takes no data")
+        if any(scheme.axis == 0 for scheme in self.selection.schemes.values()):
+            raise CannotCalibrate("calibration needs axis=1")
+        if workspace.current().is_shared:
+            raise CannotCalibrate("several ranks share the work, and calibration goes block by block")
 
     def run(self, devices: dict[Layer, torch.device]) -> dict[str, Any]:
         """Quantizes the layers, whose float weights may be on the CPU, onto their devices. Returns what to record."""
         with ieee_float32(), _without_hub_kernels(self.model):
             return self._run(devices)
 
-    def _run(self, devices: dict[Layer, torch.device]) -> dict[str, Any]:
-        model, config, source = self.model, self.config, "given" if self.batches else "self"
-        blocks = by_block(model, devices)
-        with Streaming(blocks, devices) as streaming:
-            if streaming.bytes and not self.batches:
+    def _prepare(
+        self, blocks: dict[nn.Module, list[Layer]], devices: dict[Layer, torch.device]
+    ) -> tuple[list[samples.Batch], int]:
+        """All that runs the whole float model. Returns what `Mixture.batches` does."""
+        model, config = self.model, self.config
+        widens = self.effort.follows_float and any(device.type == "cpu" for device in devices.values())
+        with Streaming(blocks, devices) as streaming, Float32Matmuls() if widens else contextlib.nullcontext():
+            if not config.needs_data:
+                self.data.try_text()
+            self._announce(devices)
+            if streaming.bytes and self.data.writes:
                 warn(
                     f"{size(streaming.bytes)} of float weights do not fit on the GPU, and are copied there for each "
                     "token that the model writes to calibrate on. A file of text as calibration_data is much quicker."
                 )
-            written = [] if self.batches else list(samples.generate_samples(model, config.calib_size, config.seed))
-            batches = [samples.prepare_batch(model, batch) for batch in self.batches or samples.batched(written)]
-            if self.recipe.target_bits is not None:
-                with streaming.saving_for_backward(model):
-                    sensitivity.choose_widths(
-                        model, config, self.recipe.target_bits, self.selection, list(devices), batches
-                    )
-        tokens, names = sum(map(samples.count_tokens, batches)), {m: name for name, m in model.named_modules()}
-        what = f"Calibrating on {tokens} tokens{' (part of the data)' if self.left_over else ''}"
-        with contextlib.closing(iter_block_inputs(model, batches, list(blocks))) as stops:
-            for block, calls in logging.tqdm(stops, total=len(blocks), desc=what, unit="block"):
-                self._quantize(f"block.{names[block]}", block, blocks[block], calls, devices)
+            batches, mixed_in = self.data.batches()
+            with streaming.saving_for_backward(model):
+                if (target := self.recipe.target_bits) is not None:
+                    sensitivity.choose_widths(model, config, target, self.selection, list(devices), batches)
+                if self.effort.uses_gradients and self.solver.stream:
+                    self.solver.gradients = gradients.block_gradients(model, list(blocks), batches, config.seed)
+        return batches, mixed_in
+
+    def _run(self, devices: dict[Layer, torch.device]) -> dict[str, Any]:
+        model, blocks = self.model, by_block(self.model, devices)
+        batches, mixed_in = self._prepare(blocks, devices)
+        tokens = sum(map(samples.count_tokens, batches)) - mixed_in
+        what = f"Calibrating on {tokens} tokens{' (part of the data)' if self.data.left_over else ''}"
+        names = {module: name for name, module in model.named_modules()}
+        last = self.selection.head if self._solves_head else None
+        stops = [*blocks, *([last.slot.module] if last else [])]
+        with contextlib.ExitStack() as self._hooks, contextlib.closing(iter_block_inputs(model, batches, stops)) as run:
+            for block, calls in logging.tqdm(run, total=len(stops), desc=what, unit="block"):
+                if block in blocks:
+                    self._quantize(f"block.{names[block]}", block, blocks[block], calls, devices)
+                elif last is not None:
+                    with with_layer_name(last.name):
+                        is_tied = last.key in model.all_tied_weights_keys
+                        self.head_inputs = head.input_statistics(calls, block.weight.device, is_tied)
         if self.recipe.cache_scales:
             cache_scales.calibrate(model, batches)
-        for _, module in packed_modules(model):
-            module.backend = config.backend
-        return {"tokens": tokens, "data": source, "notes": self._notes(list(devices))}
+        facts = {
+            "tokens": tokens,
+            "data": self.data.source,
+            "notes": self._notes(list(devices)) + self.data.notes(mixed_in),
+        }
+        return facts | {"folded": self._folds, "algorithms": self._algorithms()}
+
+    @property
+    def _solves_head(self) -> bool:
+        last = self.selection.head
+        if last is None or last.slot.holder is not None:
+            return False
+        scheme = self.selection.schemes[last.name]
+        return self.effort.follows_float and scheme.is_weight_only_integer and scheme.axis == 1
+
+    @property
+    def _folds(self) -> bool:
+        return self.effort.folds and self.recipe.scaling is not None
+
+    def _algorithms(self) -> list[str]:
+        names = (self.recipe if self._folds else self.recipe._replace(scaling=None)).algorithms(calibrated=True)
+        if self.effort.uses_gradients and self.recipe.row_solver:
+            names[-1] += f" with {self.recipe.row_solver.name}"
+        if self.solver.stream is not None:
+            names[-1] += ", aimed at the float model"
+        return names
+
+    def _announce(self, devices: dict[Layer, torch.device]) -> None:
+        seconds = estimated_seconds(devices, self.data.expected_tokens, self.effort)
+        if seconds > 60 and self.config.effort != "fast":
+            gain = "is quicker" if self.config.needs_data else "needs no calibration, and loses about twice as much"
+            _log.warning(f'Calibrating will take roughly {seconds / 60:.0f} min. effort="fast" {gain}.')
 
     def _quantize(
         self,
@@ -98,6 +155,8 @@ class Calibration:
             tensors = space.spill(name, tensors)
             self.unreached += solution.unreached
             self.idle_experts += solution.idle_experts
+        else:
+            self.solver.pass_over(block, layers, calls, devices[layers[0]])
         for key in parameters.keys() & tensors.keys():
             parameters[key].data = tensors[key].to(parameters[key].device)
         for layer in layers:
@@ -107,7 +166,10 @@ class Calibration:
                 scheme = scheme._replace(activations="dynamic")
             weight = QuantizedWeight(**own, scheme=scheme, in_features=layer.shape[-1])
             # Later blocks see this one's output, so it runs on the one backend that every machine has.
-            make_packed(layer.slot, weight.to(devices[layer]), weight.scales.dtype, "reference")
+            packed = make_packed(layer.slot, weight.to(devices[layer]), weight.scales.dtype, "reference")
+            if self.effort.follows_float and devices[layer].type == "cpu":  # many multiply 16-bit floats very slowly
+                self._hooks.enter_context(packed.register_forward_pre_hook(lambda _, x: (x[0].float(), *x[1:])))
+                self._hooks.enter_context(packed.register_forward_hook(lambda m, _, out: out.to(m.dtype)))
 
     def _notes(self, layers: list[Layer]) -> list[str]:
         notes = []
@@ -122,10 +184,9 @@ class Calibration:
             notes.append(
                 f"{self.idle_experts} experts were chosen by no token, and are calibrated on other experts' tokens."
             )
-        for note in notes:
-            warn(note)
-        if self.left_over:
-            notes.append("Only part of the data was needed; calib_size sets how much is used.")
+        if self.config.needs_data:  # otherwise they are no worse off than with no calibration
+            for note in notes:
+                warn(note)
         return notes
 
 

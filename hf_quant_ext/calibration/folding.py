@@ -1,6 +1,5 @@
 """Finds where a layer's input scales can be folded into earlier weights, by experiment, and proves each fold."""
 
-import contextlib
 from typing import Any, NamedTuple
 
 import torch
@@ -23,27 +22,18 @@ class Fold(NamedTuple):
     offset: float = 0.0  # a norm's gain is its weight plus this
 
 
-class _Seen(Exception):
-    pass
-
-
 def _input_under(
     runner: BlockRunner, probe: BlockInputs, consumer: nn.Module, producer: nn.Module, factors: Tensor | None
 ) -> Tensor | None:
     """The consumer's input when the producer's output channels are multiplied by `factors`."""
-    found = []
-
-    def stop(_: nn.Module, inputs: list[Any]) -> None:
-        found.append(inputs[0].reshape(-1, inputs[0].shape[-1]))
-        raise _Seen
 
     def multiply(_: nn.Module, output: Any) -> Any:
         fits = factors is not None and isinstance(output, Tensor) and output.shape[-1:] == factors.shape
         return output * factors if fits else output
 
-    with watching([consumer], stop), watching([producer], after=multiply), contextlib.suppress(_Seen):
-        runner.run(probe)
-    return found[0] if found else None
+    with watching([producer], after=multiply):
+        found = runner.read(probe, [consumer]).get(consumer)
+    return None if found is None else found.reshape(-1, found.shape[-1])
 
 
 def _sources(before: Tensor, after: Tensor | None, factors: Tensor) -> Tensor | None:

@@ -23,6 +23,16 @@ class BlockInputs(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     mask: Tensor | None  # of the batch's tokens; False is padding
+    batch: int = 0
+    follows: nn.Module | None = None  # the block whose output is its first tensor, if there is one
+
+    @property
+    def hidden(self) -> Tensor:
+        return first_tensor((self.args, self.kwargs))
+
+
+def first_tensor(tree: Any) -> Tensor:
+    return next((leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)), torch.empty(0))
 
 
 class _Stop(BaseException):
@@ -30,9 +40,10 @@ class _Stop(BaseException):
 
 
 class _Run(threading.Thread):
-    def __init__(self, model: nn.Module, batch: Batch) -> None:
+    def __init__(self, model: nn.Module, batch: Batch, number: int) -> None:
         super().__init__(daemon=True)
-        self.model, self.batch = model, batch
+        self.model, self.batch, self.number = model, batch, number
+        self.left: tuple[nn.Module, weakref.ref[Tensor]] | None = None  # the last block that it ran, and its output
         self.block: nn.Module | None = None  # where it waits; None once it has ended
         self.call = BlockInputs((), {}, None)
         self._orders: queue.SimpleQueue[bool] = queue.SimpleQueue()
@@ -56,7 +67,11 @@ class _Run(threading.Thread):
     def pause(self, block: nn.Module, args: Any, kwargs: Any) -> None:
         """Called on this thread. While it waits, the activations that it has passed to blocks stay on the CPU."""
         mask = self.batch.get("attention_mask")
-        self.block, self.call = block, BlockInputs(args, kwargs, None if mask is None else mask.bool())
+        follows = self.left[0] if self.left and self.left[1]() is first_tensor((args, kwargs)) else None
+        self.block, self.call = (
+            block,
+            BlockInputs(args, kwargs, None if mask is None else mask.bool(), self.number, follows),
+        )
         for tensor in tree_leaves((args, kwargs)):
             if isinstance(tensor, Tensor) and not tensor.is_cpu and not isinstance(tensor, nn.Parameter):
                 self._away.append((weakref.ref(tensor), tensor.device))
@@ -95,8 +110,13 @@ def iter_block_inputs(
         if isinstance(thread, _Run) and any(block is other for other in pending):
             thread.pause(block, args, kwargs)
 
+    def note_output(block: nn.Module, _: Any, output: Any) -> None:
+        if isinstance(thread := threading.current_thread(), _Run):
+            thread.left = block, weakref.ref(first_tensor(output))
+
     handles = [block.register_forward_pre_hook(hook, with_kwargs=True) for block in blocks]
-    runs = [_Run(model, batch) for batch in batches]
+    handles += [block.register_forward_hook(note_output) for block in blocks]
+    runs = [_Run(model, batch, number) for number, batch in enumerate(batches)]
     try:
         ready = runs
         while pending:

@@ -10,7 +10,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import Cache
 
-from .lockstep import BlockInputs
+from .lockstep import BlockInputs, first_tensor
+
+
+class _Seen(Exception):
+    pass
 
 
 class BlockRunner:
@@ -35,11 +39,36 @@ class BlockRunner:
     def _cast(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, torch.float32 if tensor.is_floating_point() else None, copy=True)
 
+    def _arguments(self, call: BlockInputs, hidden: Tensor | None = None) -> Any:
+        own = call.hidden
+        cast = tree_map_only(Tensor, lambda t: self._cast(hidden if t is own and hidden is not None else t), call[:2])
+        return tree_map_only(Cache, copy.deepcopy, cast)  # some models keep one whatever they are told
+
+    def read(
+        self, call: BlockInputs, wanted: list[nn.Module | None], hidden: Tensor | None = None
+    ) -> dict[nn.Module | None, Tensor]:
+        """These modules' first inputs in the order in which they run, and for None the block's output.
+
+        The block runs only as far as it must. `hidden` takes the place of the call's first tensor.
+        """
+        seen: dict[nn.Module | None, Tensor] = {}
+
+        def note(module: nn.Module, inputs: list[Any]) -> None:
+            if module not in seen and inputs and isinstance(inputs[0], Tensor):
+                seen[module] = inputs[0].clone()  # some blocks add to the residual stream in place
+            if len(seen) == len(set(wanted)):
+                raise _Seen
+
+        args, kwargs = self._arguments(call, hidden)
+        with watching({module for module in wanted if module is not None}, note), contextlib.suppress(_Seen):
+            output = first_tensor(self.block(*args, **kwargs))
+            if None in wanted and output.is_floating_point() and output.numel():
+                seen[None] = output
+        return seen
+
     def run(self, call: BlockInputs) -> list[Tensor]:
         """What the block adds to its input, and all else that it gives out, even by writing into its arguments."""
-        args, kwargs = tree_map_only(Tensor, self._cast, (call.args, call.kwargs))
-        # Some models keep a cache whatever they are told.
-        args, kwargs = tree_map_only(Cache, copy.deepcopy, (args, kwargs))
+        args, kwargs = self._arguments(call)
         given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         first = given[0].clone() if given else None
         leaves = tree_leaves(self.block(*args, **kwargs))

@@ -146,11 +146,15 @@ def check_runs(model: PreTrainedModel) -> None:
         )
 
 
+def can_write(model: PreTrainedModel) -> bool:
+    return model.can_generate() and takes_tokens(model) and not model.config.is_encoder_decoder
+
+
 def check_can_write(model: PreTrainedModel) -> None:
-    if not (model.can_generate() and takes_tokens(model)) or model.config.is_encoder_decoder:
+    if not can_write(model):
         raise ValueError(
             f"{type(model).__name__} cannot write its own calibration text. Pass calibration_data: a file, "
-            "strings, token ids, pictures or sounds."
+            'strings, token ids, pictures or sounds, or "builtin" if it reads text.'
         )
 
 

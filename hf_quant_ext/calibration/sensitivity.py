@@ -1,5 +1,7 @@
 """`target_bits`: measures how much the output moves when each layer's weights do, and gives out widths by that."""
 
+import contextlib
+import functools
 from typing import Any
 
 import torch
@@ -7,10 +9,11 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils import logging
 
-from ..algorithms.allocation import allocate
+from ..algorithms.allocation import CLASSIC_WIDTHS, WIDTHS, allocate
 from ..config import ExtConfig
 from ..config.selection import Selection
 from ..model.structure import Layer, fused_sets
+from .gradients import fisher_probe, frozen
 from .samples import Batch
 
 # Each backward pass keeps this many tokens' activations, and this many passes are enough to rank layers.
@@ -18,32 +21,16 @@ _TOKENS = 256
 _PASSES = 16
 
 
-def _fisher_probe(output: Any, generator: torch.Generator) -> Tensor:
-    """A random probe of the Fisher information's diagonal."""
-    logits = getattr(output, "logits", None)
-    values = (output[0] if logits is None else logits).float()
-    signs = torch.randn(values.shape, generator=generator).to(values.device)
-    if logits is None or values.shape[-1] == 1:
-        return (values * signs).sum()
-    log_probabilities = values.log_softmax(-1)
-    return (log_probabilities * (log_probabilities.detach() / 2).exp() * signs).sum()
-
-
 def measure(model: PreTrainedModel, layers: list[Layer], batches: list[Batch], seed: int) -> dict[Layer, float]:
     """From the Fisher information's diagonal. Each gradient is reduced to one number a column as soon as it exists."""
     columns: dict[Layer, Any] = dict.fromkeys(layers, 0)
-    trainable = {parameter: parameter.requires_grad for parameter in model.parameters()}
-    model.requires_grad_(False)
-    handles = []
-    for layer in layers:
 
-        def reduce(parameter: Tensor, layer: Layer = layer) -> None:
-            assert parameter.grad is not None
-            weight, grad = ((t.mT if layer.slot.transposed else t).float() for t in (parameter.data, parameter.grad))
-            columns[layer] += (weight.square().mean(-1)[..., None, :] @ grad.square()).squeeze(-2)
-            parameter.grad = None
+    def reduce(layer: Layer, parameter: Tensor) -> None:
+        assert parameter.grad is not None
+        weight, grad = ((t.mT if layer.slot.transposed else t).float() for t in (parameter.data, parameter.grad))
+        columns[layer] += (weight.square().mean(-1)[..., None, :] @ grad.square()).squeeze(-2)
+        parameter.grad = None
 
-        handles.append(model.get_parameter(layer.key).requires_grad_().register_post_accumulate_grad_hook(reduce))
     texts = [
         {**b, "input_ids": row[None, :_TOKENS]}
         for b in batches
@@ -51,15 +38,12 @@ def measure(model: PreTrainedModel, layers: list[Layer], batches: list[Batch], s
         for row in b["input_ids"]
     ]
     generator = torch.Generator().manual_seed(seed)
-    try:
-        with torch.enable_grad():
-            for batch in logging.tqdm((texts or batches)[:_PASSES], desc="Measuring sensitivity"):
-                _fisher_probe(model(**batch), generator).backward()
-    finally:
-        for handle in handles:
-            handle.remove()
-        for parameter, wanted in trainable.items():
-            parameter.requires_grad_(wanted)
+    with frozen(model), contextlib.ExitStack() as hooks:
+        for layer in layers:
+            weight = model.get_parameter(layer.key).requires_grad_()
+            hooks.enter_context(weight.register_post_accumulate_grad_hook(functools.partial(reduce, layer)))
+        for batch in logging.tqdm((texts or batches)[:_PASSES], desc="Measuring sensitivity"):
+            fisher_probe(model(**batch), generator).backward()
     # Scaling evens out a few very costly columns, which leaves the square of the mean root.
     roots = {
         layer: torch.as_tensor(found).float().reshape(-1, layer.shape[-1] if torch.is_tensor(found) else 1).sqrt()
@@ -83,7 +67,8 @@ def choose_widths(
     found = measure(model, free, batches, config.seed) if free else {}
     sensitivities = [sum(found[layer] for layer in same) for same in sets]
     sizes = [sum(layer.numel for layer in same) for same in sets]
-    widths = allocate(sensitivities, sizes, target * sum(layer.numel for layer in layers) - fixed)
+    budget = target * sum(layer.numel for layer in layers) - fixed
+    widths = allocate(sensitivities, sizes, budget, CLASSIC_WIDTHS if config.effort == "fast" else WIDTHS)
     for same, width in zip(sets, widths, strict=True):
         for layer in same:
             scheme = config.scheme(selection.changes[layer.name] | {"nbits": width}, layer.is_experts)

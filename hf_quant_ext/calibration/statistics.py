@@ -18,6 +18,8 @@ _EXTREME_ROWS = 4
 # Every token attends to the first, so an error there spreads. It counts as this share of its whole sequence.
 _FIRST_TOKENS = 0.125
 _PANEL = 256
+# How far a Hessian is shrunk toward the identity: this share of its median diagonal, times its width over its tokens.
+_SHRINKAGE = 3.0
 
 
 @dataclass(eq=False)
@@ -39,8 +41,7 @@ class SharedInput:
         self.tokens += len(x)
         self.hessian = add_moments(self.hessian, x)
         if inputs.dim() == 3:
-            starts = mask.int().argmax(1).to(x.device) if mask is not None and mask.shape == inputs.shape[:2] else 0
-            firsts = inputs[torch.arange(len(inputs), device=x.device), starts]
+            firsts = inputs[torch.arange(len(inputs), device=x.device), _starts(inputs, mask)]
             add_moments(self.hessian, firsts * (_FIRST_TOKENS * len(x) / len(firsts)) ** 0.5)
         if sample_rows:
             extreme = x.abs().amax(1).topk(min(_EXTREME_ROWS, len(x))).indices
@@ -70,6 +71,26 @@ def mirrored(hessian: Tensor) -> Tensor:
     for start in range(_PANEL, len(hessian), _PANEL):
         hessian[:start, start : start + _PANEL] = hessian[start : start + _PANEL, :start].T
     return hessian
+
+
+def shrunk(hessian: Tensor, tokens: int, more: float = 0.0) -> InputStatistics:
+    """From the sum of `add_moments`. A correlation that few tokens show is mostly chance, and would hurt other text."""
+    diagonal = mirrored(hessian).diagonal()
+    if len(live := diagonal[diagonal > 0]):
+        diagonal.add_(live.median() * (more + _SHRINKAGE * len(hessian) / tokens))
+    return InputStatistics(hessian, tokens)
+
+
+def first_token_weights(x: Tensor, mask: Tensor | None) -> Tensor:
+    """Factors [..., 1] for the rows of x, which count each sequence's first token as `SharedInput.add` does."""
+    weights = torch.ones_like(x[..., :1])
+    if x.dim() == 3:
+        weights[torch.arange(len(x), device=x.device), _starts(x, mask)] = (1 + _FIRST_TOKENS * x.shape[1]) ** 0.5
+    return weights
+
+
+def _starts(x: Tensor, mask: Tensor | None) -> Tensor | int:
+    return mask.int().argmax(1).to(x.device) if mask is not None and mask.shape == x.shape[:2] else 0
 
 
 def find_shared_inputs(runner: BlockRunner, layers: list[Layer], probe: BlockInputs) -> list[SharedInput]:
@@ -104,16 +125,16 @@ def real_rows(x: Tensor, mask: Tensor | None) -> Tensor:
 def gather(
     runner: BlockRunner, groups: list[SharedInput], experts: list[nn.Module], calls: list[BlockInputs], sampled: bool
 ) -> dict[nn.Module, list[Tensor]]:
-    """Fills in the groups, and returns each module of experts' inputs [T, K] and choices [T, S], on the CPU."""
+    """Fills in the groups. Gives each module of experts' inputs [T, K], choices and gates [T, S], on the CPU."""
     firsts = {group.layers[0].slot.module: group for group in groups}
-    routed: dict[nn.Module, list[tuple[Tensor, Tensor]]] = {module: [] for module in experts}
+    routed: dict[nn.Module, list[list[Tensor]]] = {module: [] for module in experts}
     for call in calls:
 
         def note(module: nn.Module, inputs: list[Any], mask: Tensor | None = call.mask) -> None:
             if module in firsts:
                 firsts[module].add(inputs[0], mask, max(16, _SAMPLE_ROWS // len(calls)) if sampled else 0)
             else:
-                routed[module].append((real_rows(inputs[0], mask).cpu(), real_rows(inputs[1], mask).cpu()))
+                routed[module].append([real_rows(given, mask).cpu() for given in inputs[:3]])
 
         with watching([*firsts, *experts], note):
             runner.run(call)

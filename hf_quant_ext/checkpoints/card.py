@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from hf_quant_kernels.files import atomic_write
 
 from ..config import METHODS
+from ..config.data.sources import BUILTIN
 from ..formats import OUR_KEY, writers
 from ..formats.section import QUALITY
 from ..model.report import summarize
@@ -78,8 +79,17 @@ def _table(rows: Iterable[tuple[str, object]], header: str = "| | |") -> list[st
 def _method(model: PreTrainedModel, section: dict[str, Any]) -> dict[str, str]:
     if section["method"] not in METHODS:
         return {"Method": "quantized by another tool"}
-    algorithms = model.hf_quantizer.quantization_config.recipe().algorithms("calibration" in section)
+    recipe, calibration = model.hf_quantizer.quantization_config.recipe(), section.get("calibration", {})
+    algorithms = calibration.get("algorithms") or recipe.algorithms(bool(calibration))
     return {"Method": section["method"].upper(), "Algorithms": ", then ".join(algorithms)}
+
+
+def _calibration(section: dict[str, Any]) -> str:
+    if (found := section.get("calibration")) is None:
+        return f"none, as {section['uncalibrated']}" if "uncalibrated" in section else "none recorded"
+    source = " of hf-quant-ext's built-in text" if found.get("data") == BUILTIN else ""
+    folded = "" if found.get("folded", True) else "; no scale is folded, so the base model's adapters fit"
+    return f"{found['tokens']} tokens{source}{folded}"
 
 
 def _our_part(model: PreTrainedModel, config: dict[str, Any], folder: Path, repo_id: str | None) -> str:
@@ -92,7 +102,7 @@ def _our_part(model: PreTrainedModel, config: dict[str, Any], folder: Path, repo
         "Format": config["quant_method"],
         "Weight files": size(files),
         "Quantized layers": f"{size(report.quantized_bytes)}, {report.bits_per_weight:.2f} bits a weight",
-        "Calibration": f"{section['calibration']['tokens']} tokens" if "calibration" in section else "none recorded",
+        "Calibration": _calibration(section),
         "Opens in stock transformers": compatibility.stock_transformers(config),
         "Opens in vLLM": served,
     }

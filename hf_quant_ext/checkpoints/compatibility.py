@@ -103,6 +103,8 @@ def _format_obstacle(
         return "it does not quantize this model's layers"
     if kinds & _FLOAT_HEADS and any(layer.slot.module is output_head(model) for layer, _ in packed):
         return "its model for this family cannot have a quantized head"
+    if any(layer.is_embedding for layer, _ in packed):
+        return "only some of its models can have a quantized embedding"
     codec = codec_for(config)
     if codec.vllm_reader == "plugin":
         if any(not scheme.is_weight_only_integer for _, scheme in packed):

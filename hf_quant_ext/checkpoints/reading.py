@@ -12,6 +12,7 @@ from transformers.core_model_loading import dot_natural_key, rename_source_key
 from hf_quant_kernels import QuantizedWeight, Scheme
 
 from ..formats import CheckpointError, Codec, UnsupportedCheckpoint
+from ..model.embeddings import can_stand_alone, input_embedding
 from ..model.naming import parts_of, split, stacks_experts
 from ..model.structure import CACHE_SCALES, Layer, find_layers
 from .files import Files
@@ -113,6 +114,9 @@ class Locator:
 
 def read_entries(model: PreTrainedModel, files: Files, reader: Codec, locator: Locator, ours: bool) -> list[Entry]:
     layers = {layer.key: layer for layer in find_layers(model)}
+    is_sharded = getattr(model.config, "distributed_config", None) is not None
+    if ours and not is_sharded and (embedding := input_embedding(model)) and can_stand_alone(model, embedding):
+        layers[embedding.key] = embedding
     entries: dict[str, Entry] = {}
     for weight_key in _quantized_keys(files, reader, locator):
         located = locator.weight_key(weight_key, ours)

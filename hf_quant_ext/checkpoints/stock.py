@@ -5,6 +5,7 @@ import copy
 import torch
 from transformers import PreTrainedModel
 
+from ..model.embeddings import embedding_sources
 from ..model.naming import StoredNames, split, used_transforms
 from ..model.structure import Layer
 
@@ -17,6 +18,8 @@ def misreads(model: PreTrainedModel, layers: list[Layer], tied_to_packed: bool, 
     dense, names = [layer for layer in packed if not layer.is_experts], StoredNames(transforms)
     if tied_to_packed:
         return "this model's output head cannot be untied from its embedding"
+    if "embedding" in embedding_sources(model):
+        return "it cannot tie one packed embedding to another"
     if of_format:
         return of_format
     if any(layer.slot.transposed for layer in dense):

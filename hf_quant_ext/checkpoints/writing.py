@@ -15,9 +15,10 @@ from hf_quant_kernels import QuantizedWeight, dequantize
 
 from ..formats import CompressedCodec, Contents, HqqExtCodec, Writer
 from ..formats.base import Matrix
+from ..model.embeddings import embedding_sources
 from ..model.naming import StoredNames, parts_of, split, used_transforms
 from ..model.structure import ROUTER, Layer, cache_scale_owners, find_layers, kept_parts, output_head
-from ..nn import Packed, packed_modules
+from ..nn import Packed, QuantEmbedding
 from ..nn.packed import PARAMETERS
 from ..utils import compat, workspace
 from . import stock
@@ -37,7 +38,7 @@ class Layout:
 
 def choose_layout(model: PreTrainedModel, preferred: type[Writer]) -> Layout:
     """In the first format that can hold the model: the preferred one, the most widely read, or our own."""
-    shared = any(isinstance(module, nn.Embedding) for _, module in packed_modules(model))
+    shared = "head" in embedding_sources(model)
     untie = shared and _can_untie(model)
     layers, passed_over = find_layers(model), None
     interleaved = any(
@@ -68,6 +69,7 @@ def _contents(model: PreTrainedModel, layers: list[Layer], stacked: bool) -> Con
             contents.kept_experts += parents if layer.is_experts and not stacked else []
             continue
         role = "expert" if layer.is_experts else "head" if layer.slot.module is head else "linear"
+        role = "embedding" if layer.is_embedding else role
         rows = layer.shape[-2] // (parts_of(layer) if layer.is_experts else 1)
         contents.matrices += [Matrix(spelling, holder.scheme, role, rows) for spelling in spelled]
     # Servers build linear layers for some things that are bare matrices here, such as routers.
@@ -163,7 +165,7 @@ def floats(model: PreTrainedModel) -> dict[str, Tensor]:
         if isinstance(module, Packed):
             for parameter in PARAMETERS.values():
                 state.pop(f"{name}.{parameter}", None)
-            if isinstance(module, nn.Embedding):
+            if isinstance(module, QuantEmbedding) and module.source == "head":
                 if id(module.packed.codes) not in expanded:
                     expanded[id(module.packed.codes)] = dequantize(_weight(model, name, module), module.dtype)
                 state[f"{name}.weight"] = expanded[id(module.packed.codes)]

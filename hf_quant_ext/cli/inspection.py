@@ -29,6 +29,7 @@ def _facts(folder: Path, trust: bool) -> dict[str, Any]:
     if not config:
         return facts
     layers, schemes = find_layers(model), {entry.layer.name: entry.scheme for entry in entries if entry.layer}
+    layers += [entry.layer for entry in entries if entry.layer and entry.layer.is_embedding]
     recorded = {name: why for why, names in config.get(OUR_KEY, {}).get("kept", {}).items() for name in names}
     reasons = default_skips(model, layers) | recorded
     facts["schemes"], facts["skipped"] = {}, {}

@@ -18,7 +18,7 @@ from huggingface_hub import split_torch_state_dict_into_shards
 from .. import __version__
 from ..checkpoints import modelfiles
 from ..config import METHODS, ExtConfig, serving
-from ..config.data.sources import SELF, digest
+from ..config.data.sources import BUILTIN, SELF, digest
 from ..tools import folders
 from ..tools.examination import examine
 from ..tools.staging import Stage
@@ -28,7 +28,7 @@ from ..utils.messages import format_names, printable, size
 from .common import checked_device, print_table
 
 _DTYPES = ("bfloat16", "float16", "float32")
-_WORDS = ("zero_point", "solver", "version", "activation_scheme", "weight_granularity")
+_WORDS = ("zero_point", "solver", "version", "activation_scheme", "weight_granularity", "effort")
 
 
 def _arguments(method: str, flags: dict[str, Any]) -> dict[str, Any]:
@@ -105,13 +105,15 @@ def run(
         raise ValueError(f"--max-shard-size must be a size such as 2GB, not {max_shard_size!r}") from None
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     device = checked_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if device == "cuda" else device)
-    if ranks > 1 and config.needs_data:
+    if ranks > 1 and (config.needs_data or config.effort == "best"):
         print(f"Calibration goes block by block, so rank 0 does all of it (this is rank {rank}).", file=sys.stderr)
         if rank:
             return
         ranks = 1
     stage = Stage(out)
-    inputs = [Path(path) for path in (model, options, flags.get("calibration_data")) if path not in (None, SELF)]
+    inputs = [
+        Path(path) for path in (model, options, flags.get("calibration_data")) if path not in (None, SELF, BUILTIN)
+    ]
     if not stage.folder.exists():
         stage.check(inputs, overwrite)  # before any download
     source = folders.find_folder(model, revision, variant)
@@ -122,8 +124,10 @@ def run(
     source_bytes = sum(header.nbytes for header in examination.files.headers.values())
     carried = modelfiles.files_to_carry(source, modelfiles.weight_files(source, variant))
 
-    def load(rank: int, ranks: int) -> Any:
-        with workspace.using(workspace.FolderWorkspace(stage.pieces, rank, ranks, holds_floats=dtype is not None)):
+    def load(part: int, parts: int) -> Any:
+        with workspace.using(
+            workspace.FolderWorkspace(stage.pieces, part, parts, dtype is not None, is_shared=ranks > 1)
+        ):
             return folders.load(
                 source, trust_remote_code, variant, quantization_config=config, dtype=dtype or "auto", device_map=device
             )
@@ -142,7 +146,7 @@ def run(
     if rank:
         share_the_work()
         return
-    settings = _fingerprint(config, source, dtype, variant, device.split(":")[0])
+    settings = _fingerprint(config, source, dtype, variant, device.split(":")[0], ranks > 1 and config.calibrates)
     written = [*carried, *([] if properties is None else [Path("serving.properties")])]
     with stage.building(settings, [*inputs, source], overwrite, written) as resumes:
         if resumes:

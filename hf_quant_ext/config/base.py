@@ -25,8 +25,21 @@ from ..utils.messages import suggestion
 from . import patterns
 from .data import sources
 
-_SHARED = ("modules_to_not_convert", "overrides", "lm_head_bits", "calibration_data", "calib_size", "seed", "backend")
+_SHARED = (
+    "modules_to_not_convert",
+    "overrides",
+    "lm_head_bits",
+    "calibration_data",
+    "calib_size",
+    "seed",
+    "backend",
+    "effort",
+    "fold_scales",
+    "embedding_bits",
+)
 _NEVER_SAVED = ("calibration_data", "backend")
+# Release 0.1.0 refuses a setting that it does not know, so these are saved apart, and only where they were set.
+_LATER = ("effort", "fold_scales", "embedding_bits")
 
 if TYPE_CHECKING:
     from .selection import Selection
@@ -67,14 +80,22 @@ class ExtConfig(QuantizationConfigMixin):
             `re:` patterns or class names.
         overrides: Maps such a pattern to settings for its layers. Naming a part that is skipped by default opts it in.
         lm_head_bits: 4 or 8 quantizes the output head, and an embedding that is tied to it.
-        calibration_data: `"self"`, a file, a folder, a data set or its name, or a list of samples. Never saved.
+        calibration_data: `"builtin"`, `"self"`, a file, a folder, a data set or its name, or a list of samples. Never
+            saved.
         calib_size: The most samples to calibrate on.
         seed: Seeds the text that the model writes, and the choice among samples.
         backend: `"auto"`, `"triton"`, `"cpu"` or `"reference"`. Never saved.
+        effort: `"fast"`, `"balanced"` or `"best"`. From `"balanced"` on, weight-only methods need no data to calibrate.
+        fold_scales: Whether channel scales are folded into norms and earlier layers. That loses less, but adapters for
+            the float model no longer fit. None folds where data is given or needed.
+        embedding_bits: 4 or 8 quantizes an input embedding that is not tied to a head.
     """
 
     method: ClassVar[str]
     per_layer: ClassVar[tuple[str, ...]] = ()  # the arguments that `overrides` may set
+    effort = "balanced"  # these three also serve configs that 0.1.0 pickled
+    fold_scales: bool | None = None
+    embedding_bits: int | None = None
     only_overrides = False  # layers that no override names stay in floating point
 
     def __init__(
@@ -87,6 +108,9 @@ class ExtConfig(QuantizationConfigMixin):
         calib_size: int | None = None,
         seed: int = 0,
         backend: str = "auto",
+        effort: str = "balanced",
+        fold_scales: bool | None = None,
+        embedding_bits: int | None = None,
         **unknown: Any,
     ) -> None:
         if unknown:
@@ -103,6 +127,9 @@ class ExtConfig(QuantizationConfigMixin):
         self.calib_size = None if calib_size is None else _whole("calib_size", calib_size, 1)
         self.seed = _whole("seed", seed, 0)
         self.backend = backend
+        self.effort = one_of("effort", effort, ("fast", "balanced", "best"))
+        self.fold_scales = one_of("fold_scales", fold_scales, (None, False, True))
+        self.embedding_bits = one_of("embedding_bits", embedding_bits, (None, 4, 8))
         self.stored: dict[str, Any] | None = None  # the checkpoint's `quantization_config`, once there is one
 
     @classmethod
@@ -134,6 +161,10 @@ class ExtConfig(QuantizationConfigMixin):
     def head_scheme(self) -> Scheme:
         return Scheme(8, None, 1, "none") if self.lm_head_bits == 8 else Scheme(4, 32)
 
+    def embedding_scheme(self) -> Scheme:
+        """Symmetric, which is all that vLLM's lookup reads."""
+        return Scheme(8, None, 1, "none") if self.embedding_bits == 8 else Scheme(4, 32, 1, "none")
+
     def recipe(self) -> Recipe:
         raise NotImplementedError
 
@@ -148,6 +179,11 @@ class ExtConfig(QuantizationConfigMixin):
     def needs_data(self) -> bool:
         return self.calibration_data is not None
 
+    @property
+    def calibrates(self) -> bool:
+        """Whether it tries to. Unless it `needs_data`, it does without where calibration cannot run."""
+        return self.needs_data or self.effort == "best" or (self.effort == "balanced" and self.recipe().gains_from_text)
+
     def _settings(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.per_layer} | dict(changes)
 
@@ -155,7 +191,9 @@ class ExtConfig(QuantizationConfigMixin):
         """Our key in `quantization_config`."""
         saved = [name for name in self.arguments() if name not in _NEVER_SAVED and hasattr(self, name)]
         settings = copy.deepcopy({name: getattr(self, name) for name in saved})
-        return {"format_version": FORMAT_VERSION, "method": self.method, "settings": settings}
+        later = {name: value for name in _LATER if (value := settings.pop(name)) != getattr(ExtConfig, name)}
+        section = {"format_version": FORMAT_VERSION, "method": self.method, "settings": settings}
+        return section | {"later_settings": later} if later else section
 
     def to_dict(self) -> dict[str, Any]:
         return copy.deepcopy(self.stored) or {"quant_method": HqqExtCodec.name, OUR_KEY: self.section()}
@@ -169,6 +207,7 @@ class ExtConfig(QuantizationConfigMixin):
             section = section or {}
             # A checkpoint opens without the library that solved it.
             settings = {name: value for name, value in section.get("settings", {}).items() if name != "solver"}
+            settings |= {name: value for name, value in section.get("later_settings", {}).items() if name in _LATER}
             try:
                 if unsaved := settings.keys() & set(_NEVER_SAVED):
                     raise ValueError(f"{unsaved.pop()} is never saved")
@@ -198,7 +237,9 @@ class ExtConfig(QuantizationConfigMixin):
         return isinstance(other, ExtConfig) and self.to_dict() == other.to_dict()
 
     def __repr__(self) -> str:
-        settings = ", ".join(f"{name}={value!r}" for name, value in self.section()["settings"].items())
+        section = self.section()
+        given = section["settings"] | section.get("later_settings", {})
+        settings = ", ".join(f"{name}={value!r}" for name, value in given.items())
         return f"{type(self).__name__}({settings})"
 
 

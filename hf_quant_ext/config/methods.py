@@ -11,6 +11,7 @@ from ..algorithms.gptq import GPTQ
 from ..algorithms.recipe import Recipe
 from ..algorithms.scaling import AWQ, SMOOTHQUANT
 from ..algorithms.solve import HQQ, RTN
+from ..algorithms.yaqa import YAQA
 from ..formats import AwqCodec, Writer
 from ..utils.messages import format_names, warn
 from .base import ExtConfig, checked_group_size, checked_patterns, one_of, register_method
@@ -23,15 +24,15 @@ FP8_BLOCK = 128
 
 @register_method
 class HqqExtConfig(ExtConfig):
-    """Half-quadratic quantization of weights. It needs no data.
+    """Weights of a few bits. It needs no data: by default it runs GPTQ on a built-in text.
 
-    With `calibration_data` it runs AWQ scaling and then GPTQ, which loses much less.
+    `effort="fast"` is classic HQQ, from the weights alone. With `calibration_data`, AWQ scaling comes before GPTQ.
 
     Args:
-        nbits: 1, 2, 3, 4 or 8.
+        nbits: 1 to 6, or 8.
         group_size: How many weights share a scale. -1 or None is a whole row.
         axis: 1 groups along a row and 0 along a column.
-        zero_point: `"int"`, which every server reads, or `"float"`, as in classic HQQ.
+        zero_point: `"int"`, which every server reads, `"float"`, as in classic HQQ, or `"none"` for symmetric grids.
         solver: `"auto"` is ours. `"reference"` calls the hqq library, which finds float zeros.
         target_bits: An average width such as 3.5. Each layer's width is then chosen by measured sensitivity.
         **shared: See `ExtConfig`.
@@ -51,10 +52,10 @@ class HqqExtConfig(ExtConfig):
         target_bits: float | None = None,
         **shared: Any,
     ) -> None:
-        self.nbits = one_of("nbits", nbits, (1, 2, 3, 4, 8))
+        self.nbits = one_of("nbits", nbits, (1, 2, 3, 4, 5, 6, 8))
         self.group_size = checked_group_size(group_size)
         self.axis = one_of("axis", axis, (0, 1))
-        self.zero_point = one_of("zero_point", zero_point, tuple(kind for kind in ZERO_POINTS if kind != "none"))
+        self.zero_point = one_of("zero_point", zero_point, ZERO_POINTS)
         self.solver = one_of("solver", solver, ("auto", "reference"))
         if target_bits is not None and not (isinstance(target_bits, int | float) and 2 <= target_bits <= 8):
             raise ValueError(f"target_bits must be a number from 2 to 8, not {target_bits!r}")
@@ -64,6 +65,8 @@ class HqqExtConfig(ExtConfig):
             hqq_library.quantizer()
             if self.needs_data:
                 raise ValueError('solver="reference" cannot use calibration_data or target_bits')
+            if "none" in (zero_point, *(settings.get("zero_point") for settings in self.overrides.values())):
+                raise ValueError('solver="reference" finds float zeros, so it cannot have zero_point="none"')
         if self.needs_data and 0 in (axis, *(settings.get("axis") for settings in self.overrides.values())):
             raise ValueError("calibration_data and target_bits need axis=1")
 
@@ -83,7 +86,14 @@ class HqqExtConfig(ExtConfig):
         return self.scheme({"nbits": self.lm_head_bits, "axis": 1})
 
     def recipe(self) -> Recipe:
-        return Recipe(hqq_library.HQQ_LIBRARY if self.solver == "reference" else HQQ, GPTQ, AWQ, self.target_bits)
+        return Recipe(
+            hqq_library.HQQ_LIBRARY if self.solver == "reference" else HQQ,
+            GPTQ,
+            AWQ,
+            self.target_bits,
+            gains_from_text=True,
+            row_solver=YAQA,
+        )
 
 
 @register_method
@@ -121,7 +131,7 @@ class AwqExtConfig(ExtConfig):
         return self.scheme({}) if self.lm_head_bits == 4 else super().head_scheme()
 
     def recipe(self) -> Recipe:
-        return Recipe(HQQ, GPTQ, AWQ)
+        return Recipe(HQQ, GPTQ, AWQ, row_solver=YAQA)
 
     def writer(self) -> type[Writer]:
         return AwqCodec

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from hf_quant_kernels import Scheme
 
+from ..model.embeddings import can_stand_alone, input_embedding
 from ..model.naming import StoredNames, spellings
 from ..model.structure import HEAD, Layer, ancestors, default_skips, find_layers, fused_sets, kept_parts, obstacles
 from ..utils.messages import family, format_names, suggestion, warn
@@ -28,6 +29,7 @@ class Selection:
     reasons: dict[str, str] = field(default_factory=dict)
     changes: dict[str, dict[str, Any]] = field(default_factory=dict)  # each layer's overrides
     head: Layer | None = None  # if it is to be quantized
+    embedding: Layer | None = None  # likewise, and by itself
 
     def chosen(self) -> list[Layer]:
         return [layer for layer in self.layers if layer.name in self.schemes]
@@ -118,6 +120,8 @@ def select(model: PreTrainedModel, config: ExtConfig, names: StoredNames) -> Sel
     _pair_experts(selection)
     config.fit(selection)
     _fit_groups(selection)
+    if config.embedding_bits:
+        _add_embedding(model, config, names, selection)
     if selection.head is not None and selection.head.name not in selection.schemes:
         selection.head = None
     if not selection.schemes:
@@ -133,6 +137,28 @@ def by_reason(reasons: dict[str, str]) -> dict[str, list[str]]:
     for name, reason in reasons.items():
         grouped.setdefault(reason, []).append(name)
     return grouped
+
+
+def _add_embedding(model: PreTrainedModel, config: ExtConfig, names: StoredNames, selection: Selection) -> None:
+    kind, scheme = type(model).__name__, config.embedding_scheme()
+    if (layer := input_embedding(model)) is None:
+        raise ValueError(f"embedding_bits is set, but {kind} has no table of token embeddings that can be quantized")
+    if not can_stand_alone(model, layer):
+        if config.lm_head_bits == config.embedding_bits:
+            return
+        raise ValueError(
+            f"{kind} ties its embedding to its output head, so embedding_bits does not apply. "
+            f"lm_head_bits={config.embedding_bits} quantizes the head, and an embedding that has the same weight."
+        )
+    if any(map(_Matcher(model, names, [layer]).picked, config.modules_to_not_convert)):
+        raise ValueError(f"embedding_bits asks to quantize {layer.name}, and {ASKED} to keep it")
+    if scheme.group_size and layer.shape[1] % scheme.group_size:
+        raise ValueError(
+            f"embedding_bits=4 needs a width that {scheme.group_size} divides, and {layer.name} has {layer.shape[1]}. "
+            "Use embedding_bits=8."
+        )
+    selection.layers.insert(0, layer)
+    selection.embedding, selection.schemes[layer.name], selection.changes[layer.name] = layer, scheme, {}
 
 
 def _pair_experts(selection: Selection) -> None:

@@ -98,6 +98,8 @@ class AwqCodec(Writer):
     def refusal(cls, contents: Contents) -> str | None:
         if refusal := super().refusal(contents):
             return refusal
+        if any(matrix.role == "embedding" for matrix in contents.matrices):
+            return "it holds no quantized embedding"
         if len({matrix.scheme.group_size for matrix in contents.matrices}) > 1:
             return "it has one group size for all layers"
         if any(matrix.rows % 8 for matrix in contents.matrices):

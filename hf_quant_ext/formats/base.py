@@ -41,7 +41,7 @@ class Matrix(NamedTuple):
 
     names: list[str]  # the stored name first
     scheme: Scheme
-    role: str  # "linear", "head" or "expert"
+    role: str  # "linear", "head", "expert" or "embedding"
     rows: int
 
 

@@ -221,12 +221,12 @@ class CompressedCodec(Writer):
 
     @classmethod
     def describe(cls, contents: Contents) -> dict[str, Any]:
-        roles = ("linear", "expert", "head")
+        roles = ("linear", "expert", "head", "embedding")
         schemes = {role: {m.scheme for m in contents.matrices if m.role == role} for role in roles}
         by_class = len(schemes["linear"]) == 1
         targets: dict[Scheme, dict[str, None]] = {}
         for names, scheme, role, _ in sorted(contents.matrices, key=lambda matrix: roles.index(matrix.role)):
-            if role != "head" and by_class and scheme in schemes["linear"]:
+            if role in ("linear", "expert") and by_class and scheme in schemes["linear"]:
                 names = ["Linear"]
             elif role == "expert" and len(schemes["expert"]) == 1:
                 # transformers finds the experts' group by such a pattern, and it survives vLLM's renaming of prefixes.

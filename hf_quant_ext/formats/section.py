@@ -18,6 +18,8 @@ QUALITY = {
 _SECTION: dict[str, Any] = {
     "method": str,
     "settings": dict,
+    "later_settings": dict,
+    "uncalibrated": str,
     "base_model": str,
     "license": {str: str},
     "kept": {str: [str]},

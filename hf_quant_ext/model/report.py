@@ -9,9 +9,10 @@ from transformers import PreTrainedModel
 
 from hf_quant_kernels import BackendError, Scheme, choose
 
-from ..nn import Packed, packed_modules
+from ..nn import Packed
 from ..utils.messages import family, format_names, printable, size
 from ..utils.tables import format_table
+from .embeddings import embedding_sources
 from .structure import HEAD, Layer, find_layers, kept_parts, output_head
 
 
@@ -70,7 +71,9 @@ def _packed_row(layer: Layer, holder: Packed) -> LayerSummary:
     weight = holder.packed
     kernel: str | None = "offloaded"
     reason = None
-    if not weight.codes.is_meta:
+    if layer.is_embedding and not weight.codes.is_meta:
+        kernel = "lookup"
+    elif not weight.codes.is_meta:
         try:
             choice = choose(holder.backend, holder.scheme, weight.in_features, holder.dtype, weight.codes.device)
             kernel, reason = choice.kernel.name, choice.reason
@@ -101,9 +104,11 @@ def summarize(model: PreTrainedModel) -> Summary:
     notes = []
     if "calibration" in facts:
         notes += [f"Calibrated on {facts['calibration']['tokens']} tokens.", *facts["calibration"]["notes"]]
+    if "uncalibrated" in facts:
+        notes.append(f'Quantized without calibration, as with effort="fast", because {facts["uncalibrated"]}.')
     if (carried := getattr(quantizer, "carried", None)) and carried.tensors:
         names = format_names(carried.tensors)
         notes.append(f"transformers does not load these, and they are saved without being quantized: {names}.")
-    if any(isinstance(module, nn.Embedding) for _, module in packed_modules(model)):
+    if "head" in embedding_sources(model):
         notes.append("The embedding shares the head's packed weight.")
     return Summary(rows, model.get_memory_footprint(), notes)

@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_quant_kernels import Scheme
 
-from ..nn import Packed, Slot, float_weight
+from ..nn import Packed, QuantEmbedding, Slot, float_weight
 from ..nn.experts import Experts, projections
 from ..utils import compat
 
@@ -35,7 +35,7 @@ _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_n
 
 @dataclass(eq=False)
 class Layer:
-    """A weight that could be quantized: a linear layer's, or one projection of a module of experts."""
+    """A weight that could be quantized: a linear layer's, an embedding's, or one projection of a module of experts."""
 
     name: str
     slot: Slot
@@ -44,6 +44,10 @@ class Layer:
     @property
     def is_experts(self) -> bool:
         return len(self.shape) == 3
+
+    @property
+    def is_embedding(self) -> bool:
+        return isinstance(self.slot.module, nn.Embedding)
 
     @property
     def key(self) -> str:
@@ -56,10 +60,12 @@ class Layer:
 
 
 def find_layers(model: nn.Module) -> list[Layer]:
-    """In the model's own order, quantized or not."""
+    """In the model's own order, quantized or not. An embedding counts only once it has a packed weight of its own."""
     layers = []
     for name, module in model.named_modules():
-        if isinstance(module, nn.Linear | Conv1D) and (isinstance(module, Packed) or "weight" in module._parameters):
+        has_weight = isinstance(module, Packed) or "weight" in module._parameters
+        is_packed_embedding = isinstance(module, QuantEmbedding) and module.source == "own"
+        if (isinstance(module, nn.Linear | Conv1D) and has_weight) or is_packed_embedding:
             found = [(name, Slot(module))]
         else:
             found = [(f"{name}.{part}", Slot(module, part)) for part in projections(module)]

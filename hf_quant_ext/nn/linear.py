@@ -1,7 +1,7 @@
 """Linear layers and embeddings."""
 
 import functools
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,8 @@ from ..utils import compat
 from ..utils.messages import warn
 from .lazy_weight import LazyWeight
 from .packed import PARAMETERS, Packed, _Shortcut  # noqa: F401  (models that 0.1.0 pickled name it here)
+
+_STATE = ("scheme", "packed_width", "dtype", "backend", "float_class", "loading", "bound", "spelling", "source")
 
 
 class PackedMatrix(Packed):
@@ -45,7 +47,7 @@ class PackedMatrix(Packed):
         if bias is not ...:
             self._parameters["bias"] = bias
         change_class(self, self.float_class)
-        for name in ("scheme", "packed_width", "dtype", "backend", "float_class", "loading", "bound", "spelling"):
+        for name in _STATE:
             self.__dict__.pop(name, None)
 
 
@@ -84,6 +86,9 @@ class QuantConv1D(_PackedLinear, Conv1D):
 
 
 class QuantEmbedding(PackedMatrix, nn.Embedding):  # type: ignore[override]
+    # Whose packed weight it holds. The head's is saved expanded, and another embedding's not at all.
+    source: Literal["own", "head", "embedding"] = "head"
+
     def forward(self, input: Tensor) -> Tensor:
         return kernels.dequantize_rows(self.packed, input.flatten(), self.dtype).unflatten(0, input.shape)
 

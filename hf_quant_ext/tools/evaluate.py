@@ -84,7 +84,8 @@ def layer_errors(model: PreTrainedModel, base: PreTrainedModel, window: Tensor) 
 
     with watching({layer.slot.module for layer in theirs.values() if not layer.is_experts}, keep):
         base(input_ids=window[None].to(base.device))
-    errors, folded = {}, "calibration" in getattr(getattr(model, "hf_quantizer", None), "facts", {})
+    calibration = getattr(getattr(model, "hf_quantizer", None), "facts", {}).get("calibration")
+    errors, folded = {}, calibration is not None and calibration.get("folded", True)
     for layer in find_layers(model):
         holder, other = layer.slot.holder, theirs.get(layer.name)
         if holder is None or other is None or other.shape != layer.shape:

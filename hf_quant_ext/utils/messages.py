@@ -47,3 +47,8 @@ def with_layer_name(name: str) -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(f"Cannot quantize {name}: {error}") from None
+
+
+def cause(error: BaseException) -> str:
+    """Its kind and its first line."""
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"

@@ -185,6 +185,11 @@ class QuantizedWeight:
             return part.replace(codes=self.codes[start:end])
         return part.replace(codes=pack(self.plain_codes()[:, start:end], self.scheme.bits), in_features=end - start)
 
+    def rows(self, chosen: Tensor) -> "QuantizedWeight":
+        """The rows with these numbers, of a matrix whose groups lie along axis 1."""
+        zeros = _stored_zeros(self.plain_zeros()[chosen], self.scheme)
+        return self.replace(codes=self.codes[chosen], scales=self.scales[chosen], zeros=zeros)
+
     @classmethod
     def join(cls, parts: "list[QuantizedWeight]") -> "QuantizedWeight":
         """Matrices of one axis-1 scheme, one under the other. A static input scale is the largest of theirs."""
@@ -198,6 +203,14 @@ class QuantizedWeight:
             zeros=_stored_zeros(torch.cat([part.plain_zeros() for part in parts]), first.scheme),
             input_scale=torch.stack(static).amax(0) if static else None,
         )
+
+    @classmethod
+    def side_by_side(cls, parts: "list[QuantizedWeight]") -> "QuantizedWeight":
+        """Matrices of one weight-only, axis-1 scheme, each of whole groups and whole words."""
+        if len(parts) == 1:
+            return parts[0]
+        tensors = {field: torch.cat([part.tensors()[field] for part in parts], -1) for field in parts[0].tensors()}
+        return parts[0].replace(**tensors, in_features=sum(part.in_features for part in parts))
 
     def plain_codes(self) -> Tensor:
         return unpack(self.codes, self.scheme.bits, self.in_features)

@@ -3,13 +3,13 @@ import torch
 
 import tiny
 from hf_quant_ext import HqqExtConfig
-from hf_quant_ext.algorithms import gptq, hqq, scaling
-from hf_quant_ext.algorithms.allocation import allocate
+from hf_quant_ext.algorithms import gptq, hqq, regression, scaling, yaqa
+from hf_quant_ext.algorithms.allocation import CLASSIC_WIDTHS, allocate
 from hf_quant_ext.algorithms.recipe import InputStatistics
 from hf_quant_ext.algorithms.solve import round_to_nearest, solve
 from hf_quant_kernels import Scheme, dequantize
 
-WIDTHS = [1, 2, 3, 4, 8]
+WIDTHS = [1, 2, 3, 4, 5, 6, 8]
 
 
 def library(weight, bits, axis, round_zero=False):
@@ -125,6 +125,27 @@ def test_scaling_protects_costly_columns_and_keeps_shared_sources_equal():
 
 
 def test_bits_go_to_the_most_sensitive_layers_within_the_budget():
-    assert allocate([1, 100, 1, 100], [10] * 4, 3.5 * 40) == [3, 4, 3, 4]
+    assert allocate([1, 100, 1, 100], [10] * 4, 3.5 * 40) == [2, 5, 2, 5]
+    assert allocate([1, 100, 1, 100], [10] * 4, 3.5 * 40, CLASSIC_WIDTHS) == [3, 4, 3, 4]
     assert allocate([1e-6, 1, 1e6], [10, 10, 1], 3.2 * 21) == [2, 3, 8]
     assert allocate([1, 1], [10, 10], 2 * 20) == [2, 2]
+
+
+@pytest.mark.parametrize("tokens", [40, 400])
+def test_a_correction_is_half_of_the_ridge_solution_in_either_form(tokens):
+    x, errors = torch.randn(tokens, 64, dtype=torch.float64), torch.randn(tokens, 8, dtype=torch.float64)
+    ridge = x.square().sum(0).median() * (0.05 + 3 * 64 / tokens)
+    padded = torch.cat([x, ridge.sqrt() * torch.eye(64)]), torch.cat([errors, errors.new_zeros(64, 8)])
+    expected = torch.linalg.lstsq(*padded).solution.T / 2
+    assert tiny.distance(regression.correction(x, errors), expected) < 1e-3
+    assert tiny.distance(regression.correction_from_sums(x.T @ x, x.T @ errors, tokens), expected) < 1e-3
+
+
+def test_yaqa_moves_error_to_outputs_that_matter_less():
+    weight, scheme = torch.randn(250, 64), Scheme(4, 32)
+    gradients = torch.randn(4000, 12) @ torch.randn(12, 250) + 0.3 * torch.randn(4000, 250)
+    outputs = InputStatistics(gradients.T @ gradients, 4000)
+    alone = solve(weight, scheme, torch.float32)
+    together = yaqa.solve_rows(weight, outputs, lambda part: solve(part, scheme, torch.float32))
+    costs = [(gradients @ (dequantize(found, torch.float32) - weight)).square().sum() for found in (together, alone)]
+    assert costs[0] < 0.2 * costs[1]

@@ -17,17 +17,6 @@ DATA = tiny.token_ids(16, 64, seed=1)
 pytestmark = pytest.mark.filterwarnings("ignore:A group size of 128", "ignore:This model will be saved as")
 
 
-def with_outliers(family, folder):
-    """A few huge channels in each norm's gain, as trained models have."""
-
-    def change(tensors):
-        for key, tensor in tensors.items():
-            if tensor.dim() == 1 and key.endswith("weight") and ("norm" in key or "ln_" in key) and len(tensor) == 64:
-                tensor[[5, 41]] *= 12
-
-    return tiny.edited(tiny.source(family), folder, tensors=change)
-
-
 def batches(family):
     plain = tiny.load(None, family)
     return [{k: v for k, v in tiny.inputs(plain, seed).items() if k != "decoder_input_ids"} for seed in range(1, 17)]
@@ -53,7 +42,7 @@ def batches(family):
     ],
 )
 def test_calibration_beats_no_calibration_on_new_inputs(family, tmp_path):
-    folder = with_outliers(family, tmp_path / "float")
+    folder = tiny.with_outliers(family, tmp_path / "float")
     data = batches(family) if family in ("vit", "llava", "whisper") else DATA
     plain, *models = (
         tiny.load(c, family, folder) for c in (None, HqqExtConfig(3, 32), HqqExtConfig(3, 32, calibration_data=data))
@@ -134,7 +123,7 @@ def test_folds_are_found_and_leave_the_logits_unchanged(family, expected):
 
 
 def test_a_fold_that_fails_its_proof_is_dropped(monkeypatch, tmp_path):
-    real, folder = folding.discover, with_outliers("gemma", tmp_path)
+    real, folder = folding.discover, tiny.with_outliers("gemma", tmp_path)
     monkeypatch.setattr(folding, "discover", lambda *given: real(*given)._replace(offset=0.0))
     plain, model = (
         tiny.load(c, "gemma", folder) for c in (None, HqqExtConfig(8, calibration_data=DATA, backend="reference"))

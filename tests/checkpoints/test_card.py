@@ -196,8 +196,8 @@ def test_a_base_card_that_cannot_be_fetched_costs_one_line(hub):
     ("kind", "calibrated", "algorithms"),
     [
         (HqqExtConfig, False, "HQQ on searched ranges"),
-        (HqqExtConfig, True, "AWQ scaling, then GPTQ on searched ranges"),
-        (AwqExtConfig, True, "AWQ scaling, then GPTQ on searched ranges"),
+        (HqqExtConfig, True, "AWQ scaling, then GPTQ on searched ranges, aimed at the float model"),
+        (AwqExtConfig, True, "AWQ scaling, then GPTQ on searched ranges, aimed at the float model"),
         (W8A8ExtConfig, False, "round-to-nearest"),
         (W8A8ExtConfig, True, "SmoothQuant, then GPTQ on searched ranges"),
         (Fp8ExtConfig, True, "GPTQ on searched ranges"),

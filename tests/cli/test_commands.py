@@ -140,7 +140,7 @@ def test_serving_options(run, source, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "said", "status"),
     [
-        ("quantize {source} {out} --nbits 5", "nbits must be one of", 1),
+        ("quantize {source} {out} --nbits 7", "nbits must be one of", 1),
         ("quantize {source} {out} --nbits 5.5", "--nbits", 2),
         ("quantize {source} {out} --nbit 4", "--nbit", 2),
         ("quantize {source} {out} --method gptq", "hqq, awq, w8a8, fp8", 1),

@@ -10,13 +10,13 @@ from hf_quant_ext import AwqExtConfig, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig
 @pytest.mark.parametrize(
     ("kind", "arguments", "said"),
     [
-        (HqqExtConfig, {"nbits": 5.5}, "nbits must be one of 1, 2, 3, 4, 8, not 5.5"),
+        (HqqExtConfig, {"nbits": 5.5}, "nbits must be one of 1, 2, 3, 4, 5, 6, 8, not 5.5"),
         (HqqExtConfig, {"nbits": True}, "nbits"),
         (HqqExtConfig, {"nbits": "4"}, "nbits"),
         (HqqExtConfig, {"group_size": 0}, "group_size"),
         (HqqExtConfig, {"group_size": 64.5}, "group_size"),
         (HqqExtConfig, {"axis": 2}, "axis"),
-        (HqqExtConfig, {"zero_point": True}, "zero_point must be one of 'int', 'float'"),
+        (HqqExtConfig, {"zero_point": True}, "zero_point must be one of 'none', 'int', 'float'"),
         (HqqExtConfig, {"backend": "cuda"}, "backend must be one of 'auto', 'triton', 'cpu', 'reference'"),
         (HqqExtConfig, {"lm_head_bits": 2}, "lm_head_bits"),
         (HqqExtConfig, {"target_bits": 9}, "target_bits"),

@@ -239,3 +239,18 @@ def test_gradients_of_an_adapter(gpus):
     expected = gradient()
     with gpus():
         assert tiny.distance(gradient(device_map="cuda"), expected) < 0.05
+
+
+@pytest.mark.parametrize(("family", "effort"), [("llama", "balanced"), ("llama", "best"), ("mixtral", "best")])
+def test_the_built_in_text_gains_as_much_as_on_the_cpu(gpus, family, effort, tmp_path):
+    folder = tiny.reading_bytes(family, tmp_path, tie_word_embeddings=False)
+    settings = {"lm_head_bits": 4, "embedding_bits": 8, "calib_size": 4, "backend": "reference"}
+    exact, fast, on_the_cpu = (
+        logits(tiny.load(config, family, folder))
+        for config in (None, HqqExtConfig(effort="fast", **settings), HqqExtConfig(effort=effort, **settings))
+    )
+    with gpus(), tiny.no_warnings():
+        model = tiny.load(HqqExtConfig(effort=effort, **settings), family, folder, device_map="auto")
+        assert all(parameter.is_cuda for parameter in model.parameters())
+        error = tiny.distance(logits(model), exact)
+    assert error < 1.25 * tiny.distance(on_the_cpu, exact) and error < 0.8 * tiny.distance(fast, exact)

@@ -9,13 +9,14 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokeni
 
 import tiny
 from hf_quant_ext import HqqExtConfig
+from hf_quant_ext.calibration import builtin
 
 pytestmark = pytest.mark.hub
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = (Path(__file__).parents[2] / "LICENSE").read_text()
 
 
-def test_smollm2_is_small_and_loses_less_than_the_hqq_library(tmp_path):
+def test_smollm2_is_small_and_loses_half_of_what_the_hqq_library_does(tmp_path):
     tiny.needs("hqq")
     from hqq.core.quantize import Quantizer
 
@@ -33,7 +34,7 @@ def test_smollm2_is_small_and_loses_less_than_the_hqq_library(tmp_path):
             )
             weight.copy_(((codes - meta["zero"]) * meta["scale"]).view_as(weight))
         divergences = [(expected.exp() * (expected - m(ids).logits.log_softmax(-1))).sum() for m in (ours, other)]
-    assert divergences[0] < 0.9 * divergences[1]
+    assert divergences[0] < 0.5 * divergences[1]
 
 
 def test_smolvlm_describes_a_picture(tmp_path, monkeypatch, capsys):
@@ -53,3 +54,7 @@ def test_flan_t5_translates():
         **tokenizer("translate English to German: The house is big.", return_tensors="pt"), max_new_tokens=12
     )
     assert "Haus" in tokenizer.decode(answer[0])
+
+
+def test_the_built_in_text_has_8000_to_16000_tokens():
+    assert 8000 <= sum(map(len, builtin.samples(AutoTokenizer.from_pretrained(SMALL), 64))) <= 16_000

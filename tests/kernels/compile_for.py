@@ -26,7 +26,7 @@ FOUR = Scheme(4, 64)
 INT8, FP8 = (Scheme(8, None, 1, "none", number, "dynamic") for number in ("int", "fp8"))
 BLOCKS = FP8._replace(group_size=128, shared_rows=128)
 SCHEMES = [
-    *(Scheme(bits, 64) for bits in (1, 2, 3, 4)),
+    *(Scheme(bits, 64) for bits in (1, 2, 3, 4, 5, 6)),
     *(Scheme(4, group) for group in (32, 128, None)),
     *(Scheme(8, group, 1, "none") for group in (64, None)),
     *(Scheme(4, 64, 1, zeros) for zeros in ("none", "float")),
@@ -49,7 +49,9 @@ def some_cases(gpu):
     yield from (case(gpu, Scheme(4, 128), HALF, rows, shape=(8192, 8192)) for rows in (1, 16))
     yield case(gpu, Scheme(4, 128), BRAIN, 16, scale_dtype=HALF)
     yield case(gpu, FOUR, SINGLE, 16)
-    yield from (case(gpu, Scheme(bits, 64), BRAIN, rows) for bits, rows in ((1, 16), (2, 16), (3, 1), (3, 32)))
+    yield from (
+        case(gpu, Scheme(bits, 64), BRAIN, rows) for bits, rows in ((1, 16), (2, 16), (3, 1), (3, 32), (5, 16), (6, 1))
+    )
     yield case(gpu, Scheme(8, None, 1, "none"), BRAIN, 1)
     yield case(gpu, Scheme(4, 64, 0, "float"), HALF, 16)
     yield from (case(gpu, scheme, BRAIN, rows) for scheme in (INT8, BLOCKS) for rows in (1, 256))

@@ -22,7 +22,7 @@ if importlib.util.find_spec("triton"):
     KERNELS["triton"] = TritonKernel()
 FP8 = Scheme(8, None, 1, "none", "fp8")
 SCHEMES = [
-    *(Scheme(bits, 64) for bits in (1, 2, 3, 4, 8)),
+    *(Scheme(bits, 64) for bits in (1, 2, 3, 4, 5, 8)),
     Scheme(3, 32, 1, "float"),
     Scheme(4, 32, 1, "none"),
     Scheme(6, 96),

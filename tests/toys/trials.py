@@ -31,7 +31,7 @@ def saved_config(folder):
 @FAMILIES
 @pytest.mark.parametrize(("data", "clip", "name"), [(None, 1, "absmax"), (DATA, 0.875, "clipped absmax")])
 def test_a_solver(family, data, clip, name, tmp_path):
-    model, plain = tiny.load(ToyConfig(calibration_data=data), family), tiny.load(None, family)
+    model, plain = tiny.load(ToyConfig(calibration_data=data, effort="fast"), family), tiny.load(None, family)
     for path in (QUERY, DOWN[family]):
         layer, exact = model.get_submodule(path), plain.state_dict().get(path, plain.state_dict().get(f"{path}.weight"))
         torch.testing.assert_close(layer.packed.scales, exact.unflatten(-1, (-1, 32)).abs().amax(-1) * clip / 7)
@@ -39,6 +39,7 @@ def test_a_solver(family, data, clip, name, tmp_path):
     assert isinstance(reopened.config.quantization_config, ToyConfig)
     assert torch.equal(tiny.output(reopened), tiny.output(model)) and tiny.share_lost(reopened, plain) < 0.35
     assert f"| Algorithms | {name} |" in (tmp_path / "README.md").read_text()
+    assert tiny.share_lost(tiny.load(ToyConfig(calibration_data=data), family), plain) < 0.35
 
 
 @FAMILIES

@@ -17,11 +17,11 @@ from .chats import as_chat
 from .datafiles import FILE_LIMIT
 from .records import CHAT_FIELDS, TEXT_FIELDS, Record, WithMedia, is_batch, is_ids, plain
 
-SELF = "self"
+SELF, BUILTIN = "self", "builtin"
 # A data set may be endless, and calibration needs few samples.
 RECORD_LIMIT = 10_000
 MEDIA_LIMIT = 1_000
-_FORMS = '"self", a file, a folder, a data set, or a list of samples'
+_FORMS = '"builtin", "self", a file, a folder, a data set, or a list of samples'
 
 
 class Records(NamedTuple):
@@ -31,7 +31,9 @@ class Records(NamedTuple):
 
 def checked(data: Any) -> Records | str | None:
     """Read now, so that a bad file is refused before a model is downloaded."""
-    if data is None or isinstance(data, Records) or (isinstance(data, str) and data == SELF):
+    if isinstance(data, str) and data == BUILTIN and os.path.exists(BUILTIN):  # release 0.1.0 read a file of that name
+        data = Path(BUILTIN)
+    if data is None or isinstance(data, Records) or (isinstance(data, str) and data in (SELF, BUILTIN)):
         return data
     try:
         records = _first(_from_name(data) if isinstance(data, str | os.PathLike) else _from_collection(data))

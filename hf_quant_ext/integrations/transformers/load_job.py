@@ -24,9 +24,9 @@ from ...nn.packed import PARAMETERS
 from ...utils import compat
 from ...utils.messages import format_names, warn
 from . import parallel
-from .placement import account_for, share_with_embeddings
+from .placement import account_for, share_own_embedding, share_with_embeddings
 
-_FACTS = ("kept", "calibration", "quality")
+_FACTS = ("kept", "calibration", "uncalibrated", "quality")
 
 
 def named_tensors(layer: Layer, weight: QuantizedWeight) -> dict[str, Tensor]:
@@ -115,7 +115,7 @@ class LoadJob:
     def _swap(self, entry: Entry, layer: Layer) -> str:
         model = self.model
         dtype = self.dtypes.pop(layer.key)
-        if layer.slot.module is output_head(model) and self.section.get("shared_embedding"):
+        if layer.is_embedding or (layer.slot.module is output_head(model) and self.section.get("shared_embedding")):
             entry.scale_dtype = dtype  # `model.dtype` is read from the first float parameter, which these will be
         shape = self.shards.shape(layer)
         holder = make_packed(
@@ -123,6 +123,8 @@ class LoadJob:
         )
         vars(holder)["loading"] = True
         model.all_tied_weights_keys.pop(layer.key, None)
+        if layer.is_embedding:
+            share_own_embedding(model, layer)
         return f"{layer.name}.{PARAMETERS['codes']}"
 
     def decode(self, target: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -7,8 +7,10 @@ from transformers import PreTrainedModel
 
 from ...checkpoints.inventory import Inventory, named_blocks
 from ...formats import CheckpointError
-from ...model.structure import output_head
+from ...model.embeddings import tied_to
+from ...model.structure import Layer, output_head
 from ...nn import Slot, make_packed
+from ...nn.packed import PARAMETERS
 from ...utils.messages import format_names, warn
 
 
@@ -38,3 +40,15 @@ def share_with_embeddings(model: PreTrainedModel, tied: Tensor) -> bool:
         f"{first}.weight", f"{first}.weight"
     )
     return True
+
+
+def share_own_embedding(model: PreTrainedModel, layer: Layer) -> None:
+    """For an embedding that has just been packed by itself. Those that were tied to it share its tensors."""
+    first = layer.slot.module
+    first.source = "own"
+    for name, module in tied_to(model, layer).items():
+        make_packed(Slot(module), first.packed, first.dtype, first.backend)
+        vars(module).update(source="embedding", loading=first.loading)
+        del model.all_tied_weights_keys[f"{name}.weight"]
+        for field in first.packed.tensors():
+            model.all_tied_weights_keys[f"{name}.{PARAMETERS[field]}"] = f"{layer.name}.{PARAMETERS[field]}"

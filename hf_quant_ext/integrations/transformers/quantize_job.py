@@ -11,8 +11,11 @@ from transformers.utils import logging
 from hf_quant_kernels import BackendError, QuantizedWeight
 from hf_quant_kernels.dispatch import KERNELS
 
-from ...algorithms.solve import check_finite, each_matrix
+from ...algorithms.solve import check_finite, each_matrix, solve
+from ...calibration import head as calibrated_head
 from ...calibration.engine import Calibration
+from ...calibration.mixture import CannotCalibrate
+from ...calibration.outliers import check_rounded_activations
 from ...checkpoints.compatibility import warn_of_serving
 from ...checkpoints.files import Files
 from ...checkpoints.inventory import Carried, Inventory
@@ -23,11 +26,12 @@ from ...config.selection import Selection, by_reason, select
 from ...model.backends import check_backends
 from ...model.naming import StoredNames
 from ...model.structure import Layer, shared_absmax
-from ...nn import float_weight, make_packed
+from ...nn import float_weight, make_packed, packed_modules
 from ...utils import compat, workspace
-from ...utils.messages import with_layer_name
+from ...utils.devices import ieee_float32, placed_on
+from ...utils.messages import cause, warn, with_layer_name
 from .load_job import named_tensors
-from .placement import account_for, share_with_embeddings
+from .placement import account_for, share_own_embedding, share_with_embeddings
 from .room import Room, offloaded
 from .waiting import Waiting
 
@@ -40,11 +44,12 @@ class QuantizeJob(ConversionOps):
             raise ValueError("A model cannot be quantized while it is sharded. Quantize and save it, then load that.")
         self.model, self.config, self.device_map = model, config, device_map
         self.paths, self.carried, self.recipe = paths or [], Carried(), config.recipe()
-        self.selection = Selection([])
+        self.selection, self.download = Selection([]), compat.download_arguments()
         self.pending: dict[str, Layer] = {}  # by the key of the float weight
         self.waiting = Waiting()
         self.room: Room | None = None
-        self.defers = False
+        self.calibrates = self.head_is_offloaded = False
+        self.facts: dict[str, Any] = {}
         self.calibration: Calibration | None = None
         self.error: Exception | None = None
         self.progress: Any = None
@@ -57,22 +62,52 @@ class QuantizeJob(ConversionOps):
         self.selection = selection = select(self.model, config, StoredNames(self._used(transforms, files, locator)))
         warn_of_serving(selection.layers, selection.schemes)
         self._check_backend()
-        self.defers = config.needs_data or any(scheme.shared_rows is None for scheme in selection.schemes.values())
-        # Whether a head is really tied is known only after loading.
-        tied_head = selection.head is not None and selection.head.key in self.model.all_tied_weights_keys
-        self.pending = {x.key: x for x in selection.chosen() if not (tied_head and x is selection.head)}
+        # Whether a head is really tied is known only after loading, and so is what shares an embedding.
+        late = [x for x in (selection.head,) if x and x.key in self.model.all_tied_weights_keys] + [selection.embedding]
+        self.pending = {x.key: x for x in selection.chosen() if x not in late}
+        self.calibrates = config.calibrates
+        if config.fold_scales and not (self.calibrates and self.recipe.scaling):
+            warn("fold_scales=True has no effect, because these settings find no channel scales.")
         self.waiting = Waiting(files, locator) if self.defers else self.waiting
-        self.room = Room(self.model, selection, list(self.pending.values()), self.defers, config.needs_data)
+        self.room = Room(self.model, selection, list(self.pending.values()), self._must_defer, config.needs_data)
+        self.room.uses_gradients = config.effort == "best"
         if isinstance(self.device_map, dict):
             self.accept(self.device_map)
-        if config.needs_data:
-            self.calibration = Calibration(self.model, config, selection, compat.download_arguments())
+        elif self.device_map is None:
+            self._make_room({"": "cpu"})
+        if self.calibrates:
+            try:
+                self.calibration = Calibration(self.model, config, selection, self.download)
+            except CannotCalibrate as reason:
+                self._do_without_data(str(reason))
         return transforms
+
+    @property
+    def _must_defer(self) -> bool:
+        return self.config.needs_data or any(s.shared_rows is None for s in self.selection.schemes.values())
+
+    @property
+    def defers(self) -> bool:
+        return self.calibrates or self._must_defer
+
+    def _do_without_data(self, reason: str) -> None:
+        """For a config that calibrates only where it can."""
+        self.calibrates, self.calibration, self.facts["uncalibrated"] = False, None, reason
+        if self.config.effort == "best" or self.config.fold_scales:
+            asked = 'effort="best"' if self.config.effort == "best" else "fold_scales=True"
+            warn(f"{asked} has no effect, because {reason}.")
 
     def accept(self, device_map: dict[str, Any]) -> None:
         """Called with the final map, before any weight is read."""
         assert self.room is not None
         self.room.check(device_map)
+        self.head_is_offloaded = bool(self.selection.head and placed_on(device_map, self.selection.head.key) is None)
+        self._make_room(device_map)
+
+    def _make_room(self, device_map: dict[str, Any]) -> None:
+        assert self.room is not None
+        if self.calibrates and not self.config.needs_data and (reason := self.room.add_calibration(device_map)):
+            self._do_without_data(reason)
         self.waiting.roomy = self.room.devices_that_hold_floats(device_map)
 
     def _used(self, transforms: list[Any], files: Files, locator: Locator) -> list[Any]:
@@ -120,7 +155,10 @@ class QuantizeJob(ConversionOps):
         expected = self.model.get_parameter(layer.key).shape
         if tensor.shape != expected:
             raise ValueError(f"{layer.key} is {list(tensor.shape)} in the checkpoint and {list(expected)} in the model")
-        if self.defers and layer is not self.selection.head:
+        if layer is self.selection.head and self.calibrates and self.config.effort != "fast":
+            if not self.head_is_offloaded:
+                return {layer.key: tensor}  # the model runs with it, and it is solved last
+        elif self.defers and layer is not self.selection.head:
             with with_layer_name(layer.name):
                 check_finite(tensor)
             self.waiting.add(layer, tensor)
@@ -133,7 +171,8 @@ class QuantizeJob(ConversionOps):
     def _solve(self, layer: Layer, dense: Tensor, absmax: float | None = None) -> QuantizedWeight:
         scheme, space = self.selection.schemes[layer.name], workspace.current()
         if self.progress is None:
-            total = len(self.selection.schemes) if self.calibration is None else 1
+            late = sum(x is not None for x in (self.selection.head, self.selection.embedding))
+            total = len(self.selection.schemes) if self.calibration is None else late
             self.progress = logging.tqdm(total=total, desc="Quantizing", unit="layer")
         self.progress.update(1)
         empty = QuantizedWeight.empty(layer.shape, scheme, dense.dtype, dense.device)
@@ -141,23 +180,33 @@ class QuantizeJob(ConversionOps):
             if not space.owns(layer.name):
                 return empty
             with with_layer_name(layer.name):
-                weight = each_matrix(self.recipe.solver.solve, dense, scheme, dense.dtype, absmax)
-            found = space.spill(layer.name, weight.tensors())
+                found = space.spill(layer.name, self._quantized(layer, dense, absmax).tensors())
         return empty.replace(**found).to(dense.device)
+
+    def _quantized(self, layer: Layer, dense: Tensor, absmax: float | None) -> QuantizedWeight:
+        scheme = self.selection.schemes[layer.name]
+        if layer.is_embedding:
+            return solve(dense, scheme, dense.dtype)
+        if layer is self.selection.head and self.calibration and (inputs := self.calibration.head_inputs):
+            with ieee_float32():
+                return calibrated_head.solve(self.recipe.calibrated_solver, inputs, dense, scheme)
+        return each_matrix(self.recipe.solver.solve, dense, scheme, dense.dtype, absmax)
 
     def finish(self) -> dict[str, Any]:
         try:
             if self.error is not None:
                 raise self.error
-            facts = self._finish_layers()
+            self._finish_layers()
         finally:
             self.waiting.close()
             if self.progress is not None:
                 self.progress.close()
         check_backends(self.model)
-        return facts | {"kept": by_reason(self.selection.reasons)}
+        if not self.facts.get("calibration", {}).get("folded") and not self.config.needs_data:
+            check_rounded_activations(self.model, self.download)
+        return self.facts | {"kept": by_reason(self.selection.reasons)}
 
-    def _finish_layers(self) -> dict[str, Any]:
+    def _finish_layers(self) -> None:
         selection, devices = self.selection, {}
         for layer in selection.chosen():
             if layer.slot.holder is not None:
@@ -176,15 +225,33 @@ class QuantizeJob(ConversionOps):
         if not selection.schemes:
             raise ValueError("Nothing was quantized: the checkpoint has no weights for the chosen layers.")
         head = selection.head if selection.head in devices else None
+        if selection.embedding is not None and selection.embedding in devices:
+            self._pack(selection.embedding, devices.pop(selection.embedding))
+            share_own_embedding(self.model, selection.embedding)
         devices = {layer: device for layer, device in devices.items() if layer is not head}
-        facts = {} if self.calibration is None else {"calibration": self.calibration.run(devices)}
+        if self.calibration is not None and (devices or self.config.needs_data):
+            self._calibrate(self.calibration, devices)
         rest = [layer for layer in devices if layer.slot.holder is None]
         absmax = shared_absmax(rest, selection.schemes)
         for layer in rest:
             self._pack(layer, devices[layer], absmax.get(layer))
         if head is not None:
             self._pack_head(head)
-        return facts
+
+    def _calibrate(self, calibration: Calibration, devices: dict[Layer, torch.device]) -> None:
+        try:
+            self.facts["calibration"] = calibration.run(devices)
+        except CannotCalibrate as reason:
+            self._do_without_data(str(reason))
+        except Exception as error:  # a model's own code may fail in any way, and the user did not ask to run it
+            if self.config.needs_data or isinstance(error, OSError):
+                raise
+            done = f"after {sum(x.slot.holder is not None for x in devices)} of {len(devices)} layers were calibrated"
+            what = "memory ran out" if isinstance(error, torch.OutOfMemoryError) else f"it failed ({cause(error)})"
+            self.calibration, self.facts["uncalibrated"] = None, f"{what} {done}"
+            warn(f'Calibration stopped: {what} {done}. The rest are quantized as with effort="fast".')
+        for _, module in packed_modules(self.model):
+            module.backend = self.config.backend
 
     def _pack(self, layer: Layer, device: torch.device, absmax: float | None = None) -> None:
         dense = float_weight(layer.slot).to(device)

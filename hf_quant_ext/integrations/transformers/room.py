@@ -15,7 +15,7 @@ from ...calibration.samples import BATCH_TOKENS, DEFAULT_TOKENS
 from ...config.selection import Selection
 from ...model.backends import check_schemes
 from ...model.structure import Layer, by_block, fused_sets
-from ...utils.devices import accelerators_in, as_device, free_memory, placed_on
+from ...utils.devices import CPU, accelerators_in, as_device, free_memory, placed_on
 from ...utils.messages import size, warn
 
 # The solver's float32 temporaries for each weight of a chunk, and the float32 copies of a batch's widest activation.
@@ -35,6 +35,8 @@ def _solver_bytes(layer: Layer) -> int:
 
 class Room:
     """Made on the empty model. The sizes are estimates, from above unless they say otherwise."""
+
+    uses_gradients = False  # each layer then has a Hessian of its outputs too
 
     def __init__(
         self, model: PreTrainedModel, selection: Selection, layers: list[Layer], defers: bool, calibrates: bool
@@ -63,10 +65,12 @@ class Room:
             width = same[0].shape[-1]
             if same[0].is_experts:
                 count, each = batch_size(same, device)
-                steps.append(count * each // 4 + 2 * DEFAULT_TOKENS * width)
+                steps.append(count * each // 4 + 3 * DEFAULT_TOKENS * width)
             else:
                 hessians += width**2
-                factoring, rounding = 2 * width**2, width**2 + 4 * sum(layer.numel for layer in same)
+                hessians += sum(layer.shape[0] ** 2 for layer in same) if self.uses_gradients else 0
+                factoring = 2 * max(width, max(x.shape[0] for x in same) * self.uses_gradients) ** 2
+                rounding = width**2 + 4 * sum(layer.numel for layer in same)
                 steps += [factoring, rounding]
         return 4 * (weights + hessians + max(steps)) + max(map(_solver_bytes, layers))
 
@@ -95,8 +99,9 @@ class Room:
         """Refuses a map that would fail only after the weights were read."""
         check_schemes({layer.key: self.selection.schemes[layer.name] for layer in self.selection.chosen()}, device_map)
         head = self.selection.head
-        if head is not None and head not in self.packed and placed_on(device_map, head.key) is None:
-            raise offloaded("Quantizing a tied head", head.name)
+        for what, late in (("a tied head", head), ("an embedding", self.selection.embedding)):
+            if late is not None and late not in self.packed and placed_on(device_map, late.key) is None:
+                raise offloaded(f"Quantizing {what}", late.name)
         for layer in self.packed:
             if self.defers and layer is not head and placed_on(device_map, layer.key) is None:
                 raise offloaded("Calibration and per-tensor scales", layer.name)
@@ -110,14 +115,12 @@ class Room:
             )
 
     def _check_blocks(self, device_map: dict[str, Any]) -> None:
-        names, finished = {m: name for name, m in self.model.named_modules()}, self._finished_bytes(device_map)
-        for block, layers in self.blocks.items():
+        if split := self._split_block(device_map):
+            raise ValueError(f"Calibration needs each block on one device, and this device_map splits {split}.")
+        finished = self._finished_bytes(device_map)
+        for layers in self.blocks.values():
             device = placed_on(device_map, layers[0].key)
             assert device is not None
-            if any(placed_on(device_map, key) != device for key, _ in block.named_parameters(names[block])):
-                raise ValueError(
-                    f"Calibration needs each block on one device, and this device_map splits {names[block]}."
-                )
             # From below: the model, and one block in float32. Apple's GPU can swap.
             least = finished[device] + 4 * sum(layer.numel for layer in layers)
             if device.type != "mps" and least > free_memory(device):
@@ -126,9 +129,36 @@ class Room:
                     f'calibration about {size(self.needed(device))} more. Use more GPUs, or device_map="cpu".'
                 )
 
+    def add_calibration(self, device_map: dict[str, Any]) -> str | None:
+        """Plans for calibration too, in a map that was made without room for it, or says why that cannot be."""
+        before, self.defers, self.calibrates = self.defers, True, True
+        if reason := self._calibration_obstacle(device_map):
+            self.defers, self.calibrates = before, False
+        return reason
+
+    def _calibration_obstacle(self, device_map: dict[str, Any]) -> str | None:
+        finished = self._finished_bytes(device_map)
+        if finished[None]:
+            return "the device_map offloads some layers"
+        if split := self._split_block(device_map):
+            return f"the device_map splits {split}"
+        for device, held in finished.items():
+            # On a CPU, what stays in floating point is mapped from its file.
+            held = sum(self.packed.values()) if device == CPU else held
+            if device is not None and held + self.needed(device) > (free := free_memory(device)):
+                return f"{device} has {size(free)} free, and calibration needs {size(held + self.needed(device))}"
+        return None
+
+    def _split_block(self, device_map: dict[str, Any]) -> str | None:
+        names = {module: name for name, module in self.model.named_modules()}
+        for block in self.blocks:
+            if len({placed_on(device_map, key) for key, _ in block.named_parameters(names[block])}) > 1:
+                return names[block]
+        return None
+
     def devices_that_hold_floats(self, device_map: dict[str, Any]) -> set[torch.device]:
         """Those on which the float weights can wait, with room left for the work."""
-        if not (self.defers and accelerators_in(device_map)):
+        if not self.defers:
             return set()
         sizes = self._finished_bytes(device_map)
         for layer in self.packed:
@@ -137,6 +167,6 @@ class Room:
         limits = self._offered if len(self._offered) == 1 else {}
         return {
             device
-            for device in accelerators_in(device_map)
+            for device in accelerators_in(device_map) or [CPU]
             if sizes[device] + self.needed(device) <= min(free_memory(device), limits.get(device, 1 << 62))
         }

@@ -46,8 +46,10 @@ def as_our_config(stock: "HqqConfig") -> "HqqExtConfig":
     # The head is skipped by default here, so naming it must not warn in a model that has none.
     skips = [name for name in stock.skip_modules or () if name != "lm_head"]
     if "weight_quant_params" in stock.quant_config:
-        return HqqExtConfig(**_settings(stock.quant_config), zero_point="float", modules_to_not_convert=skips)
+        return HqqExtConfig(
+            **_settings(stock.quant_config), zero_point="float", effort="fast", modules_to_not_convert=skips
+        )
     overrides = {name: _settings(entry) for name, entry in stock.quant_config.items() if entry is not None}
-    config = HqqExtConfig(zero_point="float", overrides=overrides, modules_to_not_convert=skips)
+    config = HqqExtConfig(zero_point="float", effort="fast", overrides=overrides, modules_to_not_convert=skips)
     config.only_overrides = True  # `dynamic_config` leaves the layers that it does not name in floating point
     return config

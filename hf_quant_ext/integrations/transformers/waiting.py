@@ -11,6 +11,7 @@ from ...checkpoints.files import Files
 from ...checkpoints.reading import Locator
 from ...model.structure import Layer
 from ...utils import workspace
+from ...utils.devices import CPU
 from ...utils.messages import warn
 
 _SPARE_DISK = 1 << 30
@@ -30,7 +31,7 @@ class Waiting(dict[Layer, Tensor]):
 
     def add(self, layer: Layer, tensor: Tensor) -> None:
         space = workspace.current()
-        if tensor.is_cpu:
+        if tensor.is_cpu and (CPU in self.roomy or isinstance(space, workspace.FolderWorkspace)):
             # transformers has mapped it, unless it was cast or, as experts are, merged.
             self[layer] = _spilled(space, layer, tensor) if layer.is_experts or space.holds_floats else tensor
         elif tensor.device in self.roomy:
@@ -56,8 +57,8 @@ class Waiting(dict[Layer, Tensor]):
             return workspace.FolderWorkspace(Path(self._folder.name))
         self._disk_is_full = True
         warn(
-            f"Neither the GPU nor {tempfile.gettempdir()} has room for the float weights, so the rest of them wait in "
-            "the host's memory. TMPDIR can name a larger disk."
+            f"Neither their device nor {tempfile.gettempdir()} has room for the float weights, so the rest of them "
+            "wait in the host's memory. TMPDIR can name a larger disk."
         )
         return space
 

@@ -1,0 +1,51 @@
+"""What each `effort` does, with and without the user's data."""
+
+from typing import NamedTuple
+
+import torch
+
+from hf_quant_kernels.timing import eager_seconds
+
+from ..config import ExtConfig
+from ..model.structure import Layer
+
+# Of the built-in text: what the default solves on, and the least that is mixed into other data.
+_BALANCED_TOKENS = 2048
+# The default treats wider layers as several side by side, so that a weight costs no more in a larger model.
+_BALANCED_WIDTH = 4096
+# A weight's cost in multiplications: this many for each token, and this many to search its range and round it.
+_PASSES, _SOLVING = 6, 8000
+_WITH_GRADIENTS = 3
+
+
+class Effort(NamedTuple):
+    builtin_tokens: int | None  # None: all of the text
+    writes: bool  # the model writes samples too, if it can
+    folds: bool
+    follows_float: bool
+    uses_gradients: bool
+    widest_hessian: int | None
+
+
+def effort_of(config: ExtConfig) -> Effort:
+    is_best, is_fast = config.effort == "best", config.effort == "fast"
+    return Effort(
+        builtin_tokens=None if is_best else 0 if is_fast else _BALANCED_TOKENS,
+        writes=is_best and config.calibration_data is None,
+        folds=config.needs_data if config.fold_scales is None else config.fold_scales,
+        follows_float=not is_fast,
+        uses_gradients=is_best and config.recipe().row_solver is not None,
+        widest_hessian=None if is_best or config.needs_data else _BALANCED_WIDTH,
+    )
+
+
+def estimated_seconds(devices: dict[Layer, torch.device], tokens: int, effort: Effort) -> float:
+    """From the time of a matmul on the first device. It may be off by a factor of two."""
+    weights = sum(layer.numel for layer in devices)
+    if weights * tokens < 1e11:  # not worth timing
+        return 0.0
+    device = next(iter(devices.values()))
+    side = 1024 if device.type == "cpu" else 4096
+    square = torch.ones(side, side, dtype=torch.float32, device=device)
+    each = eager_seconds(lambda: square @ square, device) / side**3
+    return weights * each * (_PASSES * tokens + _SOLVING) * (_WITH_GRADIENTS if effort.uses_gradients else 1)
