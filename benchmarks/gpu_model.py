@@ -82,7 +82,7 @@ def tokens_a_second(models: list[Any], **options: Any) -> list[float]:
 
 def generation(folder: Path) -> Iterator[tuple[Any, ...]]:
     plain, loading = timed(lambda: load(str(folder), device_map=DEVICE))
-    ours, quantizing = timed(lambda: load(str(folder), HqqExtConfig(), device_map=DEVICE))
+    ours, quantizing = timed(lambda: load(str(folder), HqqExtConfig(effort="fast"), device_map=DEVICE))
     kernels = {layer.kernel for layer in summary(ours).layers if layer.scheme}
     if DEVICE == "cuda" and kernels != {"triton"}:
         raise RuntimeError(f"the layers run on {kernels}")
@@ -122,7 +122,7 @@ def main() -> None:
     if DEVICE != "cuda" and not given.tiny:
         sys.exit("This benchmark needs a CUDA or ROCm GPU.")
     print(gpu_machine())
-    header("", "bf16", "HqqExtConfig()", "ratio")
+    header("", "bf16", "ours", "ratio")
     failed = False
     for name in [given.only] if given.only else MODELS:
         with tempfile.TemporaryDirectory() as folder:

@@ -14,7 +14,7 @@ REPLAYED = "For the last token, 2 of 2 blocks were replayed in C."
 def sharp(config=None, family="llama", dtype=torch.float32, **changes):
     """Weights large enough that attention is far from uniform, so that a wrong position or mask shows."""
     folder = tiny.source(family, **{"init_std" if family == "opt" else "initializer_range": 0.15}, **changes)
-    return tiny.load(config or HqqExtConfig(), family, folder, dtype=dtype)
+    return tiny.load(config or HqqExtConfig(effort="fast"), family, folder, dtype=dtype)
 
 
 def as_written(model):

@@ -96,7 +96,7 @@ def batches_of(source, monkeypatch):
     """What calibration would run on."""
 
     def stop(self, devices):
-        raise Enough(self.batches)
+        raise Enough(self.data.given)
 
     def batches(data, family="llama", folder=source, **options):
         with pytest.raises(Enough) as caught:

@@ -39,7 +39,8 @@ def test_default_plans_compile_well(target):
         tiled = [build for build in matmuls if "gemv" not in build["kernel"] and "float32" not in build["case"]]
         assert not cases(lambda build: build in tiled and not build["tensor_cores"])
     # Under 4 bits, 16 bytes of codes a thread would not fit its registers once they are floats.
-    narrow = ("1-bit", "2-bit", "3-bit")
+    # Codes of 5 or 6 bits straddle words, which the plain GEMV reads one by one.
+    narrow = ("1-bit", "2-bit", "3-bit", "5-bit", "6-bit")
     assert not cases(lambda b: b in matmuls and not b["wide_loads"] and not any(bits in b["case"] for bits in narrow))
     if gpu.is_amd:
         return

@@ -85,7 +85,7 @@ def test_a_wrong_attention_scale_passes_in_no_block(factor, spread, dtype, monke
     """Whether the model's own attention is almost even, or almost all on one token."""
     attend, model = (
         Assembler.attend,
-        tiny.load(HqqExtConfig(), folder=tiny.source(initializer_range=spread), dtype=dtype),
+        tiny.load(HqqExtConfig(effort="fast"), folder=tiny.source(initializer_range=spread), dtype=dtype),
     )
     monkeypatch.setattr(Assembler, "attend", lambda self, *given: attend(self, *given[:3], factor * given[3]))
     with pytest.warns(UserWarning, match="differs from the block itself"):
