@@ -146,7 +146,8 @@ def _through_shared_memory(case: Case) -> LaunchPlan:
     if case.gpu.capability == 90 and case.in_pairs and case.rows >= 128:
         return LaunchPlan("gemm", 128, 128, 64, warps=8)
     bm = max(16, _tile_height(case, 64 if case.in_pairs and case.gpu.has_tensor_cores else 32))
-    if not case.gpu.has_tensor_cores or case.dtype == torch.float32 or not case.has_wide_groups:
+    is_bulky = 4 < case.scheme.bits < 8  # a deeper tile of these spills registers
+    if not case.gpu.has_tensor_cores or case.dtype == torch.float32 or not case.has_wide_groups or is_bulky:
         return LaunchPlan("gemm", bm, 64, 32)
     return LaunchPlan("gemm", bm, 64, 128 if case.in_pairs and bm <= 32 and not case.gpu.has_tensor_memory else 64)
 
