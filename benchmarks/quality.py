@@ -80,6 +80,8 @@ def our_cases(given: argparse.Namespace, data: Tensor) -> dict[str, Case]:
         "best-3": HqqExtConfig(3, effort="best"),
         "calibrated-3": HqqExtConfig(3, calibration_data=data),
         "target-3.5": HqqExtConfig(target_bits=3.5, calibration_data=data),
+        "fast-3": HqqExtConfig(3, effort="fast", calibration_data=data),
+        "fast-3.5": HqqExtConfig(target_bits=3.5, effort="fast", calibration_data=data),
         "w8a8": W8A8ExtConfig(),
         "w8a8-builtin": W8A8ExtConfig(calibration_data="builtin"),
         "w8a8-static": W8A8ExtConfig("static", calibration_data=data),

@@ -32,7 +32,7 @@ def calibrate(text: Path, megabytes: int) -> list[Any]:
         mock.patch.object(Room, "needed", lambda *given: needs.append(needed(*given)) or needs[-1]),
         simulated_gpu.devices(memory=megabytes * 10**6) as simulation,
     ):
-        model = load(SMALL, HqqExtConfig(calibration_data=text, backend="reference"), device_map="auto")
+        model = load(SMALL, HqqExtConfig(calibration_data=text, effort="fast", backend="reference"), device_map="auto")
         host, gpu = (simulation.peak[simulation.device(name)] / 1e6 for name in ("cpu", "cuda"))
         digest = hashlib.sha256()
         for tensor in model.state_dict().values():
