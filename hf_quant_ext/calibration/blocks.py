@@ -83,7 +83,7 @@ class _Block:
         self.dense = [layer for layer in layers if not layer.is_experts]
         self.pairs = fused_sets([layer for layer in layers if layer.is_experts])
         self.groups = find_shared_inputs(runner, self.dense, calls[0]) if calls else []
-        self.recipe = solver.recipe if solver.effort.folds else solver.recipe._replace(scaling=None)
+        self.recipe = solver.recipe
         self.in_turn = bool(calls) and solver.stream is not None and len(self.groups) <= _MOST_TURNS
         self.junctions: dict[nn.Module, Junction | None] = {}
         if self.in_turn:

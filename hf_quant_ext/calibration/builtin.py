@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..config.data import chats
 from .preprocessing import Preprocessing
-from .samples import takes_tokens
+from .samples import takes_tokens, vocabulary_size
 
 WINDOW = 256
 # A tokenizer for proteins or music gives a few tokens for all of the text, mostly the unknown one.
@@ -48,7 +48,7 @@ def obstacle(preprocessing: Preprocessing) -> str | None:
     if (tokenizer := preprocessing.tokenizer_if_any) is None:
         return "no tokenizer loads from beside the weights"
     ids = [token for row in samples(tokenizer, WINDOW) for token in row.tolist()]
-    if max(ids, default=0) >= (getattr(model.config.get_text_config(), "vocab_size", None) or 1 << 62):
+    if max(ids, default=0) >= vocabulary_size(model):
         return "the tokenizer beside the weights does not fit the model"
     if len(set(ids)) < _FEWEST_KINDS or ids.count(tokenizer.unk_token_id) > len(ids) / 4:
         return "its tokenizer does not know the built-in text"

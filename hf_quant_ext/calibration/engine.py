@@ -39,6 +39,8 @@ class Calibration:
         """Made before the weights load, so that data that does not suit the model costs no time."""
         self.model, self.config, self.selection = model, config, selection
         self.recipe, self.effort = config.recipe(), effort_of(config)
+        if not self.effort.folds:
+            self.recipe = self.recipe._replace(scaling=None)
         if not config.needs_data:
             self._check_optional()
         is_weight_only = not any(scheme.activations for scheme in selection.schemes.values())
@@ -109,7 +111,7 @@ class Calibration:
             "data": self.data.source,
             "notes": self._notes(list(devices)) + self.data.notes(mixed_in),
         }
-        return facts | {"folded": self._folds, "algorithms": self._algorithms()}
+        return facts | {"folded": self.recipe.scaling is not None, "algorithms": self._algorithms()}
 
     @property
     def _solves_head(self) -> bool:
@@ -119,12 +121,8 @@ class Calibration:
         scheme = self.selection.schemes[last.name]
         return self.effort.follows_float and scheme.is_weight_only_integer and scheme.axis == 1
 
-    @property
-    def _folds(self) -> bool:
-        return self.effort.folds and self.recipe.scaling is not None
-
     def _algorithms(self) -> list[str]:
-        names = (self.recipe if self._folds else self.recipe._replace(scaling=None)).algorithms(calibrated=True)
+        names = self.recipe.algorithms(calibrated=True)
         if self.effort.uses_gradients and self.recipe.row_solver:
             names[-1] += f" with {self.recipe.row_solver.name}"
         if self.solver.stream is not None:

@@ -36,6 +36,11 @@ def clamp_seq_len(model: PreTrainedModel, wanted: int) -> int:
     return min(wanted, positions - reserved) if isinstance(positions, int) and positions > 2 else wanted
 
 
+def vocabulary_size(model: PreTrainedModel) -> int:
+    """No limit, if the config states none."""
+    return getattr(model.config.get_text_config(), "vocab_size", None) or 1 << 62
+
+
 def takes_tokens(model: PreTrainedModel) -> bool:
     return model.main_input_name == "input_ids" or (
         "input_ids" in inspect.signature(model.forward).parameters and not model.config.is_encoder_decoder
@@ -108,7 +113,7 @@ def _drawn(preprocessing: Preprocessing, items: list[Any], count: int | None, se
     tokenizer, left = preprocessing.tokenizer if pieces else None, False
     if rows := [item for item in items if isinstance(item, Tensor)]:
         pieces += unpadded(rows, model.config.get_text_config(), preprocessing.tokenizer_if_any)
-    vocabulary = getattr(model.config.get_text_config(), "vocab_size", None) or 1 << 62
+    vocabulary = vocabulary_size(model)
     pieces.sort(key=lambda piece: _draw(seed, piece))
     # Four times the need is tokenized, so that the samples come from many places.
     samples: list[Tensor] = []

@@ -20,7 +20,7 @@ from ..formats import OUR_KEY, writers
 from ..formats.section import QUALITY
 from ..model.report import summarize
 from ..model.structure import find_layers
-from ..utils.messages import format_names, printable, size, warn
+from ..utils.messages import cause, format_names, printable, size, warn
 from ..utils.textfiles import decode
 from . import compatibility
 from .front_matter import FrontMatter, split_card
@@ -126,8 +126,7 @@ def _fetch_card(repo_id: str, token: Any, revision: str | None = None) -> Path |
     except (RemoteEntryNotFoundError, RevisionNotFoundError):
         return None
     except Exception as error:  # each release of the Hub's client has the errors of another HTTP library
-        cause = str(error).strip().split("\n")[0]
-        warn(f"The model card of {repo_id} could not be fetched ({type(error).__name__}: {cause}).")
+        warn(f"The model card of {repo_id} could not be fetched ({cause(error)}).")
         return None
 
 
