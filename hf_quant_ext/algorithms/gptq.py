@@ -1,5 +1,6 @@
 """GPTQ, in LDL form: rounds one column at a time, and lets the columns still to come make up for its error."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -57,11 +58,16 @@ def _stacked(tensors: list[Tensor]) -> Tensor:
 
 @torch.no_grad()
 def gptq_solve(
-    weights: list[Tensor], scheme: Scheme, dtype: torch.dtype, factors: list[HessianFactor], absmax: float | None = None
+    weights: list[Tensor],
+    scheme: Scheme,
+    dtype: torch.dtype,
+    factors: list[HessianFactor],
+    absmax: float | None = None,
+    in_c: bool = True,
 ) -> list[QuantizedWeight]:
     """Matrices of one shape, such as experts, share one pass over the columns."""
     grids = [scales_and_zeros(w, scheme, dtype, absmax, f.cost) for w, f in zip(weights, factors, strict=True)]
-    rounded = _round_columns(weights, grids, scheme, factors)
+    rounded = _round_columns(weights, grids, scheme, factors, in_c)
     return [
         QuantizedWeight.from_codes(scheme.number_format.encode(values), scales.to(dtype), zeros, scheme)
         for values, (scales, zeros) in zip(rounded, grids, strict=True)
@@ -69,7 +75,7 @@ def gptq_solve(
 
 
 def _round_columns(
-    weights: list[Tensor], grids: list[tuple[Tensor, Tensor]], scheme: Scheme, factors: list[HessianFactor]
+    weights: list[Tensor], grids: list[tuple[Tensor, Tensor]], scheme: Scheme, factors: list[HessianFactor], in_c: bool
 ) -> list[Tensor]:
     """The codes' values [N, K]. `grids` has each matrix's scales and zeros [N, groups]."""
     columns = _stacked([weight.T[factor.order].float() for weight, factor in zip(weights, factors, strict=True)])
@@ -83,10 +89,12 @@ def _round_columns(
         # Each finished row of `columns` holds its error in place of its weights.
         targets = torch.baddbmm(columns[:, block], carry[:, block, :first], columns[:, :first])
         at = matrices, groups[:, block]
-        gptq.round_block(targets, columns[:, block], carry[:, block, block], scales[at], zeros[at], scheme)
+        gptq.round_block(targets, columns[:, block], carry[:, block, block], scales[at], zeros[at], scheme, in_c)
         codes[:, block] = targets
     columns[matrices, orders] = codes
     return list(columns.mT)
 
 
 GPTQ = CalibratedSolver("GPTQ on searched ranges", factor_hessian, gptq_solve)
+# For effort="fast", which gives release 0.1.0's tensors to the last bit.
+CLASSIC_GPTQ = GPTQ._replace(solve=functools.partial(gptq_solve, in_c=False))

@@ -1,17 +1,20 @@
 """The calibration text that ships in the package."""
 
+import itertools
+import math
 from importlib import resources
 
 import torch
 import yaml
 from torch import Tensor, nn
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..config.data import chats
 from .preprocessing import Preprocessing
-from .samples import takes_tokens, vocabulary_size
+from .samples import clamp_seq_len, takes_tokens, vocabulary_size
 
-WINDOW = 256
+# Samples take these lengths in turn. A model with learned positions does badly at those that it was not calibrated on.
+_LENGTHS = (128, 1024, 512, 384)
 # A tokenizer for proteins or music gives a few tokens for all of the text, mostly the unknown one.
 _FEWEST_KINDS = 64
 
@@ -30,26 +33,41 @@ def _special_ends(tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[i
     return marked[:start], marked[start + len(bare) :]
 
 
-def samples(tokenizer: PreTrainedTokenizerBase, length: int, tokens: int | None = None) -> list[Tensor]:
-    """The first `tokens` tokens, or all, in whole samples of one length, so that they run in few batches."""
-    entries = yaml.safe_load(resources.files(__package__).joinpath("builtin.yaml").read_bytes())
-    ids = [i for entry in entries for i in tokenizer(_text(entry, tokenizer), add_special_tokens=False).input_ids]
-    before, after = _special_ends(tokenizer)
-    step = max(1, length - len(before) - len(after))
-    rows = [torch.tensor([*before, *ids[at : at + step], *after]) for at in range(0, len(ids) - step + 1, step)]
-    return rows if tokens is None else rows[: max(1, tokens // length)]
+class Unreadable(ValueError):
+    """Says why the model cannot read the text, as the end of a sentence."""
 
 
-def obstacle(preprocessing: Preprocessing) -> str | None:
-    """Why the model cannot read the text."""
-    model = preprocessing.model
-    if type(model).forward is nn.Module.forward or not takes_tokens(model):
-        return f"{type(model).__name__} does not run on text"
-    if (tokenizer := preprocessing.tokenizer_if_any) is None:
-        return "no tokenizer loads from beside the weights"
-    ids = [token for row in samples(tokenizer, WINDOW) for token in row.tolist()]
-    if max(ids, default=0) >= vocabulary_size(model):
-        return "the tokenizer beside the weights does not fit the model"
-    if len(set(ids)) < _FEWEST_KINDS or ids.count(tokenizer.unk_token_id) > len(ids) / 4:
-        return "its tokenizer does not know the built-in text"
-    return None
+class BuiltinText:
+    """The text as one model reads it."""
+
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+        entries = yaml.safe_load(resources.files(__package__).joinpath("builtin.yaml").read_bytes())
+        texts = [_text(entry, tokenizer) for entry in entries]
+        self.ids = [token for text in texts for token in tokenizer(text, add_special_tokens=False).input_ids]
+        self.before, self.after = _special_ends(tokenizer)
+        self.lengths = [clamp_seq_len(model, length) for length in _LENGTHS]
+        if max([*self.before, *self.ids, *self.after], default=0) >= vocabulary_size(model):
+            raise Unreadable("the tokenizer beside the weights does not fit the model")
+        if len(set(self.ids)) < _FEWEST_KINDS or self.ids.count(tokenizer.unk_token_id) > len(self.ids) / 4:
+            raise Unreadable("its tokenizer does not know the built-in text")
+
+    @classmethod
+    def of(cls, preprocessing: Preprocessing) -> "BuiltinText":
+        model = preprocessing.model
+        if type(model).forward is nn.Module.forward or not takes_tokens(model):
+            raise Unreadable(f"{type(model).__name__} does not run on text")
+        if (tokenizer := preprocessing.tokenizer_if_any) is None:
+            raise Unreadable("no tokenizer loads from beside the weights")
+        return cls(model, tokenizer)
+
+    def samples(self, tokens: int | None = None) -> list[Tensor]:
+        """So many tokens from the start of the text, or all of it."""
+        marks, rows, start = len(self.before) + len(self.after), [], 0
+        left = math.inf if tokens is None else tokens
+        for length in itertools.cycle(self.lengths):
+            if left <= marks or start >= len(self.ids):
+                break
+            end = start + max(1, int(min(length, left)) - marks)
+            rows.append(torch.tensor([*self.before, *self.ids[start:end], *self.after]))
+            start, left = end, left - len(rows[-1])
+        return rows

@@ -1,5 +1,6 @@
 """What each `effort` does, with and without the user's data."""
 
+import statistics
 from typing import NamedTuple
 
 import torch
@@ -9,10 +10,10 @@ from hf_quant_kernels.timing import eager_seconds
 from ..config import ExtConfig
 from ..model.structure import Layer
 
-# Of the built-in text: what the default solves on, and the least that is mixed into other data.
-_BALANCED_TOKENS = 2048
 # The default treats wider layers as several side by side, so that a weight costs no more in a larger model.
 _BALANCED_WIDTH = 4096
+# Of the built-in text, it takes so many tokens for each column of the usual layer, within these limits.
+_TOKENS_A_COLUMN, _FEWEST_TOKENS, _MOST_TOKENS = 3, 1536, 4096
 # A weight's cost in multiplications: this many for each token, and this many to search its range and round it.
 _PASSES, _SOLVING = 6, 8000
 _WITH_GRADIENTS = 3
@@ -27,10 +28,15 @@ class Effort(NamedTuple):
     widest_hessian: int | None
 
 
-def effort_of(config: ExtConfig) -> Effort:
+def _balanced_tokens(layers: list[Layer]) -> int:
+    width = statistics.median_low([layer.shape[-1] for layer in layers] or [0])
+    return min(max(_FEWEST_TOKENS, _TOKENS_A_COLUMN * width), _MOST_TOKENS)
+
+
+def effort_of(config: ExtConfig, layers: list[Layer]) -> Effort:
     is_best, is_fast = config.effort == "best", config.effort == "fast"
     return Effort(
-        builtin_tokens=None if is_best else 0 if is_fast else _BALANCED_TOKENS,
+        builtin_tokens=None if is_best else 0 if is_fast else _balanced_tokens(layers),
         writes=is_best and config.calibration_data is None,
         folds=config.needs_data if config.fold_scales is None else config.fold_scales,
         follows_float=not is_fast,

@@ -11,14 +11,15 @@ from transformers import PreTrainedModel
 from transformers.utils import logging
 
 from hf_quant_kernels import QuantizedWeight
+from hf_quant_kernels.cpu import CpuKernel
 
 from ..algorithms.recipe import InputStatistics
 from ..config import ExtConfig
 from ..config.selection import Selection
 from ..model.structure import Layer, by_block
-from ..nn import make_packed
+from ..nn import Packed, make_packed
 from ..utils import workspace
-from ..utils.devices import ieee_float32, input_device
+from ..utils.devices import CPU, ieee_float32, input_device
 from ..utils.messages import format_names, size, warn, with_layer_name
 from . import cache_scales, gradients, head, samples, sensitivity
 from .blocks import BlockSolver
@@ -30,6 +31,8 @@ from .streaming import Streaming
 from .widening import Float32Matmuls
 
 _log = getLogger("hf_quant_ext")
+# The C kernels round activations. Beside the error of wider codes, that would be noise for later blocks to fit.
+_MOST_BITS_IN_C = 4
 
 
 class Calibration:
@@ -38,7 +41,7 @@ class Calibration:
     ) -> None:
         """Made before the weights load, so that data that does not suit the model costs no time."""
         self.model, self.config, self.selection = model, config, selection
-        self.recipe, self.effort = config.recipe(), effort_of(config)
+        self.recipe, self.effort = config.recipe(), effort_of(config, selection.chosen())
         if not self.effort.folds:
             self.recipe = self.recipe._replace(scaling=None)
         if not config.needs_data:
@@ -163,11 +166,19 @@ class Calibration:
             if scheme.activations == "static" and "input_scale" not in own:
                 scheme = scheme._replace(activations="dynamic")
             weight = QuantizedWeight(**own, scheme=scheme, in_features=layer.shape[-1])
-            # Later blocks see this one's output, so it runs on the one backend that every machine has.
-            packed = make_packed(layer.slot, weight.to(devices[layer]), weight.scales.dtype, "reference")
-            if self.effort.follows_float and devices[layer].type == "cpu":  # many multiply 16-bit floats very slowly
-                self._hooks.enter_context(packed.register_forward_pre_hook(lambda _, x: (x[0].float(), *x[1:])))
-                self._hooks.enter_context(packed.register_forward_hook(lambda m, _, out: out.to(m.dtype)))
+            self._run_quickly(make_packed(layer.slot, weight.to(devices[layer]), weight.scales.dtype, "reference"))
+
+    def _run_quickly(self, packed: Packed) -> None:
+        """Later blocks see this layer's output. Many CPUs multiply 16-bit floats very slowly."""
+        weight = packed.packed
+        if not (self.effort.follows_float and weight.codes.is_cpu):
+            return
+        is_refused = CpuKernel().refusal(weight.scheme, weight.in_features, packed.dtype, CPU)
+        if weight.scheme.bits <= _MOST_BITS_IN_C and not is_refused:
+            packed.backend = "auto"
+        else:
+            self._hooks.enter_context(packed.register_forward_pre_hook(lambda _, x: (x[0].float(), *x[1:])))
+            self._hooks.enter_context(packed.register_forward_hook(lambda m, _, out: out.to(m.dtype)))
 
     def _notes(self, layers: list[Layer]) -> list[str]:
         notes = []

@@ -6,9 +6,12 @@ from torch import Tensor
 from ..config import ExtConfig
 from ..config.data.sources import BUILTIN, SELF, Records
 from ..utils.messages import cause
-from . import builtin, samples
+from . import samples
+from .builtin import BuiltinText, Unreadable
 from .effort import Effort
 from .preprocessing import Preprocessing
+
+_FEWEST_MIXED_IN = 2048
 
 
 class CannotCalibrate(ValueError):
@@ -22,28 +25,33 @@ class Mixture:
         self.source = "given" if isinstance(data, Records) else data or (SELF if config.needs_data else BUILTIN)
         self.given: list[samples.Batch] = []
         self.left_over = False
-        if self.source == BUILTIN and (obstacle := builtin.obstacle(preprocessing)):
-            if not config.needs_data:
-                raise CannotCalibrate(obstacle)
-            raise ValueError(f'calibration_data="{BUILTIN}" cannot be used: {obstacle}.')
+        is_mixed_in = effort.builtin_tokens != 0 and is_weight_only  # only weights can overfit to the user's data
+        text = self._text(preprocessing) if self.source == BUILTIN or is_mixed_in else None
         samples.check_runs(self.model)
         if isinstance(data, Records):
             self.given, self.left_over = samples.from_records(preprocessing, data, config.calib_size, config.seed)
         elif self.source == SELF:
             samples.check_can_write(self.model)
         self.writes = self.source == SELF or (effort.writes and samples.can_write(self.model))
-        self.built_in = self._built_in(preprocessing, effort.builtin_tokens, is_weight_only)
+        self.built_in = [] if text is None else self._built_in(text, effort.builtin_tokens)
 
-    def _built_in(self, preprocessing: Preprocessing, tokens: int | None, is_weight_only: bool) -> list[Tensor]:
-        config, length = self.config, samples.clamp_seq_len(self.model, builtin.WINDOW)
+    def _text(self, preprocessing: Preprocessing) -> BuiltinText | None:
+        try:
+            return BuiltinText.of(preprocessing)
+        except Unreadable as reason:
+            if self.source != BUILTIN:
+                return None
+            if self.config.needs_data:
+                raise ValueError(f'calibration_data="{BUILTIN}" cannot be used: {reason}.') from None
+            raise CannotCalibrate(str(reason)) from None
+
+    def _built_in(self, text: BuiltinText, tokens: int | None) -> list[Tensor]:
         if self.source == BUILTIN:
-            is_whole = config.needs_data or config.calib_size is not None
-            return builtin.samples(preprocessing.tokenizer, length, None if is_whole else tokens)[: config.calib_size]
-        # Static scales and cache scales must fit the user's own inputs, and only weights can overfit to them.
-        has_media = any(batch.keys() != {"input_ids"} for batch in self.given)
-        if tokens == 0 or not is_weight_only or has_media or builtin.obstacle(preprocessing):
+            is_whole = self.config.needs_data or self.config.calib_size is not None
+            return text.samples(None if is_whole else tokens)[: self.config.calib_size]
+        if any(batch.keys() != {"input_ids"} for batch in self.given):  # pictures or sound
             return []
-        return builtin.samples(preprocessing.tokenizer, length, tokens and max(tokens, self._own_tokens // 2))
+        return text.samples(tokens and max(_FEWEST_MIXED_IN, self._own_tokens // 2))
 
     @property
     def _own_tokens(self) -> int:
@@ -69,7 +77,9 @@ class Mixture:
         model, config = self.model, self.config
         written = list(samples.generate_samples(model, config.calib_size, config.seed)) if self.writes else []
         own = [samples.prepare_batch(model, batch) for batch in self.given or samples.batched(written)]
-        built_in = [samples.prepare_batch(model, batch) for batch in samples.batched(self.built_in)]
+        # The smallest goes first, as the first batch is run many times for each block.
+        in_order = sorted(samples.batched(self.built_in), key=samples.count_tokens)
+        built_in = [samples.prepare_batch(model, batch) for batch in in_order]
         return [*own, *built_in], 0 if self.source == BUILTIN else sum(map(samples.count_tokens, built_in))
 
     def notes(self, mixed_in: int) -> list[str]:

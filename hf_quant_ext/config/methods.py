@@ -7,8 +7,8 @@ from hf_quant_kernels import Scheme
 from hf_quant_kernels.weight import ZERO_POINTS
 
 from ..algorithms import hqq_library
-from ..algorithms.gptq import GPTQ
-from ..algorithms.recipe import Recipe
+from ..algorithms.gptq import CLASSIC_GPTQ, GPTQ
+from ..algorithms.recipe import CalibratedSolver, Recipe
 from ..algorithms.scaling import AWQ, SMOOTHQUANT
 from ..algorithms.solve import HQQ, RTN
 from ..algorithms.yaqa import YAQA
@@ -20,6 +20,10 @@ if TYPE_CHECKING:
     from .selection import Selection
 
 FP8_BLOCK = 128
+
+
+def _gptq(config: ExtConfig) -> CalibratedSolver:
+    return CLASSIC_GPTQ if config.effort == "fast" else GPTQ
 
 
 @register_method
@@ -88,7 +92,7 @@ class HqqExtConfig(ExtConfig):
     def recipe(self) -> Recipe:
         return Recipe(
             hqq_library.HQQ_LIBRARY if self.solver == "reference" else HQQ,
-            GPTQ,
+            _gptq(self),
             AWQ,
             self.target_bits,
             gains_from_text=True,
@@ -131,7 +135,7 @@ class AwqExtConfig(ExtConfig):
         return self.scheme({}) if self.lm_head_bits == 4 else super().head_scheme()
 
     def recipe(self) -> Recipe:
-        return Recipe(HQQ, GPTQ, AWQ, row_solver=YAQA)
+        return Recipe(HQQ, _gptq(self), AWQ, row_solver=YAQA)
 
     def writer(self) -> type[Writer]:
         return AwqCodec
@@ -215,7 +219,7 @@ class W8A8ExtConfig(_EightBitConfig):
         super().__init__(**shared)
 
     def recipe(self) -> Recipe:
-        return Recipe(RTN, GPTQ, SMOOTHQUANT, force_static=self.force_static)
+        return Recipe(RTN, _gptq(self), SMOOTHQUANT, force_static=self.force_static)
 
 
 @register_method
@@ -257,4 +261,4 @@ class Fp8ExtConfig(_EightBitConfig):
 
     def recipe(self) -> Recipe:
         # No scaling, and no static scale that does harm: a float's precision does not depend on its scale.
-        return Recipe(RTN, GPTQ, force_static=True, cache_scales=bool(self.kv_cache_quant_targets))
+        return Recipe(RTN, _gptq(self), force_static=True, cache_scales=bool(self.kv_cache_quant_targets))

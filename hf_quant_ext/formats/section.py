@@ -15,6 +15,7 @@ QUALITY = {
     "tokens": "Tokens measured",
 }
 # The form of each field of our key: a type, [the form of each item], or {a key, or str for any: the form of its value}.
+# A key that ends in "?" may be absent.
 _SECTION: dict[str, Any] = {
     "method": str,
     "settings": dict,
@@ -23,7 +24,7 @@ _SECTION: dict[str, Any] = {
     "base_model": str,
     "license": {str: str},
     "kept": {str: [str]},
-    "calibration": {"tokens": int, "notes": [str]},
+    "calibration": {"tokens": int, "notes": [str], "algorithms?": [str], "data?": str, "folded?": bool},
     "quality": dict.fromkeys(QUALITY, (int, float)),
     "packed_head": bool,
     "shared_embedding": bool,
@@ -38,7 +39,9 @@ def _has_form(value: Any, form: Any) -> bool:
         return isinstance(value, form)
     if not isinstance(value, dict):
         return False
-    fields = dict.fromkeys(value, form[str]) if str in form else form
+    if str in form:
+        return all(_has_form(item, form[str]) for item in value.values())
+    fields = {name.rstrip("?"): wanted for name, wanted in form.items() if name[-1] != "?" or name[:-1] in value}
     return all(_has_form(value.get(name), wanted) for name, wanted in fields.items())
 
 

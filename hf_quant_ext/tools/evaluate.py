@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from hf_quant_kernels import dequantize
 from hf_quant_kernels.faults import relative_error
 
+from ..algorithms.divergence import kl_divergence
 from ..calibration.runner import watching
 from ..calibration.samples import OnTokens
 from ..model.structure import Layer, find_layers
@@ -28,7 +29,7 @@ def compare(model: PreTrainedModel, base: PreTrainedModel, windows: list[Tensor]
         )
         if ours.shape != theirs.shape:
             raise ValueError(f"the models have different vocabularies ({ours.shape[1]} and {theirs.shape[1]} tokens)")
-        divergence = torch.where(theirs.isfinite(), theirs.exp() * (theirs - ours), 0).sum()
+        divergence = kl_divergence(theirs, ours).sum()
         losses = [-log[:-1].gather(1, ids[1:, None]).sum() for log in (ours, theirs)]
         sums += torch.stack([divergence, (ours.argmax(-1) == theirs.argmax(-1)).sum(), *losses])
     tokens = sum(map(len, windows))

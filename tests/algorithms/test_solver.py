@@ -8,6 +8,7 @@ from hf_quant_ext.algorithms.allocation import CLASSIC_WIDTHS, allocate
 from hf_quant_ext.algorithms.recipe import InputStatistics
 from hf_quant_ext.algorithms.solve import round_to_nearest, solve
 from hf_quant_kernels import Scheme, dequantize
+from hf_quant_kernels.gptq import round_block
 
 WIDTHS = [1, 2, 3, 4, 5, 6, 8]
 
@@ -149,3 +150,21 @@ def test_yaqa_moves_error_to_outputs_that_matter_less():
     together = yaqa.solve_rows(weight, outputs, lambda part: solve(part, scheme, torch.float32))
     costs = [(gradients @ (dequantize(found, torch.float32) - weight)).square().sum() for found in (together, alone)]
     assert costs[0] < 0.2 * costs[1]
+
+
+@pytest.mark.parametrize(("bits", "columns", "rows"), [(2, 21, 37), (4, 64, 1), (4, 1, 64), (8, 64, 2050)])
+def test_the_c_sweep_rounds_as_plain_torch_does(bits, columns, rows):
+    scheme = Scheme(bits, 64)
+    original, carry = torch.randn(2, 80, rows), torch.randn(2, 80, 80) / 8
+    scales = (torch.rand(2, columns, rows) + 0.5) * 4 / scheme.qmax
+    zeros = torch.randint(scheme.qmax + 1, scales.shape).float()
+    block, results = slice(5, 5 + columns), []
+    for in_c in (True, False):
+        targets, weights = original[:, block] + 0.1, original.clone()
+        round_block(targets, weights[:, block], carry[:, block, block], scales, zeros, scheme, in_c)
+        results.append((targets, weights))
+    ties = rows // 200  # which the two may break differently
+    assert (results[0][0] != results[1][0]).any(1).sum() <= ties
+    assert (~torch.isclose(results[0][1], results[1][1], atol=1e-4)).any(1).sum() <= ties
+    with pytest.raises(ValueError, match="float32 matrices of one shape"):
+        round_block(targets.double(), weights[:, block], carry[:, block, block], scales, zeros, scheme, True)

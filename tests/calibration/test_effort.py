@@ -258,9 +258,24 @@ def test_w8a8_warns_where_outliers_ruin_it_and_its_remedy_works(tmp_path):
 
 
 def test_chats_go_through_the_template_and_samples_keep_their_marks():
-    tokenizer = tiny.byte_tokenizer()
-    rows = builtin.samples(tokenizer, 128)
-    assert {(len(row), int(row[0])) for row in rows} == {(128, tokenizer.bos_token_id)}
+    tokenizer, model = tiny.byte_tokenizer(), tiny.load(None)
+    rows = builtin.BuiltinText(model, tokenizer).samples()
+    assert {int(row[0]) for row in rows} == {tokenizer.bos_token_id}
     assert "<turn>assistant" in "".join(tokenizer.decode(row[1:]) for row in rows)
     tokenizer.chat_template = None
-    assert "<turn>" not in "".join(tokenizer.decode(row[1:]) for row in builtin.samples(tokenizer, 128))
+    assert "<turn>" not in "".join(tokenizer.decode(row[1:]) for row in builtin.BuiltinText(model, tokenizer).samples())
+
+
+@pytest.mark.parametrize(("positions", "lengths"), [(4096, [128, 1024, 384]), (500, [128, 500, 500, 384, 24])])
+def test_samples_reach_far_positions_and_add_up_to_the_tokens_asked_for(positions, lengths):
+    model = tiny.load(None)
+    model.config.max_position_embeddings = positions
+    assert list(map(len, builtin.BuiltinText(model, tiny.byte_tokenizer()).samples(1536))) == lengths
+
+
+def test_w8a8_still_loads_a_model_that_fails_on_text(tmp_path, monkeypatch):
+    folder = tiny.reading_bytes("llama", tmp_path)
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.LlamaMLP.forward", lambda *_: 1 / 0)
+    with pytest.warns(UserWarning, match="not known, as it did not run on text.*division by zero"):
+        model = tiny.load(W8A8ExtConfig(), folder=folder)
+    assert {scheme.activations for scheme in tiny.schemes(model).values()} == {"dynamic"}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 import tiny
 from hf_quant_ext import HqqExtConfig
@@ -57,4 +57,6 @@ def test_flan_t5_translates():
 
 
 def test_the_built_in_text_has_8000_to_16000_tokens():
-    assert 8000 <= sum(map(len, builtin.samples(AutoTokenizer.from_pretrained(SMALL), 64))) <= 16_000
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(SMALL))
+    assert 8000 <= len(builtin.BuiltinText(model, AutoTokenizer.from_pretrained(SMALL)).ids) <= 16_000

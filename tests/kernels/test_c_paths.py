@@ -52,13 +52,18 @@ import importlib.util, itertools, sys
 # In place of the installed extension.
 spec = importlib.util.spec_from_file_location("hf_quant_kernels.cpu._native", sys.argv[1])
 sys.modules[spec.name] = extension = importlib.util.module_from_spec(spec)
-import replay_trials
+import replay_trials, torch
+from hf_quant_kernels import Scheme, gptq
 from hf_quant_kernels.cpu import native
 
 assert native.extension is extension
 print(sum(map(replay_trials.trial, range(100, 112))))
 junk = [None, -1, 2**70, "text", b"", (), (None,), ((),), (({}, []),), (({},),), (0,) * 99]
+for rows in (1, 33):
+    targets, weights, scales, zeros = torch.rand(4, 1, 64, rows)
+    gptq.round_block(targets.clone(), weights.clone(), torch.rand(1, 64, 64), scales, zeros, Scheme(4, 64), True)
 calls = [(extension.unchanged, pair) for pair in itertools.product(junk, junk)]
+calls += [(extension.sweep, [bad]) for bad in junk]
 for function, sound in ((extension.run, [b"", (), 0, (), 1, 0]), (extension.matmul, [0] * 22)):
     calls += [(function, [*sound[:at], bad, *sound[at + 1 :]]) for at in range(len(sound) + 1) for bad in junk]
 for function, arguments in calls:

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "program.h"
+#include "sweep.h"
 
 static const Isa *isas[MOST_ISAS];
 static int isa_count;
@@ -56,6 +57,24 @@ static Py_ssize_t read_integers(PyObject *tuple, int64_t *to, Py_ssize_t most) {
     if (count > most) PyErr_SetString(PyExc_ValueError, "too many values for the CPU kernel");
     for (Py_ssize_t i = 0; i < count && i < most; i++) to[i] = (int64_t)PyLong_AsUnsignedLongLongMask(PyTuple_GetItem(tuple, i));
     return PyErr_Occurred() ? -1 : count;
+}
+
+/* sweep(words), with the fields of a Sweep in their order, and then the number of threads. */
+static PyObject *sweep(PyObject *module, PyObject *words) {
+    (void)module;
+    enum { POINTERS = 5, WORDS = POINTERS + 5 };
+    int64_t v[WORDS] = {0};
+    if (read_integers(words, v, WORDS) < 0) return NULL;
+    float *at[POINTERS];
+    int is_sound = v[POINTERS] <= MOST_COLUMNS;
+    for (int i = 0; i < WORDS; i++) is_sound &= v[i] > 0;
+    if (!is_sound) return PyErr_Format(PyExc_ValueError, "bad settings for a sweep");
+    for (int i = 0; i < POINTERS; i++) at[i] = (float *)(uintptr_t)v[i];
+    Sweep problem = {at[0], at[1], at[2], at[3], at[4], v[5], v[6], v[7], v[8]};
+    Py_BEGIN_ALLOW_THREADS
+    hfq_sweep(&problem, (int)v[WORDS - 1]);
+    Py_END_ALLOW_THREADS
+    return Py_NewRef(Py_None);
 }
 
 static View view_of(const int64_t *v) { return (View){(char *)(uintptr_t)v[0], (Dtype)v[1], {v[2], v[3], v[4], v[5]}}; }
@@ -121,6 +140,7 @@ static PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, "The instruction sets that this processor runs, fastest first."},
     {"matmul", (PyCFunction)(void (*)(void))matmul, METH_FASTCALL, "Takes raw pointers: call it through CpuKernel."},
     {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL, "Takes raw pointers: call it through Program."},
+    {"sweep", sweep, METH_O, "Takes raw pointers: call it through round_block."},
     {"unchanged", (PyCFunction)(void (*)(void))unchanged, METH_FASTCALL, "Whether dicts and lists still hold the same objects."},
     {NULL, NULL, 0, NULL},
 };

@@ -1,0 +1,39 @@
+/* Plain loops, which the compiler vectorizes. They take so little of a calibration that one version serves every processor. */
+#include "sweep.h"
+
+#include <string.h>
+
+#include "problem.h"
+
+enum { STRIP = 32 }; /* rows that are rounded side by side; their sums fit in registers */
+
+static inline float nearest_code(float value, float largest) {
+    const float no_fraction = 1 << 23; /* adding it rounds half to even, as torch does, with no call into libm */
+    value = value > 0 ? value : 0;
+    value = value < largest ? value : largest;
+    return (value + no_fraction) - no_fraction;
+}
+
+static void sweep_strip(const Sweep *s, int64_t first, int64_t rows) {
+    float errors[MOST_COLUMNS][STRIP] = {{0}}, largest = (float)s->largest_code;
+    for (int64_t column = 0; column < s->columns; column++) {
+        const float *carry = s->carry + column * s->carry_stride;
+        float owed[STRIP] = {0};
+        for (int64_t earlier = 0; earlier < column; earlier++)
+            for (int r = 0; r < STRIP; r++) owed[r] += carry[earlier] * errors[earlier][r];
+        int64_t at = column * s->rows + first;
+        for (int64_t r = 0; r < rows; r++) {
+            float scale = s->scales[at + r], zero = s->zeros[at + r];
+            float code = nearest_code(zero + (s->targets[at + r] + owed[r]) / scale, largest);
+            s->targets[at + r] = code;
+            errors[column][r] = s->weights[at + r] + (zero - code) * scale;
+        }
+        memcpy(s->weights + at, errors[column], (size_t)rows * sizeof(float));
+    }
+}
+
+void hfq_sweep(const Sweep *s, int threads) {
+    threads = threads_for(s->columns * s->columns * s->rows / 2, threads);
+#pragma omp parallel for num_threads(threads) schedule(static)
+    for (int64_t first = 0; first < s->rows; first += STRIP) sweep_strip(s, first, smaller(STRIP, s->rows - first));
+}
