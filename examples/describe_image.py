@@ -15,7 +15,7 @@ NAME, OUT = "HuggingFaceTB/SmolVLM-256M-Instruct", "out/smolvlm"
 # One tile a picture keeps this quick on a CPU.
 AutoProcessor.from_pretrained(NAME, do_image_splitting=False).save_pretrained(OUT)
 # The default calibrates on text alone. To calibrate on pictures, pass a folder of them as calibration_data.
-AutoModelForImageTextToText.from_pretrained(NAME, quantization_config=HqqExtConfig(effort="fast")).save_pretrained(OUT)
+AutoModelForImageTextToText.from_pretrained(NAME, quantization_config=HqqExtConfig()).save_pretrained(OUT)
 
 if len(sys.argv) > 1:
     image = Image.open(sys.argv[1])

@@ -11,7 +11,7 @@ from .gptq import factor_hessian
 from .recipe import InputStatistics, RowSolver
 
 # Rows are rounded in this many turns. Those of one turn cannot help each other, and each is a pass over the columns.
-_TURNS = 16
+_TURNS = 48
 _FEWEST_ROWS = 16
 
 

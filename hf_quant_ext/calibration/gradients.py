@@ -16,9 +16,6 @@ from .runner import BlockRunner, watching
 from .samples import Batch
 from .statistics import add_moments, real_rows, shrunk
 
-# One probe a token is a noisy measure, so its Hessian gets this share of its median diagonal more than an input's does.
-_DAMPING = 0.5
-
 
 def fisher_probe(output: Any, generator: torch.Generator) -> Tensor:
     """A random scalar whose gradient's covariance is the Fisher information."""
@@ -104,7 +101,5 @@ def output_statistics(
             outputs.clear()
     usable = {module for module, hessian in hessians.items() if tokens[module] and hessian.diagonal().isfinite().all()}
     return {
-        layer: shrunk(hessians[module], tokens[module], _DAMPING)
-        for layer in layers
-        if (module := layer.slot.module) in usable
+        layer: shrunk(hessians[module], tokens[module]) for layer in layers if (module := layer.slot.module) in usable
     }
