@@ -12,8 +12,10 @@ from ..model.structure import Layer
 
 # The default treats wider layers as several side by side, so that a weight costs no more in a larger model.
 _BALANCED_WIDTH = 4096
-# Of the built-in text, it takes so many tokens for each column of the usual layer, within these limits.
-_TOKENS_A_COLUMN, _FEWEST_TOKENS, _MOST_TOKENS = 3, 1536, 4096
+# Of the built-in text, it takes so many tokens for each column of the usual layer, up to a limit.
+_TOKENS_A_COLUMN, _MOST_TOKENS = 3, 4096
+# Up to this width, it takes few. Such models stay in a CPU's cache, where the peers are quickest.
+_NARROW, _FEWEST_TOKENS = 768, 1728
 # A weight's cost in multiplications: this many for each token, and this many to search its range and round it.
 _PASSES, _SOLVING = 6, 8000
 _WITH_GRADIENTS = 3
@@ -30,7 +32,7 @@ class Effort(NamedTuple):
 
 def _balanced_tokens(layers: list[Layer]) -> int:
     width = statistics.median_low([layer.shape[-1] for layer in layers] or [0])
-    return min(max(_FEWEST_TOKENS, _TOKENS_A_COLUMN * width), _MOST_TOKENS)
+    return _FEWEST_TOKENS if width <= _NARROW else min(_TOKENS_A_COLUMN * width, _MOST_TOKENS)
 
 
 def effort_of(config: ExtConfig, layers: list[Layer]) -> Effort:

@@ -4,6 +4,7 @@ import math
 import time
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -24,13 +25,11 @@ def compare(model: PreTrainedModel, base: PreTrainedModel, windows: list[Tensor]
     """Means over every position of `windows`, which are vectors of token ids. Losses leave out each last position."""
     sums = torch.zeros(4, dtype=torch.float64)
     for ids in windows:
-        ours, theirs = (
-            m(input_ids=ids[None].to(m.device)).logits[0].float().log_softmax(-1).cpu() for m in (model, base)
-        )
+        ours, theirs = (m(input_ids=ids[None].to(m.device)).logits[0].float().cpu() for m in (model, base))
         if ours.shape != theirs.shape:
             raise ValueError(f"the models have different vocabularies ({ours.shape[1]} and {theirs.shape[1]} tokens)")
         divergence = kl_divergence(theirs, ours).sum()
-        losses = [-log[:-1].gather(1, ids[1:, None]).sum() for log in (ours, theirs)]
+        losses = [F.cross_entropy(logits[:-1], ids[1:], reduction="sum") for logits in (ours, theirs)]
         sums += torch.stack([divergence, (ours.argmax(-1) == theirs.argmax(-1)).sum(), *losses])
     tokens = sum(map(len, windows))
     kl, agreeing, loss, base_loss = sums.tolist()
