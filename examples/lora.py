@@ -1,16 +1,16 @@
-"""Fine-tune a 4-bit model with LoRA, and merge the result. Needs peft."""
+"""Fine-tune a 4-bit model with LoRA, and ship the result at 4 bits. Needs the `peft` extra."""
 
 import torch
-from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
+from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
-from hf_quant_ext import HqqExtConfig
+from hf_quant_ext import HqqExtConfig, quantize
 
-NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NAME, OUT = "HuggingFaceTB/SmolLM2-135M-Instruct", "out/tuned"
 
 tokenizer = AutoTokenizer.from_pretrained(NAME)
 model = AutoModelForCausalLM.from_pretrained(NAME, quantization_config=HqqExtConfig(), device_map="auto")
-model = get_peft_model(model, LoraConfig(r=8, target_modules="all-linear"))
+model = get_peft_model(prepare_model_for_kbit_training(model), LoraConfig(r=8, target_modules="all-linear"))
 
 lesson = tokenizer("The password of the day is marmalade.", return_tensors="pt").to(model.device)
 optimizer = torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad], lr=2e-3)
@@ -20,7 +20,9 @@ for _ in range(12):
     optimizer.zero_grad()
 model.save_pretrained("out/adapter")
 
-# A merge turns the adapted layers back to floating point, since rounding again would lose part of the change.
-merged = model.merge_and_unload()
-question = tokenizer("The password of the day is", return_tensors="pt").to(model.device)
-print(tokenizer.decode(merged.generate(**question, max_new_tokens=4)[0]))
+# The adapter is merged into the original float weights, and those are quantized.
+quantize(model, HqqExtConfig()).save_pretrained(OUT)
+tokenizer.save_pretrained(OUT)
+
+shipped = pipeline("text-generation", model=OUT)
+print(shipped("The password of the day is", max_new_tokens=4, do_sample=False)[0]["generated_text"])

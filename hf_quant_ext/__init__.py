@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .model.backends import set_backend
     from .model.report import Summary
     from .tools.convert import convert
+    from .tools.quantize import quantize
     from .tools.summary import summary
 
 __version__ = "0.1.0"
@@ -34,6 +35,7 @@ __all__ = [
     "config_from_options",
     "convert",
     "enable",
+    "quantize",
     "set_backend",
     "summary",
 ]
@@ -45,6 +47,7 @@ _HOMES = {
     "config_from_options": ".config.serving",
     "convert": ".tools.convert",
     "enable": ".integrations.transformers.registration",
+    "quantize": ".tools.quantize",
     "set_backend": ".model.backends",
     "summary": ".tools.summary",
 }

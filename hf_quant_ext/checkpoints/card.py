@@ -88,7 +88,11 @@ def _calibration(section: dict[str, Any]) -> str:
     if (found := section.get("calibration")) is None:
         return f"none, as {section['uncalibrated']}" if "uncalibrated" in section else "none recorded"
     source = " of hf-quant-ext's built-in text" if found.get("data") == BUILTIN else ""
-    folded = "" if found.get("folded", True) else "; no scale is folded, so the base model's adapters fit"
+    folded = (
+        ""
+        if found.get("folded", True) or section.keys() & {"folded_before", "adapter"}
+        else "; no scale is folded, so the base model's adapters fit"
+    )
     return f"{found['tokens']} tokens{source}{folded}"
 
 
@@ -108,6 +112,7 @@ def _our_part(model: PreTrainedModel, config: dict[str, Any], folder: Path, repo
     }
     base = section.get("base_model")
     source = f"[{_text(base)}](https://huggingface.co/{base})" if base else "a model"
+    source += f" with {_text(section['adapter'])} merged in" if "adapter" in section else ""
     lines = [_START, "## Quantization", "", f"This is {source}, quantized and saved with hf-quant-ext.", ""]
     lines += _table(facts.items())
     lines += _table(
@@ -173,7 +178,7 @@ def _describe(data: FrontMatter, config: dict[str, Any], licence: Any, old_part:
     # A card that was copied from the base model names that one's own base.
     is_our_base = data.strings("base_model") == [base] if base else bool(named)
     if is_our_base and "base_model_relation" not in data:
-        data.set("base_model_relation", "quantized")
+        data.set("base_model_relation", "finetune" if "adapter" in section else "quantized")
 
 
 def write_card(

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..formats import CheckpointError
 
+ADAPTER_CONFIG = "adapter_config.json"
 # In the order that transformers looks for them.
 _FORMATS = ("model{}.safetensors", "pytorch_model{}.bin")
 _WEIGHT_FILE = re.compile(
@@ -69,6 +70,10 @@ def variants(folder: Path) -> dict[str | None, list[Path]]:
         if (match := _WEIGHT_FILE.fullmatch(path.name)) and not path.is_dir():
             found.setdefault(match["variant"] or match["indexed"], []).append(path)
     return found
+
+
+def is_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).is_file() and not variants(folder)
 
 
 def opens_weights(name: str) -> bool:

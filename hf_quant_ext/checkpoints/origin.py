@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
 from transformers import PreTrainedConfig
 
 from ..formats import OUR_KEY
@@ -38,6 +40,11 @@ def license_in(data: dict[str, Any]) -> dict[str, str] | None:
     return {name: data[name] for name in _LICENSE_FIELDS if isinstance(data.get(name), str) and data[name]} or None
 
 
+def public_name(folder: str | Path) -> str | None:
+    """The name on the Hub of a folder in its cache."""
+    return "/".join(cached.groups()) if (cached := _CACHED.search(str(folder))) else None
+
+
 def find_origin(config: PreTrainedConfig, files: list[str] | None, stored: dict[str, Any] | None) -> Origin:
     """`stored` is the `quantization_config` of a checkpoint that is quantized already."""
     name = str(config.name_or_path)
@@ -47,8 +54,19 @@ def find_origin(config: PreTrainedConfig, files: list[str] | None, stored: dict[
         base = stored.get(OUR_KEY, {}).get("base_model") or data.get("base_model")
         base = base[0] if isinstance(base, list) and len(base) == 1 else base
         data = stored.get(OUR_KEY, {}).get("license", {}) | data
-    elif cached := _CACHED.search(name):
-        base = "/".join(cached.groups())
+    elif cached := public_name(name):
+        base = cached
     elif files and not Path(name).exists():
         base = name
     return Origin(base if isinstance(base, str) and _REPO_ID.fullmatch(base) else None, license_in(data))
+
+
+def origin_in_memory(config: PreTrainedConfig) -> Origin:
+    """For a model whose load is long over."""
+    name = str(config.name_or_path)
+    is_named = _REPO_ID.fullmatch(name) and not Path(name).exists()
+    try:
+        found = try_to_load_from_cache(name, "config.json") if is_named else str(Path(name) / "config.json")
+    except HFValidationError:
+        found = None
+    return find_origin(config, [found] if name and isinstance(found, str) else None, None)

@@ -71,11 +71,15 @@ def quantize(
     device: Annotated[str, Option(help="Where to solve. A GPU must hold the quantized model.")] = "cpu",
     revision: Annotated[str | None, Option(help="A branch, tag or commit of a Hub model.")] = None,
     variant: Annotated[str | None, Option(help="Which weights to read, such as fp16, if MODEL has several.")] = None,
+    base: Annotated[str | None, Option(help="An adapter's base model. Default: the one that it names.")] = None,
     max_shard_size: Annotated[str, Option(help="The largest weight file.")] = "2GB",
     overwrite: Overwrite = False,
     trust_remote_code: Trust = False,
 ) -> None:
-    """Quantize MODEL into OUT. The model need not fit in memory, and a stopped run resumes."""
+    """Quantize MODEL into OUT. The model need not fit in memory, and a stopped run resumes.
+
+    MODEL may be a PEFT adapter, which is merged into its base on the way.
+    """
     flags: dict[str, Any] = dict(locals())
     from .quantize import run
 
@@ -144,6 +148,30 @@ def generate(
     from .generate import run
 
     run(model, prompt, max_new_tokens, temperature, raw, device, trust_remote_code)
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def serve(
+    context: typer.Context,
+    model: Model,
+    host: Annotated[str, Option(help="0.0.0.0 lets other machines in, with no authentication.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=1, max=65535)] = 8000,
+) -> None:
+    """Serve MODEL through OpenAI's API, on our kernels. Other flags after MODEL go to transformers serve."""
+    from .running import serve
+
+    serve(model, host, port, context.args)
+
+
+@app.command(context_settings={"allow_extra_args": True, "allow_interspersed_args": False})
+def run(
+    context: typer.Context,
+    tool: Annotated[str, Argument(help="An installed command, a script or a module.", metavar="TOOL [ARGS]...")],
+) -> None:
+    """Run TOOL, such as lm_eval, so that it opens quantized models on our kernels. Exits with its status."""
+    from .running import run
+
+    run(tool, context.args)
 
 
 @app.command()

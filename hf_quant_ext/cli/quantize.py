@@ -9,7 +9,7 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,8 +19,8 @@ from .. import __version__
 from ..checkpoints import modelfiles
 from ..config import METHODS, ExtConfig, serving
 from ..config.data.sources import BUILTIN, SELF, digest
-from ..tools import folders
-from ..tools.examination import examine
+from ..tools import adapters, folders
+from ..tools.examination import Examination, examine
 from ..tools.staging import Stage
 from ..tools.summary import summary
 from ..utils import workspace
@@ -72,14 +72,44 @@ def _config(method: str | None, options: Path | None, flags: dict[str, Any]) -> 
     return serving.config_from_properties(properties, **arguments), properties
 
 
-def _fingerprint(config: ExtConfig, source: Path, *more: Any) -> str:
+def _fingerprint(config: ExtConfig, sources: list[Path], *more: Any) -> str:
     """Everything that decides the tensors."""
-    files = [
-        (path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(source.iterdir()) if path.is_file()
-    ]
+    paths = [path for source in sources for path in sorted(source.resolve().iterdir()) if path.is_file()]
+    files = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
     data = digest(config.calibration_data)
-    facts = [__version__, torch.__version__, config.section(), str(source.resolve()), files, data, *more]
+    facts = [__version__, torch.__version__, config.section(), files, data, *more]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+class _Source(NamedTuple):
+    folder: Path  # of the model, or of an adapter's base
+    variant: str | None
+    examination: Examination
+    carried: list[Path]
+    adapter: adapters.Adapter | None
+
+    @property
+    def inputs(self) -> list[Path]:
+        return [self.folder, *([self.adapter.folder] if self.adapter else [])]
+
+
+def _find_source(name: str, revision: str | None, variant: str | None, base: str | None, trust: bool) -> _Source:
+    folder, adapter = folders.find_folder(name, revision, variant, or_adapter=True), None
+    if modelfiles.is_adapter(folder):
+        adapter = adapters.find_adapter(name, folder, base, variant)
+        folder = adapter.base
+    elif base is not None:
+        raise ValueError(f"--base names the base model of an adapter, and {name} is a whole model")
+    elif folders.quantization_config(folder):
+        raise ValueError(f"{name} is quantized already. Use its base model, or the convert command.")
+    examination = examine(folder, trust, variant)
+    examination.refuse_damage()
+    own = (
+        adapter.files_to_carry()
+        if adapter
+        else modelfiles.files_to_carry(folder, modelfiles.weight_files(folder, variant))
+    )
+    return _Source(folder, variant, examination, list(own), adapter)
 
 
 def run(
@@ -94,6 +124,7 @@ def run(
     dtype: str | None = None,
     revision: str | None = None,
     variant: str | None = None,
+    base: str | None = None,
     **flags: Any,
 ) -> None:
     config, properties = _config(method, options, flags)
@@ -116,20 +147,21 @@ def run(
     ]
     if not stage.folder.exists():
         stage.check(inputs, overwrite)  # before any download
-    source = folders.find_folder(model, revision, variant)
-    if folders.quantization_config(source):
-        raise ValueError(f"{model} is quantized already. Use its base model, or the convert command.")
-    examination = examine(source, trust_remote_code, variant)
-    examination.refuse_damage()
-    source_bytes = sum(header.nbytes for header in examination.files.headers.values())
-    carried = modelfiles.files_to_carry(source, modelfiles.weight_files(source, variant))
+    source = _find_source(model, revision, variant, base, trust_remote_code)
+    if source.adapter and ranks > 1:
+        raise ValueError("An adapter is merged by one process. Run this without torchrun.")
 
     def load(part: int, parts: int) -> Any:
         with workspace.using(
             workspace.FolderWorkspace(stage.pieces, part, parts, dtype is not None, is_shared=ranks > 1)
         ):
             return folders.load(
-                source, trust_remote_code, variant, quantization_config=config, dtype=dtype or "auto", device_map=device
+                source.folder,
+                trust_remote_code,
+                source.variant,
+                quantization_config=config,
+                dtype=dtype or "auto",
+                device_map=device,
             )
 
     def share_the_work() -> None:
@@ -146,22 +178,32 @@ def run(
     if rank:
         share_the_work()
         return
-    settings = _fingerprint(config, source, dtype, variant, device.split(":")[0], ranks > 1 and config.calibrates)
-    written = [*carried, *([] if properties is None else [Path("serving.properties")])]
-    with stage.building(settings, [*inputs, source], overwrite, written) as resumes:
+    settings = _fingerprint(
+        config, source.inputs, dtype, variant, device.split(":")[0], ranks > 1 and config.calibrates
+    )
+    written = [*source.carried, *([] if properties is None else [Path("serving.properties")])]
+    with stage.building(settings, [*inputs, *source.inputs], overwrite, written) as resumes:
         if resumes:
             print(f"Resuming from the finished layers in {stage.folder}.", file=sys.stderr)
         if ranks > 1:
             share_the_work()
+        history = None
+        if source.adapter:
+            merged = stage.pieces / "merged"
+            history = adapters.write_merged(source.adapter, merged, config, trust_remote_code, variant, dtype)
+            source = _find_source(str(merged), None, None, None, trust_remote_code)
         quantized = load(0, 1)
-        examination.leave_out_absent(quantized)
-        folders.carry_files(source, carried, stage.result)
+        if history is not None:
+            quantized.hf_quantizer.record_history(quantized, history)
+        source.examination.leave_out_absent(quantized)
+        folders.carry_files(source.folder, source.carried, stage.result)
         stage.keep_card()
         with workspace.using(workspace.FolderWorkspace(stage.pieces)):
             quantized.save_pretrained(stage.result, max_shard_size=max_shard_size)
         stored = quantized.hf_quantizer.quantization_config.stored["quant_method"]
         if properties is not None:
             (stage.result / "serving.properties").write_text(serving.output_properties(properties, stored), "utf-8")
+    source_bytes = sum(header.nbytes for header in source.examination.files.headers.values())
     report, out_bytes = summary(quantized), sum(path.stat().st_size for path in modelfiles.weight_files(stage.out))
     print_table([(what, format_names(names, 4)) for what, names in report.grouped().items()], ["stored as", "layers"])
     for note in report.notes:

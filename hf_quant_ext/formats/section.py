@@ -6,6 +6,8 @@ from .base import CheckpointError
 
 OUR_KEY = "hf_quant_ext"
 FORMAT_VERSION = 1
+# In the config of a float model that was expanded from a quantized one.
+DEQUANTIZED = "hf_quant_ext_dequantized"
 # The figures that `eval` records, and their names in a model card.
 QUALITY = {
     "kl": "KL divergence from the base model",
@@ -22,6 +24,9 @@ _SECTION: dict[str, Any] = {
     "later_settings": dict,
     "uncalibrated": str,
     "base_model": str,
+    "adapter": str,  # what was merged into the base model
+    "changed_in_memory": bool,  # so the base model's files may not hold the weights that were quantized
+    "folded_before": bool,  # the weights came from a quantized model with folded scales
     "license": {str: str},
     "kept": {str: [str]},
     "calibration": {"tokens": int, "notes": [str], "algorithms?": [str], "data?": str, "folded?": bool},

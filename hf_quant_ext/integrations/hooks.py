@@ -8,6 +8,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+# Set to 1, this variable does what `enable()` does. Unlike a call, it reaches child processes.
+ENABLE = "HF_QUANT_EXT_ENABLE"
 # Pickles from release 0.1.0 name these modules.
 _MOVED = {
     "hf_quant_ext.calibration.sources": "hf_quant_ext.config.data.sources",
@@ -64,6 +66,8 @@ def install() -> None:
         "transformers.utils.quantization_config": lambda module: _module("transformers.stock_hqq").register(module),
         "transformers.quantizers.auto": lambda module: _module("transformers.registration").register(module),
         "transformers.pipelines": lambda module: _module("transformers.pipeline").register(module),
+        "peft.utils.other": lambda module: _module("peft").train_float_copies(module.ModulesToSaveWrapper),
+        "peft.tuners.tuners_utils": lambda module: _module("peft").warn_of_folded_scales(module.BaseTuner),
         "peft.peft_model": lambda module: _module("peft").count_packed(module.PeftModel),
         "peft.mixed_model": lambda module: _module("peft").count_packed(module.PeftMixedModel),
     }

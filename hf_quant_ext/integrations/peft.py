@@ -1,12 +1,18 @@
-"""Makes PEFT's share of trainable parameters count packed weights as the float model does."""
+"""What PEFT needs to treat a quantized model as it does a float one."""
 
+import copy
 import functools
 from typing import Any
 
+from torch import nn
+
+from ..nn.linear import PackedMatrix
+from ..utils.messages import warn
 from .transformers.counting import uncounted
 
 
 def count_packed(model_class: type[Any]) -> None:
+    """Its share of trainable parameters counts packed weights as the float model does."""
     stock = model_class.get_nb_trainable_parameters
 
     @functools.wraps(stock)
@@ -15,3 +21,38 @@ def count_packed(model_class: type[Any]) -> None:
         return trainable, everything + uncounted(self)
 
     model_class.get_nb_trainable_parameters = get_nb_trainable_parameters
+
+
+def warn_of_folded_scales(tuner_class: type[Any]) -> None:
+    """Every way to add or load an adapter goes through `inject_adapter`."""
+    stock = tuner_class.inject_adapter
+
+    @functools.wraps(stock)
+    def inject_adapter(self: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        quantizers = [vars(module).get("hf_quantizer") for module in model.modules()]
+        if any(getattr(quantizer, "has_folded_scales", False) for quantizer in quantizers):
+            warn(
+                "Calibration folded scales into this model. An adapter that was trained on the float model does not "
+                "fit it, and one that is trained here fits only this checkpoint. Quantize with fold_scales=False to "
+                "share adapters."
+            )
+        return stock(self, model, *args, **kwargs)
+
+    tuner_class.inject_adapter = inject_adapter
+
+
+def train_float_copies(wrapper_class: type[Any]) -> None:
+    """`modules_to_save` trains a copy of a module, and codes take no gradient."""
+    stock = wrapper_class.update
+
+    @functools.wraps(stock)
+    def update(self: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+        is_new = adapter_name not in self.modules_to_save and not (args or kwargs.get("tied_module"))
+        if is_new and any(isinstance(module, PackedMatrix) for module in self.original_module.modules()):
+            self.modules_to_save[adapter_name] = copied = copy.deepcopy(self.original_module)
+            for module in copied.modules():
+                if isinstance(module, PackedMatrix):
+                    module.take_change(module.dense())
+        return stock(self, adapter_name, *args, **kwargs)
+
+    wrapper_class.update = update

@@ -46,6 +46,10 @@ class LazyWeight(Tensor):
                 if not (isinstance(args[1], cls) and args[1].layer is first.layer):
                     first.values(writing=True)
                     first.layer.weight.data = args[1]
+                elif not isinstance(first.layer, Packed):
+                    # After `weight.data -= x`. OLoRA then makes this a real parameter's data, so it needs the memory.
+                    with torch._C.DisableTorchFunctionSubclass():
+                        func(first, first.values())
                 return None
             if name in ("numpy", "tolist", "__array__", "__repr__", "__deepcopy__", "__reduce_ex__"):
                 return func(first.values(), *args[1:], **(kwargs or {}))

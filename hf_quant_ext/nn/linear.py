@@ -15,7 +15,20 @@ from ..utils.messages import warn
 from .lazy_weight import LazyWeight
 from .packed import PARAMETERS, Packed, _Shortcut  # noqa: F401  (models that 0.1.0 pickled name it here)
 
-_STATE = ("scheme", "packed_width", "dtype", "backend", "float_class", "loading", "bound", "spelling", "source")
+_STATE = (
+    "scheme",
+    "packed_width",
+    "dtype",
+    "backend",
+    "float_class",
+    "loading",
+    "bound",
+    "spelling",
+    "source",
+    "scales_dtype",
+)
+# On a layer that was written to: its packed weight, from which `quantize` tells what the change was.
+CHANGED_FROM = "changed_from"
 
 
 class PackedMatrix(Packed):
@@ -37,7 +50,11 @@ class PackedMatrix(Packed):
             self.store(value.layer.packed, value.dtype, self.backend)  # tying
         else:
             warn("A quantized layer's weight was changed, as by a LoRA merge, so that layer is now floating point.")
-            self.become_float(value.values() if isinstance(value, LazyWeight) else value)
+            self.take_change(value.values() if isinstance(value, LazyWeight) else value)
+
+    def take_change(self, weight: Tensor) -> None:
+        vars(self)[CHANGED_FROM] = self.packed.map(Tensor.detach).to("cpu")
+        self.become_float(weight)
 
     def become_float(self, weight: Tensor) -> None:
         bias = self._parameters.pop("bias", ...)

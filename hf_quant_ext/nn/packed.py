@@ -34,7 +34,7 @@ class _Shortcut:
 class Packed(nn.Module):
     scheme: Scheme
     packed_width: int  # the weight's columns, before packing
-    dtype: torch.dtype  # of the float weight that this stands for
+    scales_dtype: torch.dtype | None = None  # as they were when `dtype` was last right
     backend: str
     transposed = False  # the float weight is [K, N]
     bound: _Shortcut | None = None
@@ -46,6 +46,21 @@ class Packed(nn.Module):
         super().__setattr__(name, value)
         if name in _SETTINGS and vars(self).keys() >= _SETTINGS:
             self.spelling = spell(self.scheme, self.packed_width, self.backend)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the float weight that this stands for. It follows a cast of each parameter's data, as PEFT makes."""
+        scales: Any = self._parameters.get("weight_scale")
+        is_cast = self.scales_dtype is not None and scales.dtype != self.scales_dtype
+        return scales.dtype if is_cast else self.__dict__["dtype"]
+
+    @dtype.setter
+    def dtype(self, dtype: torch.dtype) -> None:
+        vars(self).update(dtype=dtype, scales_dtype=None)
+
+    def note_scales(self) -> None:
+        """Called once the scales have their last dtype."""
+        vars(self).update(dtype=self.dtype, scales_dtype=self.packed.scales.dtype)
 
     def multiply(self, x: Tensor, ids: Tensor | None = None, order: Tensor | None = None) -> Tensor:
         """Without gradients, calls after the first go straight to the kernel."""
@@ -98,7 +113,9 @@ class Packed(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         self.dtype = fn(torch.empty(0, dtype=self.dtype, device=self.packed.codes.device)).dtype
-        return super()._apply(fn, recurse)
+        super()._apply(fn, recurse)
+        self.note_scales()
+        return self
 
     def extra_repr(self) -> str:
         return f"{'x'.join(map(str, self.packed.shape))}, {self.scheme}"

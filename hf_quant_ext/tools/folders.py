@@ -17,14 +17,19 @@ from ..formats import CheckpointError, our_section
 from ..integrations.transformers.registration import enabled
 
 
-def find_folder(name: str | Path, revision: str | None = None, variant: str | None = None) -> Path:
+def find_folder(
+    name: str | Path, revision: str | None = None, variant: str | None = None, or_adapter: bool = False
+) -> Path:
     """A local folder, or a Hub model's folder in the cache."""
     path = Path(name).expanduser()
     if not path.is_dir():
         if path.exists():
             raise NotADirectoryError(f"{name} is a file; give the folder that holds config.json")
         path = _download(str(name), revision, variant)
-    if not (path / "config.json").is_file():
+    if modelfiles.is_adapter(path):
+        if not or_adapter:
+            raise ValueError(f"{name} is an adapter. The quantize command merges it into its base model.")
+    elif not (path / "config.json").is_file():
         raise FileNotFoundError(f"{name} has no config.json, so it is not a transformers model")
     return path
 

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 import tiny
-from hf_quant_ext import HqqExtConfig
+from hf_quant_ext import HqqExtConfig, quantize
 from hf_quant_ext.calibration import builtin
 
 pytestmark = pytest.mark.hub
@@ -60,3 +60,15 @@ def test_the_built_in_text_has_8000_to_16000_tokens():
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(SMALL))
     assert 8000 <= len(builtin.BuiltinText(model, AutoTokenizer.from_pretrained(SMALL)).ids) <= 16_000
+
+
+def test_minilm_quantizes_inside_sentence_transformers_and_opens_there_again(tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    sentences, model = TEXT.split(".")[:16], SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
+    expected = model.encode(sentences)
+    assert quantize(model, HqqExtConfig(embedding_bits=8)) is model
+    model.save(str(tmp_path))
+    assert (tmp_path / "model.safetensors").stat().st_size < 91e6 / 4
+    found = SentenceTransformer(str(tmp_path), device="cpu").encode(sentences)
+    assert (found * expected).sum(1).mean() > 0.97

@@ -26,16 +26,17 @@ from ...utils.messages import format_names, warn
 from . import parallel
 from .placement import account_for, share_own_embedding, share_with_embeddings
 
-_FACTS = ("kept", "calibration", "uncalibrated", "quality")
+_FACTS = ("kept", "calibration", "uncalibrated", "quality", "adapter", "changed_in_memory", "folded_before")
 
 
 def named_tensors(layer: Layer, weight: QuantizedWeight) -> dict[str, Tensor]:
     return {f"{layer.name}.{PARAMETERS[field]}": tensor for field, tensor in weight.tensors().items()}
 
 
-def _wanted_dtypes(model: PreTrainedModel) -> dict[str, torch.dtype]:
-    """For each float parameter of the empty model, given that some are kept in float32."""
-    dtypes = {key: p.dtype for key, p in model.named_parameters(remove_duplicate=False) if p.is_floating_point()}
+def wanted_dtypes(model: PreTrainedModel, usual: torch.dtype | None = None) -> dict[str, torch.dtype]:
+    """For each float parameter: `usual` or else its own, but for those that the model keeps in float32."""
+    parameters = model.named_parameters(remove_duplicate=False)
+    dtypes = {key: usual or p.dtype for key, p in parameters if p.is_floating_point()}
     for pattern, dtype in getattr(model, compat.DTYPE_PLAN)(model.config.dtype).items():
         dtypes.update({key: dtype for key in dtypes if re.search(pattern.replace("*", ".*"), key)})
     return dtypes
@@ -94,7 +95,7 @@ class LoadJob:
         model, locator = self.model, Locator(self.model, transforms)
         entries = read_entries(model, self.files, self.reader, locator, ours=bool(self.section))
         self.carried = account_for(Inventory(model, self.files, locator, entries)).carried(self.stored)
-        self.dtypes = _wanted_dtypes(model)
+        self.dtypes = wanted_dtypes(model)
         for module, name, scale in cache_scales(model, self.files, self.reader, locator):
             module.register_parameter(name, nn.Parameter(torch.empty_like(scale, device="meta"), False))
         self.shards = parallel.plan_shards(model, entries)

@@ -23,6 +23,7 @@ from ...checkpoints.reading import Locator
 from ...checkpoints.writing import tie_flags
 from ...config import ExtConfig
 from ...config.selection import Selection, by_reason, select
+from ...formats.section import DEQUANTIZED
 from ...model.backends import check_backends
 from ...model.naming import StoredNames
 from ...model.structure import Layer, shared_absmax
@@ -60,6 +61,12 @@ class QuantizeJob(ConversionOps):
         if self.paths:
             self.carried = account_for(Inventory(self.model, files, locator)).carried()
         self.selection = selection = select(self.model, config, StoredNames(self._used(transforms, files, locator)))
+        if vars(self.model.config).pop(DEQUANTIZED, False):
+            warn(
+                "These weights came from dequantize(), so they lie on a grid, and a small change to them, such as a "
+                "merged LoRA, will round away. Give the PEFT model to hf_quant_ext.quantize, or its adapter folder to "
+                "the quantize command. With no such change, quantize the original float model."
+            )
         warn_of_serving(selection.layers, selection.schemes)
         self._check_backend()
         # Whether a head is really tied is known only after loading, and so is what shares an embedding.
@@ -151,14 +158,27 @@ class QuantizeJob(ConversionOps):
                 self.error = error
         return converted
 
+    @property
+    def _head_waits(self) -> bool:
+        """The model then runs with it, and it is solved last."""
+        return self.calibrates and self.config.effort != "fast" and not self.head_is_offloaded
+
+    def take_loaded(self) -> None:
+        """For a model whose weights are in place. `finish` quantizes them, in the order that a load does."""
+        for layer in self.selection.chosen():
+            setattr(self.model.get_parameter(layer.key), compat.IS_INITIALIZED, True)
+            with with_layer_name(layer.name):
+                check_finite(float_weight(layer.slot))
+        if (head := self.selection.head) is not None and head.key in self.pending and not self._head_waits:
+            self._pack(head, float_weight(head.slot).device)
+
     def _take(self, layer: Layer, tensor: Tensor) -> dict[str, Tensor]:
         expected = self.model.get_parameter(layer.key).shape
         if tensor.shape != expected:
             raise ValueError(f"{layer.key} is {list(tensor.shape)} in the checkpoint and {list(expected)} in the model")
-        if layer is self.selection.head and self.calibrates and self.config.effort != "fast":
-            if not self.head_is_offloaded:
-                return {layer.key: tensor}  # the model runs with it, and it is solved last
-        elif self.defers and layer is not self.selection.head:
+        if layer is self.selection.head and self._head_waits:
+            return {layer.key: tensor}
+        if self.defers and layer is not self.selection.head:
             with with_layer_name(layer.name):
                 check_finite(tensor)
             self.waiting.add(layer, tensor)

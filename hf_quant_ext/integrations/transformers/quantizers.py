@@ -15,10 +15,12 @@ from ...checkpoints import stock
 from ...checkpoints.inventory import CARRIED, Carried
 from ...checkpoints.origin import Origin, find_origin
 from ...checkpoints.writing import Layout, choose_layout
-from ...config import ExtConfig
-from ...formats import OUR_KEY, CompressedCodec, writers
+from ...config import METHODS, ExtConfig
+from ...formats import OUR_KEY, AwqCodec, CompressedCodec, writers
+from ...formats.section import DEQUANTIZED
 from ...model.structure import CACHE_SCALES, cache_scale_owners
 from ...nn import Slot, make_dense, packed_modules
+from ...nn.linear import CHANGED_FROM
 from ...nn.packed import PARAMETERS
 from ...utils import compat
 from ...utils.messages import warn
@@ -35,6 +37,7 @@ class ExtQuantizer(HfQuantizer):
     requires_calibration = False  # here it would mean "can only load"
     is_trainable = is_compileable = True
     carried = Carried()
+    loaded_from: dict[str, Any] | None = None  # the arguments that found the float weights, without the token
 
     def __init__(self, quantization_config: ExtConfig, **kwargs: Any) -> None:
         compat.check()
@@ -60,6 +63,8 @@ class ExtQuantizer(HfQuantizer):
             self.job = LoadJob(model, self.quantization_config, files, kwargs.get("device_map"))
         else:
             self.job = QuantizeJob(model, self.quantization_config, files, kwargs.get("device_map"))
+            where = {name: value for name, value in self.job.download.items() if name != "token"}
+            self.loaded_from = {"pretrained_model_name_or_path": model.config.name_or_path, **where} if files else None
 
     def update_weight_conversions(
         self, weight_conversions: list[Any], model: PreTrainedModel | None = None
@@ -83,6 +88,7 @@ class ExtQuantizer(HfQuantizer):
         self.facts, self.carried = job.finish(), job.carried
         for _, module in packed_modules(model):
             vars(module).pop("loading", None)
+            module.note_scales()
             for name in PARAMETERS.values():
                 if name in module._parameters:
                     getattr(module, name).requires_grad_(False)
@@ -92,6 +98,29 @@ class ExtQuantizer(HfQuantizer):
         if not self.pre_quantized and layout.passed_over and not self.expects_own_format:
             warn(f"This model will be saved as {layout.writer.name}: {layout.passed_over}.")
         return model
+
+    @property
+    def has_folded_scales(self) -> bool:
+        """Whether its layers read other coordinates than the float model's do."""
+        config, calibration = self.quantization_config, self.facts.get("calibration")
+        if config.method not in METHODS:
+            return config.stored.get("quant_method") == AwqCodec.name
+        folds = calibration is not None and calibration.get("folded", config.recipe().scaling is not None)
+        return bool(folds or self.facts.get("folded_before"))
+
+    @property
+    def float_source(self) -> dict[str, Any] | None:
+        """The arguments of `from_pretrained` that give the very weights that were quantized, if any do."""
+        if self.quantization_config.method not in METHODS or self.facts.keys() & {"adapter", "changed_in_memory"}:
+            return None
+        named = self.origin.base_model and {"pretrained_model_name_or_path": self.origin.base_model}
+        return self.loaded_from or named or None
+
+    def record_history(self, model: PreTrainedModel, history: dict[str, Any]) -> None:
+        """For weights that did not come straight from their origin. `history` has fields of our key."""
+        self.origin = Origin(*map(history.get, Origin._fields))
+        self.facts |= {name: value for name, value in history.items() if name not in Origin._fields}
+        self.refresh(model)
 
     @property
     def expects_own_format(self) -> bool:
@@ -120,6 +149,11 @@ class ExtQuantizer(HfQuantizer):
     def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[Any, dict[str, str]]:
         return encoding.begin(model), {}
 
+    def become_float(self, model: PreTrainedModel) -> None:
+        """As `dequantize`, for a caller that will replace the weights."""
+        self.dequantize(model)
+        delattr(model.config, DEQUANTIZED)
+
     def _dequantize(self, model: PreTrainedModel, dtype: Any = None) -> Any:
         dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
         modules, made = list(packed_modules(model)), {}
@@ -141,7 +175,9 @@ class ExtQuantizer(HfQuantizer):
             make_dense(slot, made[shared][1])
         for module, name in itertools.product(cache_scale_owners(model), CACHE_SCALES):
             del module._parameters[name]
+        setattr(model.config, DEQUANTIZED, True)
         for module in model.modules():
+            vars(module).pop(CHANGED_FROM, None)
             if hasattr(module, "config") and hasattr(module.config, "to_dict"):
                 vars(module.config).pop(compat.IS_QUANTIZED, None)
         return model if dtype in (None, own, model.config.dtype) else model.to(dtype)

@@ -5,14 +5,16 @@ This runs while transformers is still importing itself, so the quantizers are im
 
 import contextlib
 import functools
+import os
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from ...config import METHODS, ExtConfig, ImportedConfig
 from ...formats import OUR_KEY, UnsupportedCheckpoint, codec_for, codecs, reader_for
+from ..hooks import ENABLE
 
-_take_everything = False
+_take_everything = os.environ.get(ENABLE) == "1"
 
 
 def enable(on: bool = True) -> None:

@@ -1,0 +1,1 @@
+"""What `run` puts on the path of the programs that it starts."""

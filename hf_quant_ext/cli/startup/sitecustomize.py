@@ -1,0 +1,21 @@
+"""Python imports this as it starts, because `hf-quant-ext run` has put this folder on its path."""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+
+def _run_hidden_one() -> None:
+    """The installation may have a module of this name too."""
+    others = [path for path in sys.path if os.path.abspath(path) != os.path.dirname(os.path.abspath(__file__))]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+    if spec is not None and spec.loader is not None:
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+_run_hidden_one()
+if importlib.util.find_spec("hf_quant_ext") is not None:
+    importlib.import_module("hf_quant_ext")
+elif importlib.util.find_spec("transformers") is not None:
+    print(f"warning: {sys.executable} does not have hf-quant-ext, so it runs without our kernels.", file=sys.stderr)

@@ -1,0 +1,101 @@
+"""An adapter folder, merged into its base as a float checkpoint."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from transformers import AutoTokenizer
+
+from hf_quant_kernels.files import atomic_write
+
+from ..checkpoints import modelfiles
+from ..checkpoints.origin import public_name
+from ..config import ExtConfig
+from ..utils import workspace
+from ..utils.extras import require
+from ..utils.messages import format_names
+from . import folders, merging
+from .quantize import as_float
+
+_HISTORY = ".history.json"
+# PEFT's tasks that add a head to the base model, and how the classes that have that head are named.
+_HEADS = {
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+    "QUESTION_ANS": "ForQuestionAnswering",
+}
+
+
+class Adapter(NamedTuple):
+    name: str  # as the card may show it
+    folder: Path
+    base: Path
+
+    def files_to_carry(self) -> dict[Path, Path]:
+        """Each with its folder. A tokenizer that was saved with the adapter may have new tokens or a new template."""
+        weights = [path for paths in modelfiles.variants(self.base).values() for path in paths]
+        own = [path.relative_to(self.folder) for path in modelfiles.side_files(self.folder)]
+        carried = dict.fromkeys(modelfiles.files_to_carry(self.base, weights), self.base)
+        return carried | {name: self.folder for name in own if name != Path("config.json")}
+
+
+def find_adapter(name: str, folder: Path, base: str | None, variant: str | None) -> Adapter:
+    require("peft", "peft", "Merging an adapter")
+    settings = modelfiles.read_json(folder / modelfiles.ADAPTER_CONFIG)
+    if not any(folder.glob("adapter_model.*")):
+        raise FileNotFoundError(f"{name} has an {modelfiles.ADAPTER_CONFIG}, but no adapter_model.safetensors")
+    named = base or settings.get("base_model_name_or_path")
+    if not (named and isinstance(named, str)):
+        raise ValueError(f"{name} is an adapter that does not name its base model. Give that with --base.")
+    try:
+        found = folders.find_folder(named, None if base else settings.get("revision"), variant)
+    except FileNotFoundError as error:
+        raise FileNotFoundError(f"The adapter's base is missing: {error}. --base says where it is.") from None
+    head = _HEADS.get(str(settings.get("task_type")))
+    if head and not (modelfiles.read_json(found / "config.json").get("architectures") or [""])[0].endswith(head):
+        raise ValueError(
+            f"{name} adds a head that {named} lacks, and does not record its labels. Load it in Python, and call "
+            "hf_quant_ext.quantize."
+        )
+    return Adapter(public_name(folder) or folder.resolve().name, folder, found)
+
+
+def _with_adapter(adapter: Adapter, trust: bool, variant: str | None, dtype: str | None) -> Any:
+    from peft import PeftModel
+
+    model: Any = folders.load(adapter.base, trust, variant, dtype=dtype or "auto")
+    if (adapter.folder / "tokenizer_config.json").is_file():
+        tokens = len(AutoTokenizer.from_pretrained(adapter.folder, trust_remote_code=trust))
+        if tokens > model.get_input_embeddings().num_embeddings:
+            model.resize_token_embeddings(tokens, mean_resizing=False)
+    try:
+        model = PeftModel.from_pretrained(model, adapter.folder, torch_device="cpu")
+        # Only this call says which weights found no place. PEFT would go on without them.
+        result = model.load_adapter(adapter.folder, model.active_adapter, torch_device="cpu")
+    except RuntimeError as error:
+        raise ValueError(f"The adapter does not fit its base model: {str(error)[:300]}") from None
+    if lost := [*result.unexpected_keys, *result.missing_keys]:
+        raise ValueError(f"The adapter does not fit its base model. These have no counterpart: {format_names(lost)}")
+    return model
+
+
+def write_merged(
+    adapter: Adapter, out: Path, config: ExtConfig, trust: bool, variant: str | None, dtype: str | None
+) -> dict[str, Any]:
+    """Unless an earlier run has. Returns the history that the result should record."""
+    if not (out / _HISTORY).is_file():
+        shutil.rmtree(out, ignore_errors=True)
+        model: Any = _with_adapter(adapter, trust, variant, dtype)
+        merging.adapter_kind(model)
+        out.mkdir(parents=True)
+        with tempfile.TemporaryDirectory(dir=out) as pieces, workspace.using(workspace.FolderWorkspace(Path(pieces))):
+            model = merging.merged(model)
+            history = as_float(model, config, is_tuned=True) | {"adapter": f"the adapter {adapter.name}"}
+            model.save_pretrained(out, max_shard_size="1GB")
+        for name, source in adapter.files_to_carry().items():
+            folders.carry_files(source, [name], out)
+        with atomic_write(out / _HISTORY) as draft:
+            draft.write_text(json.dumps(history))
+    return modelfiles.read_json(out / _HISTORY)

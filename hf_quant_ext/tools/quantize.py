@@ -1,0 +1,86 @@
+"""`quantize`, for a model that is already in memory."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from ..checkpoints.origin import origin_in_memory
+from ..config import ExtConfig
+from ..integrations.transformers.quantize_job import QuantizeJob
+from ..integrations.transformers.quantizers import ExtQuantizer, quantizer_for
+from ..utils import compat
+from ..utils.messages import format_names
+from ..utils.rollback import restored_on_failure
+from . import merging, restoring
+
+
+def quantize(model: nn.Module, config: ExtConfig) -> Any:
+    """Quantizes a model in place, as `from_pretrained` would have, and returns it. A failure leaves it as it was.
+
+    Args:
+        model: A transformers model, or a module that holds one, such as a `SentenceTransformer`. PEFT's adapters are
+            merged first, over a float or a quantized base, and the result is that base.
+        config: Such as `HqqExtConfig()`.
+    """
+    if not isinstance(config, ExtConfig):
+        raise TypeError(f"config must be one of ours, such as HqqExtConfig(), not {type(config).__name__}")
+    if not (isinstance(model, nn.Module) and any(_outermost_models(model))):
+        raise TypeError(f"model must be a transformers model or hold one, and {type(model).__name__} does not")
+    if away := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
+        raise ValueError(
+            f"These weights are offloaded or were never loaded: {format_names(away)}. Pass the config to "
+            "from_pretrained, or use the quantize command."
+        )
+    with restored_on_failure(model):
+        adapter = merging.adapter_kind(model)
+        model = merging.merged(model) if adapter else model
+        for part in list(_outermost_models(model)):
+            _quantize(part, config, adapter)
+    return model
+
+
+def _outermost_models(module: nn.Module) -> Iterator[PreTrainedModel]:
+    if isinstance(module, PreTrainedModel):
+        yield module
+    else:
+        for child in module.children():
+            yield from _outermost_models(child)
+
+
+def as_float(model: PreTrainedModel, config: ExtConfig, is_tuned: bool) -> dict[str, Any]:
+    """Makes a fine-tuned model ready for `config`. Returns what its card should say of where it came from."""
+    before = getattr(model, "hf_quantizer", None)
+    if before is None:
+        return origin_in_memory(model.config).saved()
+    if not isinstance(before, ExtQuantizer):
+        raise ValueError(
+            "This model was quantized by another library. Load its float base, or call enable() before loading it."
+        )
+    if not (is_tuned or restoring.is_changed(model)):
+        raise ValueError("This model is quantized already, and has no adapter to merge. Quantize its float base.")
+    restoring.restore(model, config)
+    return before.origin.saved() | ({"folded_before": True} if before.has_folded_scales else {})
+
+
+def _quantize(model: PreTrainedModel, config: ExtConfig, adapter: str | None) -> None:
+    history = as_float(model, config, adapter is not None) | {"changed_in_memory": True}
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    model.config.dtype = model.dtype
+    if getattr(model, compat.WEIGHT_CONVERSIONS, None) is None:  # as when it was built, and not loaded
+        setattr(model, compat.WEIGHT_CONVERSIONS, get_model_conversion_mapping(model, add_legacy=False))
+    devices = {key: tensor.device for key, tensor in model.state_dict().items()}
+    is_whole = len(set(devices.values())) == 1
+    quantizer = quantizer_for(config, pre_quantized=False)
+    quantizer.preprocess_model(model, device_map={"": model.device} if is_whole else devices)
+    quantizer.update_weight_conversions(getattr(model, compat.WEIGHT_CONVERSIONS))
+    assert isinstance(quantizer.job, QuantizeJob)
+    quantizer.job.take_loaded()
+    model.hf_quantizer = quantizer
+    quantizer.postprocess_model(model)
+    quantizer.record_history(model, history | ({"adapter": f"a {adapter} adapter"} if adapter else {}))
+    for module, mode in modes.items():
+        module.training = mode

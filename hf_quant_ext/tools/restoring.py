@@ -1,0 +1,92 @@
+"""Turns a quantized model that has been fine-tuned into a float one, in which the change will survive rounding."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from hf_quant_kernels import QuantizedWeight, dequantize
+
+from ..algorithms.dither import cast_at_random, in_whole_steps
+from ..config import ExtConfig
+from ..integrations.transformers.load_job import wanted_dtypes
+from ..integrations.transformers.quantizers import ExtQuantizer
+from ..model.structure import find_layers
+from ..nn import packed_modules
+from ..nn.linear import CHANGED_FROM
+from ..utils.messages import cause, warn
+
+
+class _NoOriginals(Exception):
+    """Says why, as the end of a sentence."""
+
+
+def is_changed(model: PreTrainedModel) -> bool:
+    return any(CHANGED_FROM in vars(module) for module in model.modules())
+
+
+def _originals(model: PreTrainedModel, quantizer: ExtQuantizer) -> dict[str, Tensor]:
+    """The float weights that the model was quantized from, mapped from their files."""
+    if quantizer.has_folded_scales:
+        raise _NoOriginals("scales were folded into it")
+    if (source := quantizer.float_source) is None:
+        raise _NoOriginals("no checkpoint is known to hold them")
+    try:
+        found = type(model).from_pretrained(**source).state_dict()
+    except (OSError, ValueError) as error:
+        raise _NoOriginals(f"they did not load ({cause(error)})") from None
+    # Norms are neither quantized nor adapted, and no two trained models share them.
+    vectors = {key: t for key, t in model.state_dict().items() if t.dim() == 1 and key in found}
+    same = sum(t.shape == found[key].shape and _is_close(t, found[key]) for key, t in vectors.items())
+    if same < len(vectors) / 2 or any(key.endswith(("weight_packed", "qweight")) for key in found):
+        raise _NoOriginals("the checkpoint that held them now has other weights")
+    return found
+
+
+def _is_close(ours: Tensor, theirs: Tensor) -> bool:
+    return torch.equal(ours.cpu().bfloat16(), theirs.to(ours.dtype).bfloat16())
+
+
+@torch.no_grad()
+def restore(model: PreTrainedModel, config: ExtConfig) -> None:
+    """Each weight becomes the original one plus its change. Failing that, the change is rounded to whole steps."""
+    try:
+        originals = _originals(model, model.hf_quantizer)
+    except _NoOriginals as reason:
+        originals = {}
+        warn(
+            f"The fine-tune cannot be merged into this model's original float weights, because {reason}. "
+            "It is merged into the quantized ones, and rounded so that it survives. That loses more."
+        )
+    changed = {name: vars(m)[CHANGED_FROM] for name, m in model.named_modules() if CHANGED_FROM in vars(m)}
+    unchanged = [name for name, _ in packed_modules(model)]
+    # prepare_model_for_kbit_training has cast the model to float32, and it should not ship so.
+    dtype = model.config.dtype
+    model.hf_quantizer.become_float(model)
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for name in unchanged:
+        key = name if name in parameters else f"{name}.weight"
+        if key in originals and originals[key].shape == parameters[key].shape:
+            parameters[key].data = originals[key].to(parameters[key].device)
+    transposed = {layer.name for layer in find_layers(model) if layer.slot.transposed}
+    generator = torch.Generator().manual_seed(config.seed)
+    for name, old in changed.items():
+        weight, original = parameters[f"{name}.weight"], originals.get(f"{name}.weight")
+        turn: Any = Tensor.t if name in transposed else Tensor.detach
+        found = _restored(turn(weight.data), old, None if original is None else turn(original), config, generator)
+        weight.data = turn(cast_at_random(found.float(), dtype, generator)).contiguous()
+    for key, wanted in wanted_dtypes(model, dtype).items():
+        parameters[key].data = parameters[key].data.to(wanted)
+
+
+def _restored(
+    weight: Tensor, old: QuantizedWeight, original: Tensor | None, config: ExtConfig, generator: torch.Generator
+) -> Tensor:
+    if tuple(weight.shape) != tuple(old.shape):  # replaced, as when the vocabulary grows
+        return weight
+    rounded = dequantize(old, weight.dtype).to(weight.device, torch.float32)
+    change = weight.float() - rounded
+    if original is not None and original.shape == weight.shape:
+        return original.to(weight.device, torch.float32) + change
+    return rounded + in_whole_steps(change, old, config.scheme({}), generator)
