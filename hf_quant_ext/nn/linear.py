@@ -106,6 +106,11 @@ class QuantEmbedding(PackedMatrix, nn.Embedding):  # type: ignore[override]
     # Whose packed weight it holds. The head's is saved expanded, and another embedding's not at all.
     source: Literal["own", "head", "embedding"] = "head"
 
+    def store(self, weight: kernels.QuantizedWeight, dtype: torch.dtype, backend: str) -> None:
+        super().store(weight, dtype, backend)
+        # The scales go first: sentence-transformers, like much code, takes a model's dtype from its first parameter.
+        self._parameters[PARAMETERS["codes"]] = self._parameters.pop(PARAMETERS["codes"])
+
     def forward(self, input: Tensor) -> Tensor:
         return kernels.dequantize_rows(self.packed, input.flatten(), self.dtype).unflatten(0, input.shape)
 

@@ -1,6 +1,7 @@
 """Apple's and Intel's GPUs, simulated. They have no fast kernels, and Apple's has no float64 or float8."""
 
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -26,7 +27,9 @@ JOBS += [("mps", "awq", "mixtral"), ("xpu", "self", "llama"), ("xpu", "fp8", "ll
 
 
 @pytest.mark.parametrize(("kind", "method", "family"), JOBS)
-def test_they_quantize_as_the_cpu_does_and_say_once_what_is_quicker(simulated, kind, method, family, tmp_path):
+def test_they_quantize_as_the_cpu_does_and_say_once_what_is_quicker(
+    simulated, kind, method, family, tmp_path, monkeypatch
+):
     with simulated(kind), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         model = tiny.load(CONFIGS[method](), family, device_map=kind)
@@ -36,6 +39,9 @@ def test_they_quantize_as_the_cpu_does_and_say_once_what_is_quicker(simulated, k
         model.save_pretrained(tmp_path / "there")
     [said] = [str(warning.message) for warning in caught if warning.category is RuntimeWarning]
     assert f"no fast kernels for {kind}" in said and 'device="cpu"' in said
+    # They calibrate in plain torch, and the C code rounds otherwise.
+    monkeypatch.setattr("hf_quant_kernels.gptq.native", SimpleNamespace(extension=None))
+    monkeypatch.setattr("hf_quant_ext.calibration.engine._MOST_BITS_IN_C", 0)
     tiny.load(CONFIGS[method](), family).save_pretrained(tmp_path / "here")
     assert tiny.same_tensors(tiny.stored(tmp_path / "there"), tiny.stored(tmp_path / "here"))
 
