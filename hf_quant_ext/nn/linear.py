@@ -18,7 +18,7 @@ from .packed import PARAMETERS, Packed, _Shortcut  # noqa: F401  (models that 0.
 _STATE = (
     "scheme",
     "packed_width",
-    "dtype",
+    "stored_dtype",
     "backend",
     "float_class",
     "loading",

@@ -34,7 +34,8 @@ class _Shortcut:
 class Packed(nn.Module):
     scheme: Scheme
     packed_width: int  # the weight's columns, before packing
-    scales_dtype: torch.dtype | None = None  # as they were when `dtype` was last right
+    stored_dtype: torch.dtype
+    scales_dtype: torch.dtype | None = None  # as they were when `stored_dtype` was set
     backend: str
     transposed = False  # the float weight is [K, N]
     bound: _Shortcut | None = None
@@ -47,20 +48,24 @@ class Packed(nn.Module):
         if name in _SETTINGS and vars(self).keys() >= _SETTINGS:
             self.spelling = spell(self.scheme, self.packed_width, self.backend)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        renamed = {"stored_dtype" if name == "dtype" else name: value for name, value in state.items()}  # from 0.1.0
+        super().__setstate__(renamed)
+
     @property
     def dtype(self) -> torch.dtype:
         """Of the float weight that this stands for. It follows a cast of each parameter's data, as PEFT makes."""
         scales: Any = self._parameters.get("weight_scale")
         is_cast = self.scales_dtype is not None and scales.dtype != self.scales_dtype
-        return scales.dtype if is_cast else self.__dict__["dtype"]
+        return scales.dtype if is_cast else self.stored_dtype
 
     @dtype.setter
     def dtype(self, dtype: torch.dtype) -> None:
-        vars(self).update(dtype=dtype, scales_dtype=None)
+        vars(self).update(stored_dtype=dtype, scales_dtype=None)
 
     def note_scales(self) -> None:
         """Called once the scales have their last dtype."""
-        vars(self).update(dtype=self.dtype, scales_dtype=self.packed.scales.dtype)
+        vars(self).update(stored_dtype=self.dtype, scales_dtype=self.packed.scales.dtype)
 
     def multiply(self, x: Tensor, ids: Tensor | None = None, order: Tensor | None = None) -> Tensor:
         """Without gradients, calls after the first go straight to the kernel."""
