@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from common import LARGE, WINDOW, Judge, header, linears, load, machine, row, windows
 from cpu_layer import bandwidth
 from hf_quant_ext import HqqExtConfig, W8A8ExtConfig, replay
-from hf_quant_ext.tools.evaluate import decode_speed
+from hf_quant_ext.tools.evaluation.language import decode_speed
 
 PREFILL, PROMPT, DECODED = 256, 16, 24
 ALL = (

@@ -19,6 +19,11 @@ _LENGTHS = (128, 1024, 512, 384)
 _FEWEST_KINDS = 64
 
 
+def entries() -> list[str | list[str]]:
+    """Each is a text, or the turns of a dialogue."""
+    return yaml.safe_load(resources.files(__package__).joinpath("builtin.yaml").read_bytes())
+
+
 def _text(entry: str | list[str], tokenizer: PreTrainedTokenizerBase) -> str:
     if isinstance(entry, str):
         return entry
@@ -33,31 +38,30 @@ def _special_ends(tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[i
     return marked[:start], marked[start + len(bare) :]
 
 
-class Unreadable(ValueError):
-    """Says why the model cannot read the text, as the end of a sentence."""
+class CannotCalibrate(ValueError):
+    """Says why, as the end of a sentence. A config that does not need data then does without."""
 
 
 class BuiltinText:
     """The text as one model reads it."""
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
-        entries = yaml.safe_load(resources.files(__package__).joinpath("builtin.yaml").read_bytes())
-        texts = [_text(entry, tokenizer) for entry in entries]
+        texts = [_text(entry, tokenizer) for entry in entries()]
         self.ids = [token for text in texts for token in tokenizer(text, add_special_tokens=False).input_ids]
         self.before, self.after = _special_ends(tokenizer)
         self.lengths = [clamp_seq_len(model, length) for length in _LENGTHS]
         if max([*self.before, *self.ids, *self.after], default=0) >= vocabulary_size(model):
-            raise Unreadable("the tokenizer beside the weights does not fit the model")
+            raise CannotCalibrate("the tokenizer beside the weights does not fit the model")
         if len(set(self.ids)) < _FEWEST_KINDS or self.ids.count(tokenizer.unk_token_id) > len(self.ids) / 4:
-            raise Unreadable("its tokenizer does not know the built-in text")
+            raise CannotCalibrate("its tokenizer does not know the built-in text")
 
     @classmethod
     def of(cls, preprocessing: Preprocessing) -> "BuiltinText":
         model = preprocessing.model
         if type(model).forward is nn.Module.forward or not takes_tokens(model):
-            raise Unreadable(f"{type(model).__name__} does not run on text")
+            raise CannotCalibrate(f"{type(model).__name__} does not run on text")
         if (tokenizer := preprocessing.tokenizer_if_any) is None:
-            raise Unreadable("no tokenizer loads from beside the weights")
+            raise CannotCalibrate("no tokenizer loads from beside the weights")
         return cls(model, tokenizer)
 
     def samples(self, tokens: int | None = None) -> list[Tensor]:

@@ -23,9 +23,10 @@ from ..utils.devices import CPU, ieee_float32, input_device
 from ..utils.messages import format_names, size, warn, with_layer_name
 from . import cache_scales, gradients, head, samples, sensitivity
 from .blocks import BlockSolver
+from .builtin import CannotCalibrate
 from .effort import effort_of, estimated_seconds
 from .lockstep import BlockInputs, iter_block_inputs
-from .mixture import CannotCalibrate, Mixture
+from .mixture import Mixture
 from .preprocessing import Preprocessing
 from .streaming import Streaming
 from .widening import Float32Matmuls

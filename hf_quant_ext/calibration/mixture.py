@@ -7,15 +7,11 @@ from ..config import ExtConfig
 from ..config.data.sources import BUILTIN, SELF, Records
 from ..utils.messages import cause
 from . import samples
-from .builtin import BuiltinText, Unreadable
+from .builtin import BuiltinText, CannotCalibrate
 from .effort import Effort
 from .preprocessing import Preprocessing
 
 _FEWEST_MIXED_IN = 2048
-
-
-class CannotCalibrate(ValueError):
-    """Says why, as the end of a sentence. A config that does not need data then does without."""
 
 
 class Mixture:
@@ -38,12 +34,12 @@ class Mixture:
     def _text(self, preprocessing: Preprocessing) -> BuiltinText | None:
         try:
             return BuiltinText.of(preprocessing)
-        except Unreadable as reason:
+        except CannotCalibrate as reason:
             if self.source != BUILTIN:
                 return None
             if self.config.needs_data:
                 raise ValueError(f'calibration_data="{BUILTIN}" cannot be used: {reason}.') from None
-            raise CannotCalibrate(str(reason)) from None
+            raise
 
     def _built_in(self, text: BuiltinText, tokens: int | None) -> list[Tensor]:
         if self.source == BUILTIN:

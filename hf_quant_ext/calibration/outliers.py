@@ -11,7 +11,7 @@ from ..algorithms.divergence import kl_divergence
 from ..nn import Packed, packed_modules
 from ..utils.messages import cause, warn
 from . import samples
-from .builtin import BuiltinText, Unreadable
+from .builtin import BuiltinText, CannotCalibrate
 from .preprocessing import Preprocessing
 
 # About what 4-bit weights lose.
@@ -25,7 +25,7 @@ def check_rounded_activations(model: PreTrainedModel, download: dict[str, Any]) 
         return
     try:
         kl = _cost_of_rounding(model, schemes, BuiltinText.of(Preprocessing(model, download)))
-    except Unreadable:
+    except CannotCalibrate:
         return
     except Exception as error:  # a model's own code may fail in any way, and the user did not ask to run it
         warn(f"What int8 activations cost this model is not known, as it did not run on text ({cause(error)}).")

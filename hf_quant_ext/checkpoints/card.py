@@ -1,9 +1,9 @@
 """The model card. Our part stands between two comments, and whatever else a card says is kept."""
 
-import json
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +17,16 @@ from hf_quant_kernels.files import atomic_write
 from ..config import METHODS
 from ..config.data.sources import BUILTIN
 from ..formats import OUR_KEY, writers
-from ..formats.section import QUALITY
-from ..model.report import summarize
+from ..formats.section import labelled
+from ..model.report import Summary, families, summarize
 from ..model.structure import find_layers
-from ..utils.messages import cause, format_names, printable, size, warn
+from ..utils.messages import cause, printable, size, warn
 from ..utils.textfiles import decode
 from . import compatibility
 from .front_matter import FrontMatter, split_card
 from .origin import card_data, license_in
+from .sentence_files import sentence_class
+from .snippets import snippets
 
 _START, _END = "<!-- hf-quant-ext: start -->", "<!-- hf-quant-ext: end -->"
 _TAG = "hf-quant-ext"
@@ -39,41 +41,27 @@ def _text(value: object) -> str:
     return re.sub(r"[\\`*_{}\[\]<>|&#!~$]", lambda found: f"\\{found[0]}", printable(" ".join(str(value).split())))
 
 
-def _snippets(
-    model: PreTrainedModel, config: dict[str, Any], folder: Path, repo_id: str | None, serves: bool
-) -> list[str]:
-    base, kind = config[OUR_KEY].get("base_model"), type(model).__name__
-    where = (
-        f"checkpoint = {json.dumps(repo_id)}" if repo_id else 'checkpoint = "."  # this folder, or its name on the Hub'
-    )
-    remote = type(model).__module__.startswith("transformers_modules")
-    chats = model.can_generate() and kind.endswith(("ForCausalLM", "LMHeadModel"))
-    kind = "AutoModelForCausalLM" if chats else "AutoModel" if remote else kind
-    trust = ", trust_remote_code=True" if remote else ""
-    own_tokenizer = (folder / "tokenizer_config.json").exists()
-    words = "checkpoint" if own_tokenizer else json.dumps(base) if base else None
-    lines = [
-        "import hf_quant_ext",
-        f"from transformers import {kind}{', AutoTokenizer' if chats and words else ''}",
-        "",
+def _table(rows: Iterable[Sequence[object]], header: Sequence[str] = ("", "")) -> list[str]:
+    lines = [header, ["---"] * len(header), *([_text(cell) for cell in row] for row in rows)]
+    return [*(f"| {' | '.join(cells)} |" for cells in lines), ""]
+
+
+def _layer_table(report: Summary) -> list[str]:
+    layers = sorted(report.layers, key=lambda layer: layer.scheme is None)
+    # A card says nothing of the machine that it was written on.
+    stored = [replace(layer, kernel=None, reason=None if layer.scheme else layer.reason) for layer in layers]
+    rows = [
+        (row.name, row.scheme or f"floating point ({row.reason})", count, size(row.bytes))
+        for row, count in families(stored)
     ]
-    lines += [where, f"model = {kind}.from_pretrained(checkpoint{trust})"]
-    if chats and words:
-        lines += [
-            f"tokenizer = AutoTokenizer.from_pretrained({words})",
-            'inputs = tokenizer("The capital of France is", return_tensors="pt")',
-            "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0]))",
-        ]
-    blocks = ["```python", *lines, "```"]
-    if chats and words and serves:
-        llm = f"llm = LLM(checkpoint, tokenizer={words}{trust})"
-        ask = 'print(llm.generate("The capital of France is")[0].outputs[0].text)'
-        blocks += ["", "With vLLM:", "", "```python", "from vllm import LLM", "", where, llm, ask, "```"]
-    return blocks
+    return _table(rows, ("Layer", "Stored as", "Count", "Size"))
 
 
-def _table(rows: Iterable[tuple[str, object]], header: str = "| | |") -> list[str]:
-    return [header, "| --- | --- |", *(f"| {_text(name)} | {_text(value)} |" for name, value in rows), ""]
+def _measurements(section: dict[str, Any]) -> list[str]:
+    if not (figures := section.get("quality") or section.get("comparison")):
+        return []
+    measured = f"On {_text(figures.get('text', 'text'))}."
+    return ["### Measured quality", "", measured, "", *_table(labelled(figures))]
 
 
 def _method(model: PreTrainedModel, section: dict[str, Any]) -> dict[str, str]:
@@ -96,7 +84,7 @@ def _calibration(section: dict[str, Any]) -> str:
     return f"{found['tokens']} tokens{source}{folded}"
 
 
-def _our_part(model: PreTrainedModel, config: dict[str, Any], folder: Path, repo_id: str | None) -> str:
+def _our_part(model: PreTrainedModel, config: dict[str, Any], folder: Path, beside: Path, repo_id: str | None) -> str:
     section, report = config[OUR_KEY], summarize(model)
     schemes = {row.name: row.scheme for row in report.layers if row.scheme}
     served = compatibility.vllm(model, config, find_layers(model), schemes)
@@ -115,14 +103,9 @@ def _our_part(model: PreTrainedModel, config: dict[str, Any], folder: Path, repo
     source += f" with {_text(section['adapter'])} merged in" if "adapter" in section else ""
     lines = [_START, "## Quantization", "", f"This is {source}, quantized and saved with hf-quant-ext.", ""]
     lines += _table(facts.items())
-    lines += _table(
-        ((format_names(names, 12), what) for what, names in report.grouped().items()), "| Layers | Stored as |"
-    )
-    lines += ["Norms, biases and other small tensors stay in floating point.", ""]
-    if quality := section.get("quality"):
-        lines += ["### Measured quality", "", f"On {_text(quality.get('text', 'text'))}.", ""]
-        lines += _table((label, f"{quality[name]:.5g}") for name, label in QUALITY.items())
-    return "\n".join([*lines, "### Use", "", *_snippets(model, config, folder, repo_id, served.opens), _END])
+    lines += [*_layer_table(report), "Norms, biases and other small tensors stay in floating point.", ""]
+    lines += [*_measurements(section), "### Use", ""]
+    return "\n".join([*lines, *snippets(model, section.get("base_model"), beside, repo_id, served.opens), _END])
 
 
 def _fetch_card(repo_id: str, token: Any, revision: str | None = None) -> Path | None:
@@ -182,8 +165,14 @@ def _describe(data: FrontMatter, config: dict[str, Any], licence: Any, old_part:
 
 
 def write_card(
-    model: PreTrainedModel, folder: Path, repo_id: str | None = None, licence: dict[str, str] | None = None
+    model: PreTrainedModel,
+    folder: Path,
+    repo_id: str | None = None,
+    licence: dict[str, str] | None = None,
+    beside: Path | None = None,
 ) -> None:
+    """`beside` holds the tokenizer and other files, if `folder` is only a draft."""
+    beside = beside or folder
     path, config = folder / "README.md", model.hf_quantizer.quantization_config.stored
     try:
         content = decode(path.read_bytes(), path) if path.exists() else ""
@@ -193,7 +182,9 @@ def write_card(
         warn(f"README.md cannot be read as a model card ({error}), so it is left as it is.")
         return
     before, old_part, after = _around_our_part(text)
+    if sentence_class(beside) and data.strings("library_name") in ([], ["transformers"]):
+        data.set("library_name", "sentence-transformers")
     _describe(data, config, config[OUR_KEY].get("license") or licence, old_part, list(model.model_tags or ()))
-    card = f"---\n{data.text}---\n{before}{_our_part(model, config, folder, repo_id)}{after}"
+    card = f"---\n{data.text}---\n{before}{_our_part(model, config, folder, beside, repo_id)}{after}"
     with atomic_write(path) as draft:
         draft.write_text(card, "utf-8", newline="\r\n" if "\r\n" in content else "\n")  # the Hub reads only UTF-8

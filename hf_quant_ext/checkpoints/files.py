@@ -1,9 +1,12 @@
 """A checkpoint's tensors, known by their headers until one is asked for."""
 
+import functools
+import math
 import os
 import pickle
 import zipfile
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +14,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..formats import CheckpointError
+from . import modelfiles
+from .hub import HubModel
 
 _DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
@@ -19,6 +24,8 @@ _DTYPES = {
 }
 # Tensors up to this size hold settings, which are read with the headers.
 _SETTING = 16
+# For a model on the Hub: requests at a time, and the most unwanted bytes that are read to save one.
+_REQUESTS, _LONGEST_GAP = 16, 4096
 
 
 class Header(NamedTuple):
@@ -67,3 +74,43 @@ class Files:
         if torch.Size(shape).numel() > _SETTING:
             return torch.empty(shape, dtype=dtype, device="meta")
         return self.mapped(key)
+
+
+class HubFiles(Files):
+    """Nothing is downloaded but headers and settings, so a larger tensor is only ever on the meta device."""
+
+    def __init__(self, model: HubModel) -> None:
+        super().__init__(())
+        self._model = model
+        self._small: list[tuple[str, int, int, str]] = []  # the file, the start, the end and the key
+        names = [path.name for path in modelfiles.weight_files(model.folder)]
+        with ThreadPoolExecutor(_REQUESTS) as pool:
+            for name, tensors in zip(names, pool.map(model.header, names), strict=True):
+                for key, tensor in tensors.items():
+                    self.headers[key] = Header(tuple(tensor["shape"]), _DTYPES.get(tensor["dtype"], tensor["dtype"]))
+                    if 0 < math.prod(tensor["shape"]) <= _SETTING:
+                        start, end = tensor["data_offsets"]
+                        self._small.append((name, start, end, key))
+
+    @functools.cached_property
+    def _settings(self) -> dict[str, bytes]:
+        """There may be some for each layer, so those that lie close together share a request."""
+        runs: list[list[tuple[str, int, int, str]]] = []
+        for place in sorted(self._small):
+            if not runs or runs[-1][-1][0] != place[0] or place[1] - runs[-1][-1][2] > _LONGEST_GAP:
+                runs.append([])
+            runs[-1].append(place)
+        with ThreadPoolExecutor(_REQUESTS) as pool:
+            contents = list(pool.map(lambda run: self._model.read(run[0][0], run[0][1], run[-1][2]), runs))
+        return {
+            key: content[start - run[0][1] : end - run[0][1]]
+            for run, content in zip(runs, contents, strict=True)
+            for _, start, end, key in run
+        }
+
+    def mapped(self, key: str) -> Tensor:
+        shape, dtype = self.headers[key]
+        dtype = dtype if isinstance(dtype, torch.dtype) else torch.uint8
+        if not 0 < math.prod(shape) <= _SETTING:
+            return torch.empty(shape, dtype=dtype, device="meta")
+        return torch.frombuffer(bytearray(self._settings[key]), dtype=dtype).view(shape)

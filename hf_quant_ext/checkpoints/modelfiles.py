@@ -7,9 +7,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ..formats import CheckpointError
+from ..utils.errors import CheckpointError
 
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_NOTE = "hf_quant_ext.json"  # what its config cannot say of an adapter's base
 # In the order that transformers looks for them.
 _FORMATS = ("model{}.safetensors", "pytorch_model{}.bin")
 _WEIGHT_FILE = re.compile(
@@ -63,6 +64,10 @@ def config_in(folder: Path) -> dict[str, Any] | None:
     return config if isinstance(config.get("model_type"), str) else None
 
 
+def quantization_in(config: dict[str, Any]) -> Any:
+    return config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+
+
 def variants(folder: Path) -> dict[str | None, list[Path]]:
     """The weight files by `variant`. In each list, those that transformers would fall back to come first."""
     found: dict[str | None, list[Path]] = {}
@@ -74,6 +79,14 @@ def variants(folder: Path) -> dict[str | None, list[Path]]:
 
 def is_adapter(folder: Path) -> bool:
     return (folder / ADAPTER_CONFIG).is_file() and not variants(folder)
+
+
+def check_model(name: str, folder: Path) -> None:
+    """`name` is what the user called the folder."""
+    if is_adapter(folder):
+        raise ValueError(f"{name} is an adapter. The quantize command merges it into its base model.")
+    if not (folder / "config.json").is_file():
+        raise FileNotFoundError(f"{name} has no config.json, so it is not a transformers model")
 
 
 def opens_weights(name: str) -> bool:
@@ -106,7 +119,8 @@ def weight_files(folder: Path, variant: str | None = None) -> list[Path]:
             return [folder / shard for shard in sorted(set(shards.values()))]
         if path.exists():
             return [path]
-    raise FileNotFoundError(f"{folder} has no {names[0]} or other weights that transformers reads")
+    hint = ". The convert command reads its qmodel.pt" if (folder / "qmodel.pt").is_file() else ""
+    raise FileNotFoundError(f"{folder} has no {names[0]} or other weights that transformers reads{hint}")
 
 
 def side_files(folder: Path) -> list[Path]:

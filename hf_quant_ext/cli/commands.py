@@ -106,31 +106,35 @@ def convert(
 @app.command("eval")
 def evaluate(
     model: Model,
-    against: Annotated[str, Option(help="The model that it was made from.", metavar="BASE")],
-    text: Annotated[Path | None, Option(help="A text file. Default: text that BASE writes.")] = None,
-    tokens: Annotated[int, Option(help="How many tokens to measure on.", min=2)] = 3072,
+    against: Annotated[
+        str | None,
+        Option(help="The model or adapter that it was made from. Default: the one that it records.", metavar="BASE"),
+    ] = None,
+    text: Annotated[
+        Path | None,
+        Option(
+            "--data", "--text", help="A file or folder of text, pictures or sounds. Default: text of BASE's or ours."
+        ),
+    ] = None,
+    tokens: Annotated[int, Option(help="How many tokens of text to measure on.", min=2)] = 3072,
     plot: Annotated[Path | None, Option(help="Draw the error by layer into this .png, .svg or .pdf file.")] = None,
     card: Annotated[bool, Option("--card", help="Write the figures into MODEL's model card.")] = False,
     as_json: AsJson = False,
     device: Device = None,
     trust_remote_code: Trust = False,
 ) -> None:
-    """Measure what a language model lost: perplexity, KL, top-token agreement, size and speed."""
+    """Measure what a model lost, say whether that is much, and what would lose less."""
     from .evaluate import run
 
     run(model, against, text, tokens, plot, card, as_json, device, trust_remote_code)
 
 
 @app.command()
-def inspect(
-    folder: Annotated[Path, Argument(help="A model folder.", metavar="FOLDER")],
-    as_json: AsJson = False,
-    trust_remote_code: Trust = False,
-) -> None:
+def inspect(model: Model, as_json: AsJson = False, trust_remote_code: Trust = False) -> None:
     """Show a checkpoint's schemes, skips, damage and readers, from its headers. Exits with 1 if it is damaged."""
     from .inspection import run
 
-    if not run(folder, as_json, trust_remote_code):
+    if not run(model, as_json, trust_remote_code):
         raise typer.Exit(1)
 
 

@@ -1,19 +1,13 @@
 """What several commands need."""
 
-import shutil
-import sys
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoTokenizer
 
-from ..utils.tables import format_table
-
-
-def print_table(rows: Iterable[Iterable[object]], header: Sequence[str] = ()) -> None:
-    print(format_table(rows, header, shutil.get_terminal_size().columns if sys.stdout.isatty() else 200))
+from ..tools.advice import Advice
+from ..utils.messages import printable
 
 
 def checked_device(name: str | None) -> str:
@@ -36,3 +30,11 @@ def tokenizer_of(folders: list[Path | str], trust_remote_code: bool) -> Any:
     raise FileNotFoundError(
         f"{folders[0]} has no tokenizer. Save the base model's there with tokenizer.save_pretrained."
     )
+
+
+def print_advice(heading: str, advice: list[Advice]) -> None:
+    """Not as a table, which would fold the flags where they could no longer be pasted."""
+    if advice:
+        print(heading)
+    for item in advice:
+        print(printable(f"  {item.flags}  # {item.effect}"))

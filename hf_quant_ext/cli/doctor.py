@@ -10,7 +10,7 @@ from hf_quant_kernels.faults import WRONG_NUMBERS
 from ..tools.doctor import describe_machine, examine_device
 from ..utils.devices import CPU, all_accelerators
 from ..utils.messages import size
-from .common import print_table
+from ..utils.tables import print_table
 
 
 def _print_device(report: dict[str, Any]) -> None:

@@ -3,61 +3,134 @@
 import importlib.util
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
 from hf_quant_kernels.files import atomic_write
 
 from ..calibration import samples
-from ..calibration.preprocessing import token_ids
+from ..calibration.builtin import BuiltinText
 from ..checkpoints import modelfiles
 from ..checkpoints.card import write_card
+from ..checkpoints.sentence_files import pooling_modes
+from ..config import METHODS
 from ..config.data import sources
-from ..config.data.records import WithMedia
 from ..formats import OUR_KEY
-from ..tools import evaluate, folders
-from ..utils.messages import size
-from .common import checked_device, print_table, tokenizer_of
+from ..formats.section import labelled
+from ..tools import adapters, folders, merging
+from ..tools.advice import Adviser
+from ..tools.evaluation import inputs, language, measures
+from ..tools.evaluation.layers import layer_errors
+from ..utils.messages import size, warn
+from ..utils.tables import print_table
+from .common import checked_device, print_advice, tokenizer_of
 
 _PICTURES = (".png", ".svg", ".pdf")
 _WORST = 5
 
 
-def _windows(
-    base: PreTrainedModel, records: Any, tokenizer: PreTrainedTokenizerBase, tokens: int, seed: int
-) -> list[Tensor]:
-    if records is None:
-        length = min(samples.SELF_TOKENS, tokens)
-        return list(samples.generate_samples(base, -(-tokens // length), seed, length))
-    windows: list[Tensor] = []
-    for item in records.items:
-        item = item.words if isinstance(item, WithMedia) else item
-        wanted = tokens - sum(map(len, windows))
-        if wanted > 1:  # few tokens are longer than 20 characters
-            ids = token_ids(item[: 20 * wanted] if isinstance(item, str) else item, tokenizer)[:wanted]
-            windows += [part for part in ids.split(samples.clamp_seq_len(base, samples.SAMPLE_TOKENS)) if len(part) > 1]
-    if not windows:
-        raise ValueError("the text is too short: it needs at least two tokens")
-    return windows
+class _Pair(NamedTuple):
+    model: PreTrainedModel
+    base: PreTrainedModel
+    folders: tuple[Path, Path]
+    section: dict[str, Any]  # our key in the model's config
+    trust: bool
+
+    @property
+    def pooling(self) -> list[str]:
+        return pooling_modes(self.folders[0]) or pooling_modes(self.folders[1])
+
+    def tokenizer(self) -> Any:
+        return tokenizer_of([*self.folders], self.trust)
 
 
-def _record(model: PreTrainedModel, folder: Path, quality: dict[str, Any]) -> None:
+class _Measurement(NamedTuple):
+    figures: dict[str, Any]
+    text: str  # what they were measured on, for people
+    first: samples.Batch
+    speeds: dict[str, float]
+
+
+def _recorded_base(name: str, section: dict[str, Any]) -> str:
+    if "adapter" in section:
+        raise ValueError(f"{name} has {section['adapter']} merged in. Give that adapter's folder with --against.")
+    if "base_model" not in section:
+        raise ValueError(f"{name} does not record a base model on the Hub. Give that model with --against.")
+    if section.get("changed_in_memory"):
+        warn(f"{name} was quantized in memory. Any change made there to {section['base_model']} counts as loss.")
+    return section["base_model"]
+
+
+def _load_base(name: str, device: str, trust: bool) -> tuple[PreTrainedModel, Path]:
+    """With its folder. An adapter stands for its base model with the adapter merged in."""
+    folder = folders.find_folder(name, or_adapter=True)
+    if not modelfiles.is_adapter(folder):
+        return folders.load(folder, trust, device_map=device), folder
+    adapter = adapters.find_adapter(name, folder, None, None)
+    return merging.merged(adapters.with_adapter(adapter, trust, None, "float32")).to(device), adapter.base
+
+
+def _of_language_model(pair: _Pair, records: Any, tokens: int) -> _Measurement:
+    tokenizer = None if records is None else pair.tokenizer()
+    # Another seed than calibration's, so that the model is not measured on the text that it was fitted to.
+    windows = inputs.windows(pair.base, records, tokenizer, tokens, pair.section.get("settings", {}).get("seed", 0) + 1)
+    figures = language.compare(pair.model, pair.base, windows)
+    with torch.no_grad():
+        ours, theirs = (language.decode_speed(model, windows[0][:8]) for model in (pair.model, pair.base))
+    text = "text that the base model wrote" if records is None else "a text file"
+    speeds = {"tokens_per_second": ours, "base_tokens_per_second": theirs}
+    return _Measurement(figures, text, {"input_ids": windows[0][None]}, speeds)
+
+
+def _of_other_model(pair: _Pair, records: Any, tokens: int) -> _Measurement:
+    batches, text = inputs.media(pair.base, records), "files of pictures or sound"
+    if not batches:
+        tokenizer, calibration = pair.tokenizer(), pair.section.get("calibration", {})
+        batches = inputs.texts(pair.base, records, tokenizer, tokens, bool(pair.pooling))
+        text = "sentences of hf-quant-ext's built-in text" if records is None else "the lines of a text file"
+        if records is None and calibration.get("data") == sources.BUILTIN:
+            unused = len(BuiltinText(pair.base, tokenizer).ids) - calibration["tokens"]
+            text += ", which it was calibrated on" if unused < sum(map(samples.count_tokens, batches)) else ""
+    return _Measurement(measures.compare(pair.model, pair.base, batches, pair.pooling), text, batches[0], {})
+
+
+def _record(model: PreTrainedModel, folder: Path, key: str, figures: dict[str, Any]) -> None:
     """Into config.json too, so that the figures survive another save."""
     config = modelfiles.read_json(folder / "config.json")
-    config["quantization_config"][OUR_KEY]["quality"] = quality
+    config["quantization_config"][OUR_KEY][key] = figures
     with atomic_write(folder / "config.json") as draft:
         draft.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
-    model.hf_quantizer.quantization_config.stored[OUR_KEY]["quality"] = quality
+    model.hf_quantizer.quantization_config.stored[OUR_KEY][key] = figures
     write_card(model, folder)
+
+
+def _print(found: _Measurement, sizes: list[int], errors: dict[str, float], device: str) -> None:
+    rows = [*labelled(found.figures), ("Size", f"{size(sizes[0])}, and the base model's {size(sizes[1])}")]
+    if found.speeds:
+        rows.append(
+            (f"Tokens a second ({device})", "{:.1f}, and the base model's {:.1f}".format(*found.speeds.values()))
+        )
+    print_table(rows)
+    if errors:
+        worst = sorted(errors, key=errors.__getitem__, reverse=True)[:_WORST]
+        print()
+        print_table([(layer, f"{errors[layer]:.1%}") for layer in worst], ["Worst layers", "Own error"])
+    print(f"\nThe loss is {measures.size_of_loss(found.figures)}, on {found.text}.")
+
+
+def _records(data: Path | None) -> Any:
+    try:
+        return None if data is None else sources.checked(data)
+    except (OSError, ValueError) as error:
+        raise ValueError(str(error).replace("calibration_data", "--data").split(" It takes")[0]) from None
 
 
 def run(
     name: str,
-    against: str,
-    text: Path | None,
+    against: str | None,
+    data: Path | None,
     tokens: int,
     plot: Path | None,
     card: bool,
@@ -69,46 +142,32 @@ def run(
         raise ValueError(f"--plot must name a {', '.join(_PICTURES)} file in a folder that exists, not {plot}")
     if plot is not None and importlib.util.find_spec("matplotlib") is None:
         raise ImportError("--plot needs matplotlib: pip install matplotlib")
-    try:
-        records = None if text is None else sources.checked(text)
-    except (OSError, ValueError) as error:
-        raise ValueError(str(error).replace("calibration_data", "--text").split(" It takes")[0]) from None
-    device, places = checked_device(device), [folders.find_folder(name), folders.find_folder(against)]
-    section = (folders.quantization_config(places[0]) or {}).get(OUR_KEY)
+    records, device, folder = _records(data), checked_device(device), folders.find_folder(name)
+    section = (folders.quantization_config(folder) or {}).get(OUR_KEY, {})
     if card and not (section and Path(name).is_dir()):
         raise ValueError("--card needs MODEL to be a local folder that hf-quant-ext saved")
-    tokenizer = None if records is None else tokenizer_of([*places], trust)
-    model, base = (folders.load(place, trust, device_map=device) for place in places)
-    if not all(m.can_generate() and samples.takes_tokens(m) and not m.config.is_encoder_decoder for m in (model, base)):
-        raise ValueError(f"eval measures causal language models, not {type(model).__name__} and {type(base).__name__}")
-    # Another seed than calibration's, so that the model is not measured on the text that it was fitted to.
-    windows = _windows(base, records, tokenizer, tokens, (section or {}).get("settings", {}).get("seed", 0) + 1)
-    quality: dict[str, Any] = evaluate.compare(model, base, windows)
-    quality["text"] = "text that the base model wrote" if text is None else "a text file"
-    errors = evaluate.layer_errors(model, base, windows[0])
-    sizes = [sum(path.stat().st_size for path in modelfiles.weight_files(place)) for place in places]
-    with torch.no_grad():
-        speeds = [evaluate.decode_speed(m, windows[0][:8]) for m in (model, base)]
+    base, base_folder = _load_base(against or _recorded_base(name, section), device, trust)
+    model = folders.load(folder, trust, device_map=device)
+    if samples.can_write(model) != samples.can_write(base) or model.main_input_name != base.main_input_name:
+        raise ValueError(f"{type(model).__name__} cannot be compared with {type(base).__name__}")
+    pair = _Pair(model, base, (folder, base_folder), section, trust)
+    is_causal = samples.can_write(base) and not pair.pooling
+    found = (_of_language_model if is_causal else _of_other_model)(pair, records, tokens)
+    errors = layer_errors(model, base, found.first)
+    sizes = [sum(path.stat().st_size for path in modelfiles.weight_files(place)) for place in pair.folders]
+    loss, advice = measures.size_of_loss(found.figures), []
+    if loss != "small" and section.get("method") in METHODS:
+        advice = Adviser(model, folders.empty_model(folder, trust)).to_lose_less(errors)
     if plot is not None:
         from .plot import draw
 
         draw(errors, plot)
+    figures = found.figures | {"text": found.text}
     if card:
-        _record(model, places[0], quality)
+        _record(model, folder, "quality" if is_causal else "comparison", figures)
     if as_json:
-        more: dict[str, float] = {"bytes": sizes[0], "base_bytes": sizes[1]}
-        more |= {"tokens_per_second": speeds[0], "base_tokens_per_second": speeds[1]}
-        print(json.dumps(quality | more | {"layer_errors": errors}, indent=2))
-        return
-    rows = [
-        ("perplexity", f"{quality['perplexity']:.3f}", f"{quality['base_perplexity']:.3f}"),
-        ("KL from the base", f"{quality['kl']:.4f}", ""),
-        ("top-token agreement", f"{quality['top_token_agreement']:.1%}", ""),
-        ("size", *map(size, sizes)),
-        (f"tokens a second ({device})", *(f"{speed:.1f}" for speed in speeds)),
-    ]
-    print_table(rows, ["", "model", "base"])
-    print(f"On {quality['tokens']} tokens of {quality['text']}.")
-    if errors:
-        worst = sorted(errors, key=errors.__getitem__, reverse=True)[:_WORST]
-        print_table([(layer, f"{errors[layer]:.1%}") for layer in worst], ["worst layers", "own error"])
+        more = {"bytes": sizes[0], "base_bytes": sizes[1], **found.speeds, "layer_errors": errors}
+        print(json.dumps(figures | more | {"loss": loss, "advice": [item.flags for item in advice]}, indent=2))
+    else:
+        _print(found, sizes, errors, device)
+        print_advice("To lose less, add one of these to the quantize command:", advice)

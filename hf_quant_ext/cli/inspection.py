@@ -1,62 +1,54 @@
-"""`inspect`."""
+"""`inspect`. Importing torch and transformers takes seconds, so what the settings alone say is printed first."""
 
 import json
+import os
+import tempfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..checkpoints import compatibility, modelfiles
-from ..checkpoints.inventory import CARRIED
-from ..formats import OUR_KEY, CheckpointError, UnsupportedCheckpoint
-from ..model.structure import default_skips, find_layers
-from ..tools import folders
-from ..tools.examination import examine
+from ..checkpoints import modelfiles
+from ..utils.errors import CheckpointError
 from ..utils.messages import format_names, size
-from .common import print_table
+from ..utils.tables import print_table
+
+if TYPE_CHECKING:
+    from ..checkpoints.hub import HubModel
+
+Rows = list[tuple[str, object]]
 
 
-def _facts(folder: Path, trust: bool) -> dict[str, Any]:
-    facts: dict[str, Any] = {"format": "unknown", "damage": []}
+def _weight_bytes(folder: Path, hub: "HubModel | None") -> int:
+    """What is missing or damaged counts for nothing here. The checks report it."""
     try:
-        config = folders.quantization_config(folder)
-        facts["format"] = config.get("quant_method") if config else "not quantized"
-        model, files, locator, entries, inventory = examine(folder, trust)
-        facts["bytes"] = sum(path.stat().st_size for path in modelfiles.weight_files(folder))
-        facts["damage"] = inventory.damage()
-    except UnsupportedCheckpoint as error:
-        return facts | {"unsupported": str(error)}
-    except CheckpointError as error:
-        return facts | {"damage": [str(error)]}
-    if not config:
-        return facts
-    layers, schemes = find_layers(model), {entry.layer.name: entry.scheme for entry in entries if entry.layer}
-    layers += [entry.layer for entry in entries if entry.layer and entry.layer.is_embedding]
-    recorded = {name: why for why, names in config.get(OUR_KEY, {}).get("kept", {}).items() for name in names}
-    reasons = default_skips(model, layers) | recorded
-    facts["schemes"], facts["skipped"] = {}, {}
-    for layer in layers:
-        if layer.name in schemes:
-            facts["schemes"].setdefault(str(schemes[layer.name]), []).append(layer.name)
-        else:
-            facts["skipped"].setdefault(reasons.get(layer.name, "no reason recorded"), []).append(layer.name)
-    if carried := inventory.carried(config).matrices():
-        facts["skipped"][CARRIED] = carried
-    stored = sum(files.headers[key].nbytes for entry in entries for key in entry.tensors)
-    facts["bits_per_quantized_weight"] = 8 * stored / sum(locator.state[entry.key].numel() for entry in entries)
-    facts["bits_per_weight_overall"] = 8 * facts["bytes"] / model.num_parameters()
-    if not facts["damage"]:
-        facts["transformers"] = compatibility.stock_transformers(config)._asdict()
-        facts["vllm"] = compatibility.vllm(model, config, layers, schemes, may_import=True)._asdict()
-    return facts
+        paths = modelfiles.weight_files(folder)
+    except CheckpointError:
+        return 0
+    return sum(hub.sizes[path.name] if hub else path.stat().st_size for path in paths if path.exists())
 
 
-def run(folder: Path, as_json: bool, trust: bool) -> bool:
-    """Whether the checkpoint is sound."""
-    if not folder.is_dir():
-        raise NotADirectoryError(f"{folder} is not a folder")
-    facts = _facts(folders.find_folder(folder), trust)
-    rows: list[tuple[str, object]] = [("format", facts["format"])]
-    if "bytes" in facts:
-        rows.append(("size", size(facts["bytes"])))
+def _settings(quantization: dict[str, Any]) -> str:
+    """Those that fit on a line: ours as they were given, or another tool's."""
+    section = quantization.get("hf_quant_ext")
+    parts = [section.get("settings"), section.get("later_settings")] if isinstance(section, dict) else [quantization]
+    given = {name: value for part in parts if isinstance(part, dict) for name, value in part.items()}
+    given.pop("quant_method", None)
+    return ", ".join(f"{name}={value}" for name, value in given.items() if isinstance(value, str | int | float))
+
+
+def _first_rows(config: dict[str, Any], weight_bytes: int) -> Rows:
+    quantization = modelfiles.quantization_in(config)
+    rows: Rows = [("model", config["model_type"])]
+    if isinstance(quantization, dict):
+        rows += [("format", quantization.get("quant_method")), ("settings", _settings(quantization))]
+    else:
+        rows.append(("format", "unknown" if quantization else "not quantized"))
+    return [row for row in (*rows, ("size", size(weight_bytes))) if row[1]]
+
+
+def _checked_rows(facts: dict[str, Any]) -> Rows:
+    from ..checkpoints.compatibility import Verdict
+
+    rows: Rows = []
     if "schemes" in facts:
         bits = facts["bits_per_quantized_weight"], facts["bits_per_weight_overall"]
         rows.append(("bits a weight", "{:.2f} in quantized layers, {:.2f} overall".format(*bits)))
@@ -67,9 +59,41 @@ def run(folder: Path, as_json: bool, trust: bool) -> bool:
     else:
         rows += [("damage", found) for found in facts["damage"] or ["none in the headers"]]
     names = {"transformers": "stock transformers", "vllm": "vLLM"}
-    rows += [(label, compatibility.Verdict(**facts[key])) for key, label in names.items() if key in facts]
+    return rows + [(label, Verdict(**facts[key])) for key, label in names.items() if key in facts]
+
+
+def _inspect(name: str, folder: Path, hub: "HubModel | None", as_json: bool, trust: bool) -> bool:
+    modelfiles.check_model(name, folder)
+    config, weight_bytes = modelfiles.config_in(folder), _weight_bytes(folder, hub)
+    if config and not as_json:
+        print_table(_first_rows(config, weight_bytes))
+        print(flush=True)
+    from ..tools.inspection import facts_of
+
+    facts = facts_of(folder, weight_bytes, hub, trust)
     if as_json:
         print(json.dumps(facts, indent=2))
     else:
-        print_table(rows)
+        print_table(_checked_rows(facts))
     return not facts["damage"] and "unsupported" not in facts
+
+
+def run(name: str, as_json: bool, trust: bool) -> bool:
+    """Whether the checkpoint is sound."""
+    if (path := Path(name).expanduser()).is_dir():
+        return _inspect(name, path, None, as_json, trust)
+    if os.path.lexists(path):
+        raise NotADirectoryError(f"{name} is not a folder; give the one that holds config.json")
+    from huggingface_hub import is_offline_mode
+
+    from ..checkpoints.hub import HubModel
+
+    if is_offline_mode():
+        from ..tools.folders import find_folder
+
+        return _inspect(name, find_folder(name), None, as_json, trust)
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            return _inspect(name, Path(folder), HubModel(name, Path(folder), trust), as_json, trust)
+        except FileNotFoundError as error:  # the stand-in's path would mean nothing to the user
+            raise FileNotFoundError(str(error).replace(folder, name)) from None

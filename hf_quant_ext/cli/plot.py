@@ -19,12 +19,7 @@ def draw(errors: dict[str, float], path: Path) -> None:
     axes = figure.subplots()
     for label, points in lines.items():
         axes.plot(*zip(*points, strict=True), marker="o", markersize=4, label=label.replace("$", r"\$"))
-    axes.set(
-        xlabel="block",
-        ylabel="relative error",
-        ylim=(0, None),
-        title="Each layer's own error. Skip or widen the peaks.",
-    )
+    axes.set(xlabel="block", ylabel="relative error", ylim=(0, None), title="Each layer's own error")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(alpha=0.3)

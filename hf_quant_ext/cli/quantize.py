@@ -19,13 +19,17 @@ from .. import __version__
 from ..checkpoints import modelfiles
 from ..config import METHODS, ExtConfig, serving
 from ..config.data.sources import BUILTIN, SELF, digest
+from ..formats import OUR_KEY, CheckpointError, reader_for
+from ..integrations.transformers import history
 from ..tools import adapters, folders
+from ..tools.advice import Adviser
 from ..tools.examination import Examination, examine
 from ..tools.staging import Stage
 from ..tools.summary import summary
 from ..utils import workspace
 from ..utils.messages import format_names, printable, size
-from .common import checked_device, print_table
+from ..utils.tables import print_table
+from .common import checked_device, print_advice
 
 _DTYPES = ("bfloat16", "float16", "float32")
 _WORDS = ("zero_point", "solver", "version", "activation_scheme", "weight_granularity", "effort")
@@ -93,6 +97,14 @@ class _Source(NamedTuple):
         return [self.folder, *([self.adapter.folder] if self.adapter else [])]
 
 
+def _is_readable(stored: dict[str, Any]) -> bool:
+    try:
+        reader_for(stored)
+    except CheckpointError:
+        return False
+    return True
+
+
 def _find_source(name: str, revision: str | None, variant: str | None, base: str | None, trust: bool) -> _Source:
     folder, adapter = folders.find_folder(name, revision, variant, or_adapter=True), None
     if modelfiles.is_adapter(folder):
@@ -100,8 +112,10 @@ def _find_source(name: str, revision: str | None, variant: str | None, base: str
         folder = adapter.base
     elif base is not None:
         raise ValueError(f"--base names the base model of an adapter, and {name} is a whole model")
-    elif folders.quantization_config(folder):
-        raise ValueError(f"{name} is quantized already. Use its base model, or the convert command.")
+    elif stored := folders.quantization_config(folder):
+        known = stored.get(OUR_KEY, {}).get("base_model")
+        hint = " The convert command rewrites it in another format." if _is_readable(stored) else ""
+        raise ValueError(f"{name} is quantized already. Use its base model{f', {known}' if known else ''}.{hint}")
     examination = examine(folder, trust, variant)
     examination.refuse_damage()
     own = (
@@ -187,14 +201,16 @@ def run(
             print(f"Resuming from the finished layers in {stage.folder}.", file=sys.stderr)
         if ranks > 1:
             share_the_work()
-        history = None
+        facts, original = None, source
         if source.adapter:
-            merged = stage.pieces / "merged"
-            history = adapters.write_merged(source.adapter, merged, config, trust_remote_code, variant, dtype)
+            merged, absent = stage.pieces / "merged", source.examination.inventory.absent()
+            facts = adapters.write_merged(source.adapter, merged, config, absent, trust_remote_code, variant, dtype)
             source = _find_source(str(merged), None, None, None, trust_remote_code)
         quantized = load(0, 1)
-        if history is not None:
-            quantized.hf_quantizer.record_history(quantized, history)
+        if facts is not None:
+            stored = folders.quantization_config(original.folder)
+            quantized.hf_quantizer.carried = original.examination.inventory.carried(stored)
+            history.record(quantized, facts)
         source.examination.leave_out_absent(quantized)
         folders.carry_files(source.folder, source.carried, stage.result)
         stage.keep_card()
@@ -212,3 +228,7 @@ def run(
         f"Wrote {out} as {stored}: {size(source_bytes)} to {size(out_bytes)} ({out_bytes / source_bytes:.0%}), "
         f"{report.bits_per_weight:.2f} bits a quantized weight."
     )
+    adviser = Adviser(quantized, source.examination.model)
+    advice = [*adviser.to_lose_less()[:2], *adviser.to_shrink()]
+    allowed = set((config if properties is None else ExtConfig).arguments())
+    print_advice("What would improve it:", [item for item in advice if item.arguments.keys() <= allowed])

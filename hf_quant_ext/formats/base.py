@@ -13,15 +13,13 @@ from torch import Tensor
 from hf_quant_kernels import QuantizedWeight, Scheme
 from hf_quant_kernels.weight import FLOATS, Shape
 
+from ..utils.errors import CheckpointError
+
 # Written where transformers would misread a checkpoint, to make it raise. vLLM passes over it.
 GUARD = "open_with_import_hf_quant_ext"
 
 # Gives one of a checkpoint's tensors by name, or None if it has none.
 Fetch = Callable[[str], Tensor | None]
-
-
-class CheckpointError(ValueError):
-    """A checkpoint is damaged, or does not fit its model."""
 
 
 class UnsupportedCheckpoint(CheckpointError):

@@ -8,14 +8,24 @@ OUR_KEY = "hf_quant_ext"
 FORMAT_VERSION = 1
 # In the config of a float model that was expanded from a quantized one.
 DEQUANTIZED = "hf_quant_ext_dequantized"
-# The figures that `eval` records, and their names in a model card.
-QUALITY = {
-    "kl": "KL divergence from the base model",
-    "top_token_agreement": "Top-token agreement",
-    "perplexity": "Perplexity",
-    "base_perplexity": "Perplexity of the base model",
-    "tokens": "Tokens measured",
+# The figures that `eval` records, with their labels and how they are rounded.
+FIGURES = {
+    "kl": ("KL divergence from the base model", ".3g"),
+    "top_token_agreement": ("Top-token agreement", ".1%"),
+    "same_outputs": ("Outputs that are the same", ".1%"),
+    "label_agreement": ("Label agreement", ".1%"),
+    "correlation": ("Correlation of the scores", ".4f"),
+    "cosine": ("Cosine to the base model's vectors", ".4f"),
+    "least_cosine": ("Lowest cosine", ".4f"),
+    "neighbour_agreement": ("Nearest neighbours in common", ".1%"),
+    "perplexity": ("Perplexity", ".2f"),
+    "base_perplexity": ("Perplexity of the base model", ".2f"),
+    "tokens": ("Tokens measured", ",.0f"),
+    "samples": ("Samples measured", ",.0f"),
 }
+# Release 0.1.0 needs all of these under "quality", so other kinds of model have theirs under "comparison".
+_OF_LANGUAGE_MODELS = ("kl", "top_token_agreement", "perplexity", "base_perplexity", "tokens")
+MEASUREMENTS = ("quality", "comparison")
 # The form of each field of our key: a type, [the form of each item], or {a key, or str for any: the form of its value}.
 # A key that ends in "?" may be absent.
 _SECTION: dict[str, Any] = {
@@ -30,11 +40,16 @@ _SECTION: dict[str, Any] = {
     "license": {str: str},
     "kept": {str: [str]},
     "calibration": {"tokens": int, "notes": [str], "algorithms?": [str], "data?": str, "folded?": bool},
-    "quality": dict.fromkeys(QUALITY, (int, float)),
+    "quality": dict.fromkeys(_OF_LANGUAGE_MODELS, (int, float)),
+    "comparison": {f"{name}?": (int, float) for name in FIGURES},
     "packed_head": bool,
     "shared_embedding": bool,
     "stock_transformers": str,
 }
+
+
+def labelled(figures: dict[str, Any]) -> list[tuple[str, str]]:
+    return [(label, format(figures[name], form)) for name, (label, form) in FIGURES.items() if name in figures]
 
 
 def _has_form(value: Any, form: Any) -> bool:

@@ -2,13 +2,27 @@
 
 import copy
 import functools
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from ..nn.linear import PackedMatrix
 from ..utils.messages import warn
+from .transformers import history
 from .transformers.counting import uncounted
+
+
+def adapt_model(model_class: type[Any]) -> None:
+    count_packed(model_class)
+    stock = model_class.save_pretrained
+
+    @functools.wraps(stock)
+    def save_pretrained(self: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+        stock(self, save_directory, *args, **kwargs)
+        history.note_base_of_adapters(self, Path(save_directory), self.peft_config)
+
+    model_class.save_pretrained = save_pretrained
 
 
 def count_packed(model_class: type[Any]) -> None:
@@ -29,8 +43,7 @@ def warn_of_folded_scales(tuner_class: type[Any]) -> None:
 
     @functools.wraps(stock)
     def inject_adapter(self: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        quantizers = [vars(module).get("hf_quantizer") for module in model.modules()]
-        if any(getattr(quantizer, "has_folded_scales", False) for quantizer in quantizers):
+        if history.has_folded_scales(model):
             warn(
                 "Calibration folded scales into this model. An adapter that was trained on the float model does not "
                 "fit it, and one that is trained here fits only this checkpoint. Quantize with fold_scales=False to "

@@ -1,7 +1,7 @@
 """What has been quantized in a model, and how."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -52,19 +52,34 @@ class Summary:
         return groups
 
     def __str__(self) -> str:
-        alike: dict[Any, list[LayerSummary]] = {}
-        for layer in self.layers:
-            alike.setdefault((family(layer.name), layer.scheme, layer.kernel, layer.reason), []).append(layer)
-        rows = []
-        for (name, scheme, kernel, reason), same in alike.items():
-            name, total = same[0].name if len(same) == 1 else name, size(sum(layer.bytes for layer in same))
-            rows.append((name, str(len(same)), total, str(scheme or "floating point"), kernel or "", reason or ""))
+        rows = [
+            (
+                row.name,
+                str(count),
+                size(row.bytes),
+                str(row.scheme or "floating point"),
+                row.kernel or "",
+                row.reason or "",
+            )
+            for row, count in families(self.layers)
+        ]
         table = format_table(rows, ("layer", "count", "size", "scheme", "kernel", ""))
         packed = f"{size(self.quantized_bytes)} at {self.bits_per_weight:.2f} bits a weight"
         total = f"{size(self.total_bytes)} in all, of which quantized layers are {packed}."
         return printable("\n".join([table, total, *self.notes]))
 
     __repr__ = __str__
+
+
+def families(layers: list[LayerSummary]) -> list[tuple[LayerSummary, int]]:
+    """One row and a count for layers that differ only in their index. The row has the bytes of them all."""
+    alike: dict[Any, list[LayerSummary]] = {}
+    for layer in layers:
+        alike.setdefault((family(layer.name), layer.scheme, layer.kernel, layer.reason), []).append(layer)
+    return [
+        (replace(same[0], name=key[0] if same[1:] else same[0].name, bytes=sum(x.bytes for x in same)), len(same))
+        for key, same in alike.items()
+    ]
 
 
 def _packed_row(layer: Layer, holder: Packed) -> LayerSummary:
@@ -112,3 +127,21 @@ def summarize(model: PreTrainedModel) -> Summary:
     if "head" in embedding_sources(model):
         notes.append("The embedding shares the head's packed weight.")
     return Summary(rows, model.get_memory_footprint(), notes)
+
+
+def summarize_holder(module: nn.Module, parts: dict[str, PreTrainedModel]) -> Summary:
+    """For a module that is no model itself. `parts` are the models in it, by the prefix of their layers' names."""
+    rows, notes = [], []
+    for prefix, part in parts.items():
+        report = summarize(part)
+        rows += [replace(row, name=prefix + row.name) for row in report.layers]
+        notes += report.notes
+    for layer in find_layers(module):
+        if layer.name.startswith(tuple(parts)):
+            continue
+        if (holder := layer.slot.holder) is not None:
+            rows.append(_packed_row(layer, holder))
+        else:
+            weight = getattr(layer.slot.module, layer.slot.attribute)
+            rows.append(LayerSummary(layer.name, layer.shape, weight.nbytes, None, None, "not quantized"))
+    return Summary(rows, sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers())), notes)

@@ -75,6 +75,14 @@ def find_layers(model: nn.Module) -> list[Layer]:
     return layers
 
 
+def outermost_models(module: nn.Module, prefix: str = "") -> dict[str, PreTrainedModel]:
+    """The transformers models in a module, by the prefix of their layers' names."""
+    if isinstance(module, PreTrainedModel):
+        return {prefix: module}
+    found = [outermost_models(child, f"{prefix}{name}.") for name, child in module.named_children()]
+    return {name: model for part in found for name, model in part.items()}
+
+
 def ancestors(model: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
     """The modules on the way to `name`, from the model's child down. A parameter at the end is left out."""
     module, parts = model, name.split(".")

@@ -13,7 +13,8 @@ from hf_quant_kernels.files import atomic_write
 from ..checkpoints import modelfiles
 from ..checkpoints.origin import public_name
 from ..config import ExtConfig
-from ..utils import workspace
+from ..integrations.transformers import history
+from ..utils import compat, workspace
 from ..utils.extras import require
 from ..utils.messages import format_names
 from . import folders, merging
@@ -62,10 +63,15 @@ def find_adapter(name: str, folder: Path, base: str | None, variant: str | None)
     return Adapter(public_name(folder) or folder.resolve().name, folder, found)
 
 
-def _with_adapter(adapter: Adapter, trust: bool, variant: str | None, dtype: str | None) -> Any:
+def with_adapter(adapter: Adapter, trust: bool, variant: str | None, dtype: str | None) -> Any:
     from peft import PeftModel
 
     model: Any = folders.load(adapter.base, trust, variant, dtype=dtype or "auto")
+    if history.needs_folded_base(adapter.folder) and not history.has_folded_scales(model):
+        raise ValueError(
+            "This adapter was trained over a quantized model with folded scales, and fits only that one. Give its "
+            "folder with --base. If it was never saved, quantize the base again with the same settings and data."
+        )
     if (adapter.folder / "tokenizer_config.json").is_file():
         tokens = len(AutoTokenizer.from_pretrained(adapter.folder, trust_remote_code=trust))
         if tokens > model.get_input_embeddings().num_embeddings:
@@ -81,21 +87,36 @@ def _with_adapter(adapter: Adapter, trust: bool, variant: str | None, dtype: str
     return model
 
 
+def _trained_whole(model: Any) -> tuple[str, ...]:
+    """How the keys of the modules that an adapter holds in full begin."""
+    from peft.utils.other import ModulesToSaveWrapper
+
+    modules = model.get_base_model().named_modules()
+    return tuple(f"{name}." for name, module in modules if isinstance(module, ModulesToSaveWrapper))
+
+
 def write_merged(
-    adapter: Adapter, out: Path, config: ExtConfig, trust: bool, variant: str | None, dtype: str | None
+    adapter: Adapter,
+    out: Path,
+    config: ExtConfig,
+    absent: list[str],
+    trust: bool,
+    variant: str | None,
+    dtype: str | None,
 ) -> dict[str, Any]:
-    """Unless an earlier run has. Returns the history that the result should record."""
+    """Unless an earlier run has. `absent` is what the base lacks. Returns the history that the result should record."""
     if not (out / _HISTORY).is_file():
         shutil.rmtree(out, ignore_errors=True)
-        model: Any = _with_adapter(adapter, trust, variant, dtype)
-        merging.adapter_kind(model)
+        model: Any = with_adapter(adapter, trust, variant, dtype)
+        random = {key for key in absent if not key.startswith(_trained_whole(model))}
         out.mkdir(parents=True)
         with tempfile.TemporaryDirectory(dir=out) as pieces, workspace.using(workspace.FolderWorkspace(Path(pieces))):
             model = merging.merged(model)
-            history = as_float(model, config, is_tuned=True) | {"adapter": f"the adapter {adapter.name}"}
+            facts = as_float(model, config, is_tuned=True) | {"adapter": f"the adapter {adapter.name}"}
+            setattr(model, compat.IGNORED_ON_SAVE, {*(getattr(model, compat.IGNORED_ON_SAVE) or ()), *random})
             model.save_pretrained(out, max_shard_size="1GB")
         for name, source in adapter.files_to_carry().items():
             folders.carry_files(source, [name], out)
         with atomic_write(out / _HISTORY) as draft:
-            draft.write_text(json.dumps(history))
+            draft.write_text(json.dumps(facts))
     return modelfiles.read_json(out / _HISTORY)

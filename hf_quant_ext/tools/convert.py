@@ -14,6 +14,7 @@ from ..checkpoints import modelfiles
 from ..checkpoints.qmodel import unpickle_to
 from ..checkpoints.writing import choose_layout, floats, stored_weights
 from ..formats import EXPORTERS, CompressedCodec, Export, HqqExtCodec, UnsupportedCheckpoint, Writer, writers
+from ..formats.section import MEASUREMENTS
 from ..integrations.transformers.quantizers import ExtQuantizer
 from ..nn import Packed, packed_modules
 from ..utils.messages import format_names
@@ -130,8 +131,8 @@ def _to_format(model: PreTrainedModel, writer: type[Writer], requantize: bool) -
     if layout.writer is not writer:
         raise UnsupportedCheckpoint(f"Cannot convert: {layout.passed_over}.")
     model.hf_quantizer.format = writer.name
-    if inexact:
-        model.hf_quantizer.facts.pop("quality", None)
+    for name in MEASUREMENTS if inexact else ():
+        model.hf_quantizer.facts.pop(name, None)
     return _relative(changes)
 
 

@@ -35,11 +35,11 @@ class Examination(NamedTuple):
             warn(f"The source has no {format_names(absent)}, so the output has none.")
 
 
-def examine(folder: Path, trust: bool, variant: str | None = None) -> Examination:
-    """Raises CheckpointError for what the loader would refuse."""
+def examine(folder: Path, trust: bool, variant: str | None = None, files: Files | None = None) -> Examination:
+    """Raises CheckpointError for what the loader would refuse. `files` stand in for those in the folder."""
     config = folders.quantization_config(folder)
     reader = reader_for(config) if config else None
-    files, model = Files(modelfiles.weight_files(folder, variant)), folders.empty_model(folder, trust)
+    files, model = files or Files(modelfiles.weight_files(folder, variant)), folders.empty_model(folder, trust)
     locator, entries = Locator(model, get_model_conversion_mapping(model)), []
     if config and reader:
         ExtConfig.from_dict(config)

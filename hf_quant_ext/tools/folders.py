@@ -26,11 +26,8 @@ def find_folder(
         if path.exists():
             raise NotADirectoryError(f"{name} is a file; give the folder that holds config.json")
         path = _download(str(name), revision, variant)
-    if modelfiles.is_adapter(path):
-        if not or_adapter:
-            raise ValueError(f"{name} is an adapter. The quantize command merges it into its base model.")
-    elif not (path / "config.json").is_file():
-        raise FileNotFoundError(f"{name} has no config.json, so it is not a transformers model")
+    if not (or_adapter and modelfiles.is_adapter(path)):
+        modelfiles.check_model(str(name), path)
     return path
 
 
@@ -57,8 +54,7 @@ def _download(name: str, revision: str | None, variant: str | None) -> Path:
 
 
 def quantization_config(folder: Path) -> dict[str, Any] | None:
-    config = read_json(folder / "config.json")
-    found = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+    found = modelfiles.quantization_in(read_json(folder / "config.json"))
     if found and not isinstance(found, dict):
         raise CheckpointError(f"The quantization_config in {folder / 'config.json'} is not a JSON object")
     if found:

@@ -14,18 +14,24 @@ from ..utils import compat, workspace
 from ..utils.messages import with_layer_name
 
 
+def _adapter_configs(model: nn.Module) -> list[Any]:
+    if "peft" not in sys.modules:
+        return []
+    return [config for module in model.modules() for config in getattr(module, "peft_config", {}).values()]
+
+
 def adapter_kind(model: nn.Module) -> str | None:
     """Such as "LORA", if the model has an adapter."""
-    if "peft" not in sys.modules:
-        return None
-    configs = [config for module in model.modules() for config in getattr(module, "peft_config", {}).values()]
-    for config in configs:
+    return next((config.peft_type.value for config in _adapter_configs(model)), None)
+
+
+def _check_mergeable(model: nn.Module) -> None:
+    for config in _adapter_configs(model):
         if config.is_prompt_learning or config.is_adaption_prompt:
             raise ValueError(
                 f"A {config.peft_type.value} adapter is not a change to the weights, so it cannot be merged. "
                 "Quantize the base model, and load the adapter onto that."
             )
-    return configs[0].peft_type.value if configs else None
 
 
 def merged(model: nn.Module) -> nn.Module:
@@ -34,6 +40,7 @@ def merged(model: nn.Module) -> nn.Module:
     from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
     from peft.utils.other import AuxiliaryTrainingWrapper
 
+    _check_mergeable(model)
     generator = torch.Generator().manual_seed(0)
 
     def unwrapped(name: str, module: Any) -> nn.Module:

@@ -1,6 +1,5 @@
 """`quantize`, for a model that is already in memory."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -9,8 +8,10 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from ..checkpoints.origin import origin_in_memory
 from ..config import ExtConfig
+from ..integrations.transformers import history
 from ..integrations.transformers.quantize_job import QuantizeJob
 from ..integrations.transformers.quantizers import ExtQuantizer, quantizer_for
+from ..model.structure import outermost_models
 from ..utils import compat
 from ..utils.messages import format_names
 from ..utils.rollback import restored_on_failure
@@ -27,7 +28,7 @@ def quantize(model: nn.Module, config: ExtConfig) -> Any:
     """
     if not isinstance(config, ExtConfig):
         raise TypeError(f"config must be one of ours, such as HqqExtConfig(), not {type(config).__name__}")
-    if not (isinstance(model, nn.Module) and any(_outermost_models(model))):
+    if not (isinstance(model, nn.Module) and outermost_models(model)):
         raise TypeError(f"model must be a transformers model or hold one, and {type(model).__name__} does not")
     if away := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
         raise ValueError(
@@ -37,17 +38,9 @@ def quantize(model: nn.Module, config: ExtConfig) -> Any:
     with restored_on_failure(model):
         adapter = merging.adapter_kind(model)
         model = merging.merged(model) if adapter else model
-        for part in list(_outermost_models(model)):
+        for part in outermost_models(model).values():
             _quantize(part, config, adapter)
     return model
-
-
-def _outermost_models(module: nn.Module) -> Iterator[PreTrainedModel]:
-    if isinstance(module, PreTrainedModel):
-        yield module
-    else:
-        for child in module.children():
-            yield from _outermost_models(child)
 
 
 def as_float(model: PreTrainedModel, config: ExtConfig, is_tuned: bool) -> dict[str, Any]:
@@ -61,12 +54,13 @@ def as_float(model: PreTrainedModel, config: ExtConfig, is_tuned: bool) -> dict[
         )
     if not (is_tuned or restoring.is_changed(model)):
         raise ValueError("This model is quantized already, and has no adapter to merge. Quantize its float base.")
+    is_folded = history.has_folded_scales(model)
     restoring.restore(model, config)
-    return before.origin.saved() | ({"folded_before": True} if before.has_folded_scales else {})
+    return before.origin.saved() | ({"folded_before": True} if is_folded else {})
 
 
 def _quantize(model: PreTrainedModel, config: ExtConfig, adapter: str | None) -> None:
-    history = as_float(model, config, adapter is not None) | {"changed_in_memory": True}
+    facts = as_float(model, config, adapter is not None) | {"changed_in_memory": True}
     modes = {module: module.training for module in model.modules()}
     model.eval()
     model.config.dtype = model.dtype
@@ -81,6 +75,6 @@ def _quantize(model: PreTrainedModel, config: ExtConfig, adapter: str | None) ->
     quantizer.job.take_loaded()
     model.hf_quantizer = quantizer
     quantizer.postprocess_model(model)
-    quantizer.record_history(model, history | ({"adapter": f"a {adapter} adapter"} if adapter else {}))
+    history.record(model, facts | ({"adapter": f"a {adapter} adapter"} if adapter else {}))
     for module, mode in modes.items():
         module.training = mode

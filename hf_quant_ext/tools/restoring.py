@@ -1,17 +1,22 @@
 """Turns a quantized model that has been fine-tuned into a float one, in which the change will survive rounding."""
 
+import copy
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hf_quant_kernels import QuantizedWeight, dequantize
+from hf_quant_kernels import QuantizedWeight, Scheme, dequantize
 
 from ..algorithms.dither import cast_at_random, in_whole_steps
 from ..config import ExtConfig
+from ..config.selection import select
+from ..formats.section import DEQUANTIZED
+from ..integrations.transformers import history
 from ..integrations.transformers.load_job import wanted_dtypes
-from ..integrations.transformers.quantizers import ExtQuantizer
+from ..model.naming import StoredNames, used_transforms
 from ..model.structure import find_layers
 from ..nn import packed_modules
 from ..nn.linear import CHANGED_FROM
@@ -26,11 +31,11 @@ def is_changed(model: PreTrainedModel) -> bool:
     return any(CHANGED_FROM in vars(module) for module in model.modules())
 
 
-def _originals(model: PreTrainedModel, quantizer: ExtQuantizer) -> dict[str, Tensor]:
+def _originals(model: PreTrainedModel) -> dict[str, Tensor]:
     """The float weights that the model was quantized from, mapped from their files."""
-    if quantizer.has_folded_scales:
+    if history.has_folded_scales(model):
         raise _NoOriginals("scales were folded into it")
-    if (source := quantizer.float_source) is None:
+    if (source := history.float_source(model)) is None:
         raise _NoOriginals("no checkpoint is known to hold them")
     try:
         found = type(model).from_pretrained(**source).state_dict()
@@ -52,7 +57,7 @@ def _is_close(ours: Tensor, theirs: Tensor) -> bool:
 def restore(model: PreTrainedModel, config: ExtConfig) -> None:
     """Each weight becomes the original one plus its change. Failing that, the change is rounded to whole steps."""
     try:
-        originals = _originals(model, model.hf_quantizer)
+        originals = _originals(model)
     except _NoOriginals as reason:
         originals = {}
         warn(
@@ -63,25 +68,34 @@ def restore(model: PreTrainedModel, config: ExtConfig) -> None:
     unchanged = [name for name, _ in packed_modules(model)]
     # prepare_model_for_kbit_training has cast the model to float32, and it should not ship so.
     dtype = model.config.dtype
-    model.hf_quantizer.become_float(model)
+    model.dequantize()
+    delattr(model.config, DEQUANTIZED)  # its warning is for weights that stay on their grid
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for name in unchanged:
         key = name if name in parameters else f"{name}.weight"
         if key in originals and originals[key].shape == parameters[key].shape:
             parameters[key].data = originals[key].to(parameters[key].device)
     transposed = {layer.name for layer in find_layers(model) if layer.slot.transposed}
-    generator = torch.Generator().manual_seed(config.seed)
+    generator, schemes = torch.Generator().manual_seed(config.seed), _schemes_to_come(model, config)
     for name, old in changed.items():
         weight, original = parameters[f"{name}.weight"], originals.get(f"{name}.weight")
         turn: Any = Tensor.t if name in transposed else Tensor.detach
-        found = _restored(turn(weight.data), old, None if original is None else turn(original), config, generator)
+        # target_bits has yet to choose. The old steps are then right on average for any finer grid.
+        scheme = old.scheme if config.recipe().target_bits else schemes.get(name)
+        found = _restored(turn(weight.data), old, None if original is None else turn(original), scheme, generator)
         weight.data = turn(cast_at_random(found.float(), dtype, generator)).contiguous()
     for key, wanted in wanted_dtypes(model, dtype).items():
         parameters[key].data = parameters[key].data.to(wanted)
 
 
+def _schemes_to_come(model: PreTrainedModel, config: ExtConfig) -> dict[str, Scheme]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # they come again when the model is quantized
+        return select(model, copy.deepcopy(config), StoredNames(used_transforms(model))).schemes
+
+
 def _restored(
-    weight: Tensor, old: QuantizedWeight, original: Tensor | None, config: ExtConfig, generator: torch.Generator
+    weight: Tensor, old: QuantizedWeight, original: Tensor | None, scheme: Scheme | None, generator: torch.Generator
 ) -> Tensor:
     if tuple(weight.shape) != tuple(old.shape):  # replaced, as when the vocabulary grows
         return weight
@@ -89,4 +103,4 @@ def _restored(
     change = weight.float() - rounded
     if original is not None and original.shape == weight.shape:
         return original.to(weight.device, torch.float32) + change
-    return rounded + in_whole_steps(change, old, config.scheme({}), generator)
+    return weight if scheme is None else rounded + in_whole_steps(change, old, scheme, generator)

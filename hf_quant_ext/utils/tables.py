@@ -1,5 +1,7 @@
 """Tables of plain text."""
 
+import shutil
+import sys
 from collections.abc import Iterable, Sequence
 
 from rich.console import Console
@@ -19,3 +21,7 @@ def format_table(rows: Iterable[Iterable[object]], header: Sequence[str] = (), w
         table.add_row(*row)
     lines = Console(width=width).render_lines(table, pad=False)
     return "\n".join("".join(segment.text for segment in line).rstrip() for line in lines)
+
+
+def print_table(rows: Iterable[Iterable[object]], header: Sequence[str] = ()) -> None:
+    print(format_table(rows, header, shutil.get_terminal_size().columns if sys.stdout.isatty() else 200), flush=True)

@@ -10,7 +10,7 @@ from huggingface_hub.errors import EntryNotFoundError
 from transformers.utils.hub import create_and_tag_model_card
 
 import tiny
-from hf_quant_ext import AwqExtConfig, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig
+from hf_quant_ext import AwqExtConfig, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig, quantize
 from hf_quant_ext.checkpoints.origin import Origin
 
 
@@ -50,6 +50,39 @@ def test_the_snippet_runs_and_a_local_source_stays_private(family, tmp_path, mon
     scope = {}
     exec(re.search(r"```python\n(.*?)```", written.text, re.DOTALL)[1], scope)
     assert tiny.schemes(scope["model"])
+
+
+@pytest.mark.parametrize("chats", [True, False])
+def test_the_snippet_uses_the_tokenizer_beside_the_model_and_its_template(chats, run, tmp_path, monkeypatch):
+    source = tiny.with_tokenizer("llama", tmp_path / "source")
+    if not chats:
+        (source / "chat_template.jinja").unlink()
+    run("quantize", source, tmp_path / "out", "--effort", "fast")
+    monkeypatch.chdir(tmp_path / "out")
+    text, scope = Path("README.md").read_text(), {}
+    exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], scope)
+    assert (scope["inputs"]["input_ids"][0, 0] == 9) == chats and "pip install hf-quant-ext\n" in text
+    assert r"| model.layers.\*.mlp.up\_proj | 4-bit, group 64, int zeros | 2 | 9.3 kB |" in text
+
+
+def test_sentence_transformers_is_named_by_both_routes(run, tmp_path, monkeypatch):
+    from sentence_transformers import SentenceTransformer
+
+    words = tiny.tokenizer()
+    words.pad_token, words.chat_template = "w0", None
+    words.save_pretrained(source := tiny.edited(tiny.source("bert"), tmp_path / "source"))
+    (source / "README.md").write_text("---\nlibrary_name: transformers\n---\nThe float model's card.")
+    model = SentenceTransformer(str(source), device="cpu")
+    model.save(str(source), create_model_card=False)
+    run("quantize", source, tmp_path / "command", "--effort", "fast")
+    model = SentenceTransformer(str(source), device="cpu")
+    quantize(model, HqqExtConfig(effort="fast")).save_pretrained(str(tmp_path / "function"))
+    for route in ("command", "function"):
+        monkeypatch.chdir(tmp_path / route)
+        written, scope = ModelCard.load(Path("README.md")), {}
+        exec(re.search(r"```python\n(.*?)```", written.text, re.DOTALL)[1], scope)
+        assert written.data.library_name == "sentence-transformers"
+        assert isinstance(scope["model"], SentenceTransformer) and tiny.schemes(scope["model"])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -2,10 +2,12 @@
 
 import json
 import sys
+import weakref
 
 import pytest
 import torch
 from safetensors.torch import save_file
+from tqdm import tqdm
 
 import tiny
 from hf_quant_ext import AwqExtConfig, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig
@@ -156,6 +158,7 @@ def test_serving_options(run, source, tmp_path, monkeypatch):
         ("generate {others}/autoawq hello", "has no tokenizer", 1),
         ("eval {source} --against {source} --plot {out}.doc", "--plot", 1),
         ("inspect {out}", "not a folder", 1),
+        ("eval {source}", "Give that model with --against", 1),
     ],
 )
 def test_a_mistake_gives_one_line(run, source, arguments, said, status, tmp_path):
@@ -187,7 +190,7 @@ def test_eval_agrees_with_the_models_own_loss_and_torchs_kl(run, source, tmp_pat
     assert figures["bytes"] < figures["base_bytes"] and (tmp_path / "errors.png").read_bytes().startswith(b"\x89PNG")
     tiny.load(folder=out).save_pretrained(tmp_path / "again")
     for folder in (out, tmp_path / "again"):
-        assert f"| {figures['kl']:.5g} |" in (folder / "README.md").read_text()
+        assert f"| {figures['kl']:.3g} |" in (folder / "README.md").read_text()
     assert "text that the base model wrote" in run("eval", out, "--against", source, "--tokens", 64).out
 
 
@@ -228,3 +231,27 @@ def test_tune(run, source, tmp_path, monkeypatch):
     [path] = (tmp_path / "cache").glob("*/*.json")
     assert str(path) in first and "64x128, 4-bit, group 64, int zeros, float16, 1 rows" in json.loads(path.read_text())
     sys.modules["hf_quant_kernels.triton.matmul"].forget()
+
+
+def test_an_error_names_convert_only_if_that_reads_the_checkpoint(run, tmp_path):
+    other = tiny.edited(OTHERS / "autoawq", tmp_path / "other", lambda config: config.update(quant_method="quanto"))
+    assert "convert" not in run("quantize", other, tmp_path / "out", status=1).err.replace(str(tmp_path), "")
+    assert "The convert command" in run("quantize", OTHERS / "autoawq", tmp_path / "out", status=1).err
+
+
+@pytest.mark.parametrize("flags", ["--effort fast", "--lm-head-bits 8", "--method w8a8 --weight-granularity tensor"])
+def test_one_progress_bar_is_open_at_a_time(flags, run, tmp_path, monkeypatch):
+    from transformers.utils import logging
+
+    source, counts = tiny.reading_bytes("llama", tmp_path / "source"), []
+
+    class Bar(tqdm):
+        def __init__(self, *args, **options):
+            super().__init__(*args, **options | {"disable": False})
+            counts.append(len(self._instances))
+
+    monkeypatch.setattr(logging, "_tqdm_active", True)
+    monkeypatch.setattr(logging.tqdm_lib, "tqdm", Bar)
+    monkeypatch.setattr(Bar, "_instances", weakref.WeakSet())
+    run("quantize", source, tmp_path / "out", *flags.split())
+    assert set(counts) == {1}

@@ -3,16 +3,19 @@
 import contextlib
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoTokenizer
 
+import hf_quant_ext
 import tiny
 from hf_quant_ext import HqqExtConfig
 
@@ -50,6 +53,13 @@ def test_run_reaches_child_processes_and_passes_on_flags_and_status(tool, tmp_pa
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
     done = subprocess.run([*COMMAND, "run", *tool, "--help", "a b"], capture_output=True, text=True, **options)
     assert (done.returncode, done.stdout) == (7, "True 1 True ['--help', 'a b']\n"), done.stderr
+
+
+def test_two_installs_of_ours_do_not_call_each_other(tmp_path):
+    ours = Path(hf_quant_ext.__file__).parent / "cli/startup"
+    paths = os.pathsep.join(map(str, [ours, shutil.copytree(ours, tmp_path / "other")]))
+    done = subprocess.run([sys.executable, "-c", ""], env=os.environ | {"PYTHONPATH": paths}, capture_output=True)
+    assert not done.stderr
 
 
 def test_mistakes_are_named_before_anything_starts(run, tmp_path, monkeypatch):

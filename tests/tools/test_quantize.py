@@ -202,3 +202,52 @@ def test_the_command_takes_a_quantized_base_and_refuses_one_that_does_not_fit(ru
     (lesson / "adapter_config.json").write_text(json.dumps(settings | {"base_model_name_or_path": "/moved/far/away"}))
     assert "--base says where" in run("quantize", lesson, tmp_path / "no", status=1).err
     assert not (tmp_path / "no").exists()
+
+
+def test_whole_steps_are_each_layers_own(tmp_path):
+    """Here the main scheme is coarser than the old one, which needs no rounding, and the override is the old one."""
+    base = tiny.reload(tiny.load(FAST), tmp_path)
+    old, model = weights(base), tuned(base, 0.01)
+    change = weights(copy.deepcopy(model).merge_and_unload()) - old
+    with pytest.warns(UserWarning, match="no checkpoint is known to hold them"):
+        found = weights(quantize(model, HqqExtConfig(3, effort="fast", overrides={"layers": {"nbits": 4}}))) - old
+    assert 0.85 < float(found @ change / change.square().sum()) < 1.15
+
+
+@pytest.mark.parametrize("trained", [[], ["pooler"]])
+def test_the_command_invents_no_weight_that_the_base_lacks_and_drops_none(trained, run, tmp_path):
+    def change(tensors):
+        del tensors["pooler.dense.weight"], tensors["pooler.dense.bias"]
+        tensors["extra.weight"] = torch.arange(12.0).view(3, 4)
+
+    base = tiny.edited(tiny.source("bert"), tmp_path / "base", tensors=change)
+    model = tuned(tiny.load(None, "bert", base), target_modules=["query"], modules_to_save=trained)
+    model.save_pretrained(tmp_path / "lesson")
+    run("quantize", tmp_path / "lesson", tmp_path / "out", "--effort", "fast")
+    stored = tiny.stored(tmp_path / "out")
+    assert any("pooler" in key for key in stored) == bool(trained)
+    assert torch.equal(stored["extra.weight"], torch.arange(12.0).view(3, 4))
+
+
+@pytest.mark.parametrize("through", ["peft", "transformers"])
+def test_an_adapter_over_folded_scales_is_not_merged_into_the_float_base(through, run, tmp_path):
+    model, lesson = tiny.load(HqqExtConfig(effort="fast", calibration_data=DATA)), tmp_path / "lesson"
+    model.save_pretrained(tmp_path / "folded")
+    with pytest.warns(UserWarning, match="folded scales"):
+        model = tuned(model) if through == "peft" else model.add_adapter(LoraConfig(r=4)) or model
+    model.save_pretrained(lesson)
+    assert "fits only that one" in run("quantize", lesson, tmp_path / "out", "--effort", "fast", status=1).err
+    run("quantize", lesson, tmp_path / "out", "--effort", "fast", "--base", tmp_path / "folded")
+    tuned(tiny.load()).save_pretrained(lesson)
+    run("quantize", lesson, tmp_path / "again", "--effort", "fast")
+
+
+def test_summary_takes_any_module():
+    model = tiny.load(FAST)
+    whole, holder = summary(model), summary(torch.nn.Sequential(model, torch.nn.Linear(8, 4)))
+    assert [layer.name for layer in holder.layers] == [*(f"0.{layer.name}" for layer in whole.layers), "1"]
+    assert holder.total_bytes == whole.total_bytes + 36 * 4
+    assert summary(model.model.layers[0]).quantized_bytes == whole.quantized_bytes / 2
+    assert "0 B in all" in str(summary(torch.nn.ReLU()))
+    with pytest.raises(TypeError, match="not a str"):
+        summary("some/model")

@@ -37,15 +37,7 @@ def test_a_renamed_one_stops_a_load_and_is_named(monkeypatch):
 def test_the_hooks_that_we_override_are_still_there(ours, base):
     hooks = {name for name in vars(ours) if not name.startswith(("__", "_abc"))}
     known = compat.words_in(base.__module__) | compat.words_in("transformers.pipelines")
-    history = {"loaded_from", "float_source", "has_folded_scales", "record_history", "become_float"}
-    assert hooks - known - history <= {
-        "carried",
-        "format",
-        "expects_own_format",
-        "refresh",
-        "_parts",
-        "get_quantize_ops",
-    }
+    assert hooks - known <= {"carried", "format", "expects_own_format", "refresh", "_parts", "get_quantize_ops"}
 
 
 def attributes_of_self(function):

@@ -7,8 +7,9 @@ import sys
 
 
 def _run_hidden_one() -> None:
-    """The installation may have a module of this name too."""
-    others = [path for path in sys.path if os.path.abspath(path) != os.path.dirname(os.path.abspath(__file__))]
+    """Other modules may have this name too. Only later paths count, or two installs of ours would call each other."""
+    paths = [os.path.abspath(path) for path in sys.path]
+    others = paths[paths.index(os.path.dirname(os.path.abspath(__file__))) + 1 :]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
     if spec is not None and spec.loader is not None:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))

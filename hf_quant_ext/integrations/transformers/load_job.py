@@ -17,6 +17,7 @@ from ...checkpoints.reading import Entry, Locator, cache_scales, read_entries
 from ...checkpoints.writing import tie_flags
 from ...config import ExtConfig
 from ...formats import OUR_KEY, CheckpointError, Codec, reader_for
+from ...formats.section import MEASUREMENTS
 from ...model.backends import check_backends, check_schemes
 from ...model.structure import CACHE_SCALES, Layer, cache_scale_owners, output_head
 from ...nn import make_packed
@@ -26,7 +27,7 @@ from ...utils.messages import format_names, warn
 from . import parallel
 from .placement import account_for, share_own_embedding, share_with_embeddings
 
-_FACTS = ("kept", "calibration", "uncalibrated", "quality", "adapter", "changed_in_memory", "folded_before")
+_FACTS = ("kept", "calibration", "uncalibrated", "adapter", "changed_in_memory", "folded_before", *MEASUREMENTS)
 
 
 def named_tensors(layer: Layer, weight: QuantizedWeight) -> dict[str, Tensor]:

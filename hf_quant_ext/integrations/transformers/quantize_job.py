@@ -13,8 +13,8 @@ from hf_quant_kernels.dispatch import KERNELS
 
 from ...algorithms.solve import check_finite, each_matrix, solve
 from ...calibration import head as calibrated_head
+from ...calibration.builtin import CannotCalibrate
 from ...calibration.engine import Calibration
-from ...calibration.mixture import CannotCalibrate
 from ...calibration.outliers import check_rounded_activations
 from ...checkpoints.compatibility import warn_of_serving
 from ...checkpoints.files import Files
@@ -53,7 +53,6 @@ class QuantizeJob(ConversionOps):
         self.facts: dict[str, Any] = {}
         self.calibration: Calibration | None = None
         self.error: Exception | None = None
-        self.progress: Any = None
 
     def begin(self, transforms: list[Any]) -> list[Any]:
         config = self.config
@@ -190,11 +189,6 @@ class QuantizeJob(ConversionOps):
 
     def _solve(self, layer: Layer, dense: Tensor, absmax: float | None = None) -> QuantizedWeight:
         scheme, space = self.selection.schemes[layer.name], workspace.current()
-        if self.progress is None:
-            late = sum(x is not None for x in (self.selection.head, self.selection.embedding))
-            total = len(self.selection.schemes) if self.calibration is None else late
-            self.progress = logging.tqdm(total=total, desc="Quantizing", unit="layer")
-        self.progress.update(1)
         empty = QuantizedWeight.empty(layer.shape, scheme, dense.dtype, dense.device)
         if (found := space.find(layer.name)) is None:
             if not space.owns(layer.name):
@@ -219,8 +213,6 @@ class QuantizeJob(ConversionOps):
             self._finish_layers()
         finally:
             self.waiting.close()
-            if self.progress is not None:
-                self.progress.close()
         check_backends(self.model)
         if not self.facts.get("calibration", {}).get("folded") and not self.config.needs_data:
             check_rounded_activations(self.model, self.download)
@@ -253,7 +245,8 @@ class QuantizeJob(ConversionOps):
             self._calibrate(self.calibration, devices)
         rest = [layer for layer in devices if layer.slot.holder is None]
         absmax = shared_absmax(rest, selection.schemes)
-        for layer in rest:
+        # Layers that are packed as they load count in transformers' own bar.
+        for layer in logging.tqdm(rest, desc="Quantizing", unit="layer") if rest else ():
             self._pack(layer, devices[layer], absmax.get(layer))
         if head is not None:
             self._pack_head(head)

@@ -15,8 +15,8 @@ from ...checkpoints import stock
 from ...checkpoints.inventory import CARRIED, Carried
 from ...checkpoints.origin import Origin, find_origin
 from ...checkpoints.writing import Layout, choose_layout
-from ...config import METHODS, ExtConfig
-from ...formats import OUR_KEY, AwqCodec, CompressedCodec, writers
+from ...config import ExtConfig
+from ...formats import OUR_KEY, CompressedCodec, writers
 from ...formats.section import DEQUANTIZED
 from ...model.structure import CACHE_SCALES, cache_scale_owners
 from ...nn import Slot, make_dense, packed_modules
@@ -37,7 +37,6 @@ class ExtQuantizer(HfQuantizer):
     requires_calibration = False  # here it would mean "can only load"
     is_trainable = is_compileable = True
     carried = Carried()
-    loaded_from: dict[str, Any] | None = None  # the arguments that found the float weights, without the token
 
     def __init__(self, quantization_config: ExtConfig, **kwargs: Any) -> None:
         compat.check()
@@ -45,6 +44,7 @@ class ExtQuantizer(HfQuantizer):
         super().__init__(copy.deepcopy(quantization_config), **kwargs)
         self.job: QuantizeJob | LoadJob | None = None
         self.origin = Origin()
+        self.loaded_from: dict[str, Any] | None = None  # the arguments that found the float weights, without the token
         self.facts: dict[str, Any] = {}  # saved in our key: reasons for skips, calibration, measured quality
 
     def adjust_max_memory(self, max_memory: dict[Any, int]) -> dict[Any, int]:
@@ -100,29 +100,6 @@ class ExtQuantizer(HfQuantizer):
         return model
 
     @property
-    def has_folded_scales(self) -> bool:
-        """Whether its layers read other coordinates than the float model's do."""
-        config, calibration = self.quantization_config, self.facts.get("calibration")
-        if config.method not in METHODS:
-            return config.stored.get("quant_method") == AwqCodec.name
-        folds = calibration is not None and calibration.get("folded", config.recipe().scaling is not None)
-        return bool(folds or self.facts.get("folded_before"))
-
-    @property
-    def float_source(self) -> dict[str, Any] | None:
-        """The arguments of `from_pretrained` that give the very weights that were quantized, if any do."""
-        if self.quantization_config.method not in METHODS or self.facts.keys() & {"adapter", "changed_in_memory"}:
-            return None
-        named = self.origin.base_model and {"pretrained_model_name_or_path": self.origin.base_model}
-        return self.loaded_from or named or None
-
-    def record_history(self, model: PreTrainedModel, history: dict[str, Any]) -> None:
-        """For weights that did not come straight from their origin. `history` has fields of our key."""
-        self.origin = Origin(*map(history.get, Origin._fields))
-        self.facts |= {name: value for name, value in history.items() if name not in Origin._fields}
-        self.refresh(model)
-
-    @property
     def expects_own_format(self) -> bool:
         config = self.quantization_config
         schemes = [config.scheme({}), *map(config.scheme, config.overrides.values())]
@@ -148,11 +125,6 @@ class ExtQuantizer(HfQuantizer):
 
     def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[Any, dict[str, str]]:
         return encoding.begin(model), {}
-
-    def become_float(self, model: PreTrainedModel) -> None:
-        """As `dequantize`, for a caller that will replace the weights."""
-        self.dequantize(model)
-        delattr(model.config, DEQUANTIZED)
 
     def _dequantize(self, model: PreTrainedModel, dtype: Any = None) -> Any:
         dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype

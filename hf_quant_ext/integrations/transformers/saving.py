@@ -17,19 +17,17 @@ from transformers import PreTrainedModel
 from ...checkpoints import modelfiles, publishing
 from ...checkpoints.card import write_card, write_pushed_card
 from ...checkpoints.files import Files
-from ...config import ExtConfig
 from ...formats import OUR_KEY
 from ...nn import packed_modules
 from ...utils import compat
-from . import encoding
+from . import encoding, history
 
 _DRAFT = ".hf-quant-ext-saving-"
 
 
 def _is_ours(model: PreTrainedModel) -> bool:
     """Whether it has our quantizer, and is not about to save only an adapter."""
-    config = getattr(getattr(model, "hf_quantizer", None), "quantization_config", None)
-    return isinstance(config, ExtConfig) and not getattr(model, compat.HAS_ADAPTER, False)
+    return history.our_quantizer(model) is not None and not getattr(model, compat.HAS_ADAPTER, False)
 
 
 def _save(stock: Any, model: PreTrainedModel, folder: Any, options: dict[str, Any]) -> Any:
@@ -38,7 +36,10 @@ def _save(stock: Any, model: PreTrainedModel, folder: Any, options: dict[str, An
             raise ValueError(
                 "This is part of a quantized model, or holds one. Save the model that from_pretrained returned."
             )
-        return stock(model, folder, **options)
+        result = stock(model, folder, **options)
+        if getattr(model, compat.HAS_ADAPTER, False):
+            history.note_base_of_adapters(model, Path(folder), ())
+        return result
     if Path(folder).is_file():
         raise NotADirectoryError(f"{folder} is a file; a model is saved into a folder")
     encoding.check(model)  # before a folder or a repository is made
@@ -102,7 +103,7 @@ def _publish(model: PreTrainedModel, draft: Path, out: Path, variant: str | None
     if _is_ours(model):
         if (out / "README.md").is_file():
             shutil.copyfile(out / "README.md", draft / "README.md")
-        write_card(model, draft)
+        write_card(model, draft, beside=out)
     # transformers never removes weights of an older format, and would fall back to them.
     older = [path for path in own if path.name.startswith("pytorch_model")]
     replaced = [path for path in (*own, out / "generation_config.json") if path not in older and path.exists()]

@@ -1,0 +1,56 @@
+"""A model on the Hub, read a few bytes at a time. Nothing here imports torch."""
+
+import fnmatch
+import json
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfFileSystem
+from huggingface_hub.utils import validate_repo_id
+
+from ..utils.errors import CheckpointError
+from . import modelfiles
+
+_SETTINGS = ("config.json", "*.index*.json", modelfiles.ADAPTER_CONFIG)
+_LARGEST_HEADER = 100_000_000  # the limit of safetensors itself
+
+
+class HubModel:
+    def __init__(self, name: str, folder: Path, with_code: bool) -> None:
+        """`folder` gets the settings, and an empty file for each other one, so that it lists as the model's would."""
+        self.name, self.folder, self._hub = name, folder, HfFileSystem()
+        try:
+            validate_repo_id(name)
+            listed: list[Any] = self._hub.ls(name)
+        except Exception as error:  # each release of the Hub's client has the errors of another HTTP library
+            reason = str(error).strip().split("\n")[0]
+            raise FileNotFoundError(f"{name} is not a folder, nor a model that the Hub shows ({reason})") from None
+        self.sizes: dict[str, int] = {Path(f["name"]).name: f["size"] for f in listed if f["type"] == "file"}
+        wanted = (*_SETTINGS, "*.py") if with_code else _SETTINGS
+        for file, size in self.sizes.items():
+            is_wanted = any(fnmatch.fnmatchcase(file, pattern) for pattern in wanted)
+            (folder / file).write_bytes(self.read(file, 0, size) if is_wanted else b"")
+
+    def read(self, file: str, start: int, end: int) -> bytes:
+        if start == end:
+            return b""
+        with self._hub.open(f"{self.name}/{file}", cache_type="none") as remote:  # or it would read megabytes ahead
+            remote.seek(start)
+            return remote.read(end - start)
+
+    def header(self, file: str) -> dict[str, Any]:
+        """Each tensor of a safetensors file, with `data_offsets` counted from the start of the file."""
+        if not file.endswith(".safetensors"):
+            raise ValueError(f"{self.name} holds {file}, which has no header to read. Download it to inspect it.")
+        try:
+            length = int.from_bytes(self.read(file, 0, 8), "little")
+            if length > min(_LARGEST_HEADER, self.sizes[file] - 8):
+                raise ValueError("its header is too long")
+            tensors = {k: v for k, v in json.loads(self.read(file, 8, 8 + length)).items() if k != "__metadata__"}
+            for tensor in tensors.values():
+                tensor["data_offsets"] = [8 + length + offset for offset in tensor["data_offsets"]]
+            if (end := max((t["data_offsets"][1] for t in tensors.values()), default=8 + length)) != self.sizes[file]:
+                raise ValueError(f"it has {self.sizes[file]} bytes, and its header describes {end}")
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise CheckpointError(f"{self.name}/{file} is missing, truncated or damaged: {error}") from None
+        return tensors

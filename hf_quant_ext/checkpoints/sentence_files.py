@@ -1,0 +1,42 @@
+"""What sentence-transformers keeps beside a model."""
+
+import json
+from pathlib import Path
+
+from ..utils.errors import CheckpointError
+from .modelfiles import read_json
+
+_CLASSES = ("SentenceTransformer", "CrossEncoder", "SparseEncoder")
+# Before version 6, it stored a flag for each mode.
+_FLAGS = {
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_max_tokens": "max",
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "pooling_mode_weightedmean_tokens": "weightedmean",
+    "pooling_mode_lasttoken": "lasttoken",
+}
+
+
+def sentence_class(folder: Path) -> str | None:
+    """The class that opens the folder, if it is one of that library's."""
+    if not (folder / "modules.json").is_file():
+        return None
+    settings = folder / "config_sentence_transformers.json"
+    named = read_json(settings).get("model_type") if settings.is_file() else None
+    return named if named in _CLASSES else _CLASSES[0]
+
+
+def pooling_modes(folder: Path) -> list[str]:
+    """How the tokens' vectors become the text's. Empty if the folder does not say."""
+    if not (path := folder / "modules.json").is_file():
+        return []
+    try:
+        places = [folder / part["path"] for part in json.loads(path.read_bytes()) if part["type"].endswith(".Pooling")]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise CheckpointError(f"{path} is not a list of modules: {error}") from None
+    if not places:
+        return []
+    settings = read_json(places[0] / "config.json")
+    modes = settings.get("pooling_mode") or [mode for flag, mode in _FLAGS.items() if settings.get(flag)] or "mean"
+    return [modes] if isinstance(modes, str) else modes

@@ -1,0 +1,72 @@
+"""`inspect` on a name, with a folder standing in for the Hub."""
+
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import tiny
+from hf_quant_ext import Fp8ExtConfig
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """Its `folder` is what it serves, and `sent` counts the bytes."""
+
+    class Hub:
+        folder, sent = None, 0
+
+        def ls(self, name):
+            return [
+                {"name": f"{name}/{p.name}", "size": p.stat().st_size, "type": "file"} for p in Hub.folder.iterdir()
+            ]
+
+        def open(self, path, cache_type):
+            return Counted((Hub.folder / path.split("/")[-1]).read_bytes())
+
+    class Counted(io.BytesIO):
+        def read(self, count):
+            Hub.sent += count
+            return super().read(count)
+
+    monkeypatch.setattr("hf_quant_ext.checkpoints.hub.HfFileSystem", Hub)
+    monkeypatch.setattr("huggingface_hub.is_offline_mode", lambda: False)
+    return Hub
+
+
+@pytest.mark.parametrize("name", ["autoawq", "hqq-v4", "sharded"])
+def test_a_name_gives_what_its_folder_gives_without_the_weights(name, hub, run, tmp_path):
+    hub.folder = tiny.DATA / "other_tools" / name
+    if name == "sharded":
+        hub.folder, config = tmp_path, Fp8ExtConfig("static", "tensor", calibration_data=tiny.token_ids(16, 64))
+        tiny.load(config).save_pretrained(tmp_path, max_shard_size="70KB")
+    found = json.loads(run("inspect", "some/model", "--json").out)
+    assert found == json.loads(run("inspect", hub.folder, "--json").out) and found["schemes"]
+    assert hub.sent < found["bytes"] / 2
+
+
+def test_damage_on_the_hub_is_reported(hub, run, tmp_path):
+    hub.folder = tiny.edited(tiny.DATA / "other_tools/autoawq", tmp_path / "cut")
+    weights = hub.folder / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-9])
+    assert "some/model/model.safetensors is missing, truncated" in run("inspect", "some/model", status=1).out
+    weights.unlink()
+    assert "some/model has no model.safetensors" in run("inspect", "some/model", status=1).err
+    torch.save({}, hub.folder / "pytorch_model.bin")
+    assert "no header to read" in run("inspect", "some/model", status=1).err
+
+
+def test_the_first_rows_need_no_torch():
+    code = "import sys; sys.modules['torch'] = None; from hf_quant_ext.cli import main; main()"
+    command = [sys.executable, "-c", code, "inspect", tiny.DATA / "other_tools/autoawq"]
+    printed = subprocess.run(command, capture_output=True, text=True).stdout
+    assert "awq" in printed and "group_size=64" in printed and "kB" in printed
+
+
+@pytest.mark.hub
+def test_a_real_model(run):
+    found = json.loads(run("inspect", "HuggingFaceTB/SmolLM2-1.7B-Instruct", "--json").out)
+    assert (found["format"], found["damage"], round(found["bytes"] / 1e8)) == ("not quantized", [], 34)
