@@ -216,9 +216,9 @@ def prepare_batch(model: PreTrainedModel, batch: Batch) -> Batch:
         if not model.can_generate():
             raise ValueError(f"Calibration batches for {type(model).__name__} need decoder_input_ids.")
         with torch.no_grad():
-            batch["decoder_input_ids"] = model.generate(
-                **batch, max_new_tokens=clamp_seq_len(model, 40) - 1, do_sample=False
-            )
+            # Asked for tokens alone, Whisper leaves out those that start its decoder.
+            options = {"max_new_tokens": clamp_seq_len(model, 40) - 1, "return_dict_in_generate": True}
+            batch["decoder_input_ids"] = model.generate(**batch, do_sample=False, **options).sequences
     parameters = inspect.signature(model.forward).parameters
     caches = "use_cache" in parameters or (model.can_generate() and "kwargs" in parameters)
     return batch | {"use_cache": False} if caches else batch

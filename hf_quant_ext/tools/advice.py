@@ -57,15 +57,16 @@ class Adviser:
         assert self.config.stored is not None
         return compatibility.vllm(self.empty, self.config.stored, selection.layers, selection.schemes).opens
 
-    def _sound(self, ideas: Iterable[Advice]) -> list[Advice]:
-        """Those that the command accepts, and that vLLM does if it takes the model today."""
-        if (today := self._selection({})) is None:
-            return []
-        tried = [(advice, self._selection(advice.arguments)) for advice in ideas]
-        return [a for a, found in tried if found and (self._is_served(found) or not self._is_served(today))]
+    def _tried(self, ideas: Iterable[Advice]) -> Iterator[tuple[Advice, bool]]:
+        """Those that the command accepts, each with whether vLLM would then refuse what it takes today."""
+        today = self._selection({})
+        for advice in ideas:
+            if today is not None and (found := self._selection(advice.arguments)) is not None:
+                yield advice, self._is_served(today) and not self._is_served(found)
 
     def to_lose_less(self, layer_errors: dict[str, float] | None = None) -> list[Advice]:
-        return self._sound([*self._more_care(), *self._peaks(layer_errors or {}), *self._more_bits()])
+        ideas = [*self._more_care(), *self._peaks(layer_errors or {}), *self._more_bits()]
+        return [advice for advice, breaks_serving in self._tried(ideas) if not breaks_serving]
 
     def _more_care(self) -> Iterator[Advice]:
         recipe, data = self.config.recipe(), self.facts.get("calibration", {}).get("data")
@@ -120,14 +121,20 @@ class Adviser:
 
     def to_shrink(self) -> list[Advice]:
         total, table, head = summarize(self.model).total_bytes, input_embedding(self.empty), output_head(self.empty)
+        is_tied = table is not None and not can_stand_alone(self.empty, table)
         ideas = []
         if self.config.lm_head_bits is None and head is not None:
-            ideas.append(("lm_head_bits", head.get_parameter("weight").numel(), "output head"))
-        if self.config.embedding_bits is None and table is not None and can_stand_alone(self.empty, table):
-            ideas.append(("embedding_bits", table.numel, "embedding"))
-        shares = [(name, count * self.model.dtype.itemsize / total, part) for name, count, part in ideas]
-        return self._sound(
-            Advice({name: 8}, f"packs the {part}, which is {share:.0%} of the size")
-            for name, share, part in shares
-            if share > _LARGE_SHARE
-        )
+            # Other readers need a tied embedding in floating point, so the file then holds both.
+            what = "memory, in a larger file" if is_tied else "size"
+            ideas.append(("lm_head_bits", head.get_parameter("weight").numel(), "output head", what))
+        if self.config.embedding_bits is None and table is not None and not is_tied:
+            ideas.append(("embedding_bits", table.numel, "embedding", "size"))
+        large = [
+            Advice({name: 8}, f"packs the {part}, which is {share:.0%} of the {what}")
+            for name, count, part, what in ideas
+            if (share := count * self.model.dtype.itemsize / total) > _LARGE_SHARE
+        ]
+        return [
+            advice._replace(effect=f"{advice.effect}, but vLLM may then refuse it") if breaks_serving else advice
+            for advice, breaks_serving in self._tried(large)
+        ]

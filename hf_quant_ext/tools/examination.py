@@ -39,7 +39,8 @@ def examine(folder: Path, trust: bool, variant: str | None = None, files: Files 
     """Raises CheckpointError for what the loader would refuse. `files` stand in for those in the folder."""
     config = folders.quantization_config(folder)
     reader = reader_for(config) if config else None
-    files, model = files or Files(modelfiles.weight_files(folder, variant)), folders.empty_model(folder, trust)
+    files = files or Files(modelfiles.weight_files(folder, variant))
+    model = folders.empty_model(folder, trust, files)
     locator, entries = Locator(model, get_model_conversion_mapping(model)), []
     if config and reader:
         ExtConfig.from_dict(config)

@@ -12,6 +12,7 @@ from huggingface_hub.errors import HFValidationError
 from transformers import AutoConfig
 
 from ..checkpoints import modelfiles
+from ..checkpoints.files import Files
 from ..checkpoints.modelfiles import read_json
 from ..formats import CheckpointError, our_section
 from ..integrations.transformers.registration import enabled
@@ -62,10 +63,21 @@ def quantization_config(folder: Path) -> dict[str, Any] | None:
     return found or None
 
 
-def model_class(folder: Path, trust_remote_code: bool = False) -> Any:
+def _without_absent_head(name: str, folder: Path, files: Files | None) -> str:
+    """Older sentence-transformers saved an encoder alone, under the name of the model that it was taken from."""
+    if not (name.endswith("ForMaskedLM") and hasattr(transformers, name) and (folder / "modules.json").is_file()):
+        return name
+    keys, prefix = (
+        (files or Files(modelfiles.weight_files(folder))).headers,
+        getattr(transformers, name).base_model_prefix,
+    )
+    return name if any(key.startswith(f"{prefix}.") for key in keys) else name.replace("ForMaskedLM", "Model")
+
+
+def model_class(folder: Path, trust_remote_code: bool = False, files: Files | None = None) -> Any:
     """The class that the folder was saved from, so that no head is dropped."""
     config = read_json(folder / "config.json")
-    name = (config.get("architectures") or [""])[0]
+    name = _without_absent_head((config.get("architectures") or [""])[0], folder, files)
     remote = [auto for auto, where in (config.get("auto_map") or {}).items() if str(where).endswith(f".{name}")]
     if hasattr(transformers, name) and not (remote and trust_remote_code):
         return getattr(transformers, name)
@@ -85,8 +97,8 @@ def load(folder: Path, trust_remote_code: bool = False, variant: str | None = No
         return kind.from_pretrained(str(folder), variant=variant, **options)
 
 
-def empty_model(folder: Path, trust: bool) -> Any:
-    kind, config = model_class(folder, trust), AutoConfig.from_pretrained(folder, trust_remote_code=trust)
+def empty_model(folder: Path, trust: bool, files: Files | None = None) -> Any:
+    kind, config = model_class(folder, trust, files), AutoConfig.from_pretrained(folder, trust_remote_code=trust)
     with torch.device("meta"):
         return kind.from_config(config, trust_remote_code=trust) if hasattr(kind, "from_config") else kind(config)
 

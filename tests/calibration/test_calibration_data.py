@@ -17,6 +17,7 @@ from transformers import AutoTokenizer, BertConfig, BertModel, WhisperFeatureExt
 import tiny
 from hf_quant_ext import AwqExtConfig, HqqExtConfig, summary
 from hf_quant_ext.calibration import engine
+from hf_quant_ext.calibration.samples import prepare_batch
 from hf_quant_ext.config.data import chats, sources
 
 pd, datasets = pytest.importorskip("pandas"), pytest.importorskip("datasets")
@@ -338,3 +339,9 @@ def test_a_model_with_no_forward_of_its_own_names_its_parts(tmp_path):
     Whole(BertConfig(**tiny.MHA)).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=r"no forward pass of its own.* one of its parts \(BertModel\)"):
         Whole.from_pretrained(tmp_path, quantization_config=AwqExtConfig(group_size=32, calibration_data=IDS))
+
+
+def test_whispers_own_transcript_keeps_the_token_that_starts_its_decoder():
+    model = tiny.load(None, "whisper")
+    batch = prepare_batch(model, {"input_features": tiny.inputs(model)["input_features"]})
+    assert batch["decoder_input_ids"][:, 0].tolist() == [model.config.decoder_start_token_id] * 2

@@ -169,10 +169,17 @@ def test_a_peak_is_widened_with_its_siblings_and_nothing_is_offered_that_would_b
         a.arguments["overrides"] for a in Adviser(model, tiny.load()).to_lose_less(errors) if "--over" in a.flags
     ]
     assert wider == {f"model.layers.1.self_attn.{name}_proj": {"nbits": 8} for name in "qkv"}
-    # vLLM takes no quantized head for Gemma 2, and the command none that it is told to skip.
-    for family, skip, offered in (("gemma", [], ["--lm-head-bits 8"]), ("gemma2", [], []), ("gemma", "lm_head", [])):
+    # vLLM has its own names for BERT's attention, and so needs one scheme for all layers.
+    model = tiny.load(HqqExtConfig(effort="fast"), "bert")
+    errors = dict.fromkeys(tiny.schemes(model), 0.1) | {"encoder.layer.1.output.dense": 0.5}
+    assert not any("--over" in advice.flags for advice in Adviser(model, tiny.load(None, "bert")).to_lose_less(errors))
+    # It takes no quantized head for Gemma 2, and the command none that it is told to skip.
+    for family, skip, warned in (("gemma", [], [False]), ("gemma2", [], [True]), ("gemma", "lm_head", [])):
         model = tiny.load(HqqExtConfig(effort="fast", modules_to_not_convert=skip), family)
-        assert [advice.flags for advice in Adviser(model, tiny.load(None, family)).to_shrink()] == offered
+        offered = Adviser(model, tiny.load(None, family)).to_shrink()
+        assert [(advice.flags, "vLLM" in advice.effect) for advice in offered] == [
+            ("--lm-head-bits 8", x) for x in warned
+        ]
 
 
 def test_the_base_is_the_recorded_one_or_an_adapter(run, tmp_path, monkeypatch):

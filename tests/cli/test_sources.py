@@ -194,3 +194,13 @@ def test_a_damaged_piece_is_done_again(run, tmp_path, monkeypatch):
     pieces[1].write_bytes(b"")
     assert "Resuming" in run("quantize", tiny.source(), tmp_path / "out").err
     assert torch.equal(tiny.output(tiny.load(folder=tmp_path / "out")), tiny.output(tiny.load(HqqExtConfig())))
+
+
+def test_an_encoder_that_sentence_transformers_saved_under_its_old_name(run, tmp_path):
+    source = tiny.edited(tiny.source("bert"), tmp_path / "source")
+    (source / "config.json").write_text((source / "config.json").read_text().replace("BertModel", "BertForMaskedLM"))
+    assert "lacks" in run("quantize", source, tmp_path / "out", status=1).err
+    (source / "modules.json").write_text("[]")
+    run("quantize", source, tmp_path / "out")
+    expected = tiny.load(HqqExtConfig(), "bert")
+    assert torch.equal(tiny.output(tiny.load(None, "bert", tmp_path / "out")), tiny.output(expected))

@@ -90,11 +90,12 @@ def _of_distributions(pairs: list[tuple[Tensor, Tensor]]) -> tuple[float, float]
 
 
 @torch.no_grad()
-def _written(model: PreTrainedModel, batch: Batch) -> Tensor:
-    """Greedily, and with the tokens that start the decoder."""
-    options = {"do_sample": False, "num_beams": 1, "return_dict_in_generate": True}
+def _written(model: PreTrainedModel, batch: Batch) -> tuple[Tensor, int]:
+    """Its greedy output, with the tokens that start the decoder, and how many of the tokens it chose itself."""
+    options = {"do_sample": False, "num_beams": 1, "return_dict_in_generate": True, "output_scores": True}
     length = clamp_seq_len(model, min(_LONGEST_OUTPUT, getattr(model.config, "max_target_positions", _LONGEST_OUTPUT)))
-    return model.generate(**_moved(model, batch), max_length=length, **options).sequences.cpu()
+    found = model.generate(**_moved(model, batch), max_length=length, **options)
+    return found.sequences.cpu(), len(found.scores)
 
 
 def _of_writing(model: PreTrainedModel, base: PreTrainedModel, batches: list[Batch]) -> Figures:
@@ -102,12 +103,12 @@ def _of_writing(model: PreTrainedModel, base: PreTrainedModel, batches: list[Bat
     sums, same = torch.zeros(3, dtype=torch.float64), 0
     for batch in batches:
         batch = {name: value for name, value in batch.items() if name not in ("decoder_input_ids", "labels")}
-        written = _written(base, batch)
+        written, chosen = _written(base, batch)
         led = batch | {"decoder_input_ids": written[:, :-1]}
-        ours, theirs = (outputs_of(m, led).logits[0].cpu() for m in (model, base))
+        ours, theirs = (outputs_of(m, led).logits[0, -chosen:].cpu() for m in (model, base))
         _check_alike(ours, theirs)
         sums += len(ours) * torch.tensor([*_of_distributions([(ours, theirs)]), 1])
-        same += torch.equal(_written(model, batch), written)
+        same += torch.equal(_written(model, batch)[0], written)
     kl, agreeing, tokens = sums.tolist()
     return {"kl": kl / tokens, "top_token_agreement": agreeing / tokens, "same_outputs": same / len(batches)}
 
