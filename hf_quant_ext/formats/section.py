@@ -13,6 +13,7 @@ FIGURES = {
     "kl": ("KL divergence from the base model", ".3g"),
     "top_token_agreement": ("Top-token agreement", ".1%"),
     "same_outputs": ("Outputs that are the same", ".1%"),
+    "output_overlap": ("Tokens that the outputs share", ".1%"),
     "label_agreement": ("Label agreement", ".1%"),
     "correlation": ("Correlation of the scores", ".4f"),
     "cosine": ("Cosine to the base model's vectors", ".4f"),

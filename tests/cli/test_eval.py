@@ -105,6 +105,7 @@ def test_an_encoder_decoder_is_led_through_what_its_base_writes(measured):
     assert figures["kl"] == kl(*logits)
     assert figures["top_token_agreement"] == share(logits[0].argmax(-1) == logits[1].argmax(-1))
     assert figures["same_outputs"] == share((ours.generate(ROWS, max_length=12) == written).all(1))
+    assert figures["same_outputs"] < figures["output_overlap"] < 1
 
 
 def test_a_model_that_reads_pictures(measured, run, tmp_path):

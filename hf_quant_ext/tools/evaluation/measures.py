@@ -1,5 +1,7 @@
 """The figures for models that are not causal language models, and what any figures amount to."""
 
+import difflib
+import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -99,18 +101,23 @@ def _written(model: PreTrainedModel, batch: Batch) -> tuple[Tensor, int]:
 
 
 def _of_writing(model: PreTrainedModel, base: PreTrainedModel, batches: list[Batch]) -> Figures:
-    """Both models are led through what the base writes, so one wrong token does not spoil the rest."""
-    sums, same = torch.zeros(3, dtype=torch.float64), 0
+    """Both models are led through what the base writes, so one wrong token does not spoil the rest.
+
+    The model also writes freely, which shows what being led hides, such as a loop.
+    """
+    sums, alike = torch.zeros(3, dtype=torch.float64), []
     for batch in batches:
-        batch = {name: value for name, value in batch.items() if name not in ("decoder_input_ids", "labels")}
         written, chosen = _written(base, batch)
         led = batch | {"decoder_input_ids": written[:, :-1]}
         ours, theirs = (outputs_of(m, led).logits[0, -chosen:].cpu() for m in (model, base))
         _check_alike(ours, theirs)
         sums += len(ours) * torch.tensor([*_of_distributions([(ours, theirs)]), 1])
-        same += torch.equal(_written(model, batch)[0], written)
+        start = written.shape[1] - chosen
+        outputs = [ids[0, start:].tolist() for ids in (_written(model, batch)[0], written)]
+        alike.append(difflib.SequenceMatcher(None, *outputs, autojunk=False).ratio())
     kl, agreeing, tokens = sums.tolist()
-    return {"kl": kl / tokens, "top_token_agreement": agreeing / tokens, "same_outputs": same / len(batches)}
+    freely = {"same_outputs": alike.count(1) / len(alike), "output_overlap": statistics.mean(alike)}
+    return {"kl": kl / tokens, "top_token_agreement": agreeing / tokens} | freely
 
 
 def _logits(model: PreTrainedModel, batch: Batch) -> Tensor:
