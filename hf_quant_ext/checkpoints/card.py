@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from ..config import METHODS
 from ..config.data.sources import BUILTIN
 from ..formats import OUR_KEY, writers
 from ..formats.section import labelled
-from ..model.report import Summary, families, summarize
+from ..model.report import LayerSummary, Summary, families, summarize
 from ..model.structure import find_layers
 from ..utils.messages import cause, printable, size, warn
 from ..utils.textfiles import decode
@@ -46,13 +46,17 @@ def _table(rows: Iterable[Sequence[object]], header: Sequence[str] = ("", "")) -
     return [*(f"| {' | '.join(cells)} |" for cells in lines), ""]
 
 
-def _layer_table(report: Summary) -> list[str]:
+def _layer_table(report: Summary, tied: Collection[str]) -> list[str]:
+    """`tied` has the keys of weights that are another one under a second name."""
+
+    def room(row: LayerSummary) -> str:
+        return "tied" if not row.scheme and f"{row.name}.weight" in tied else size(row.bytes)
+
     layers = sorted(report.layers, key=lambda layer: layer.scheme is None)
     # A card says nothing of the machine that it was written on.
     stored = [replace(layer, kernel=None, reason=None if layer.scheme else layer.reason) for layer in layers]
     rows = [
-        (row.name, row.scheme or f"floating point ({row.reason})", count, size(row.bytes))
-        for row, count in families(stored)
+        (row.name, row.scheme or f"floating point ({row.reason})", count, room(row)) for row, count in families(stored)
     ]
     return _table(rows, ("Layer", "Stored as", "Count", "Size"))
 
@@ -103,7 +107,11 @@ def _our_part(model: PreTrainedModel, config: dict[str, Any], folder: Path, besi
     source += f" with {_text(section['adapter'])} merged in" if "adapter" in section else ""
     lines = [_START, "## Quantization", "", f"This is {source}, quantized and saved with hf-quant-ext.", ""]
     lines += _table(facts.items())
-    lines += [*_layer_table(report), "Norms, biases and other small tensors stay in floating point.", ""]
+    lines += [
+        *_layer_table(report, model.all_tied_weights_keys),
+        "Norms, biases and other small tensors stay in floating point.",
+        "",
+    ]
     lines += [*_measurements(section), "### Use", ""]
     return "\n".join([*lines, *snippets(model, section.get("base_model"), beside, repo_id, served.opens), _END])
 

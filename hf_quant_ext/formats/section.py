@@ -15,7 +15,7 @@ FIGURES = {
     "same_outputs": ("Outputs that are the same", ".1%"),
     "output_overlap": ("Tokens that the outputs share", ".1%"),
     "label_agreement": ("Label agreement", ".1%"),
-    "correlation": ("Correlation of the scores", ".4f"),
+    "correlation": ("Rank correlation of the scores", ".4f"),
     "cosine": ("Cosine to the base model's vectors", ".4f"),
     "least_cosine": ("Lowest cosine", ".4f"),
     "neighbour_agreement": ("Nearest neighbours in common", ".1%"),

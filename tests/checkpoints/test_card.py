@@ -65,6 +65,13 @@ def test_the_snippet_uses_the_tokenizer_beside_the_model_and_its_template(chats,
     assert r"| model.layers.\*.mlp.up\_proj | 4-bit, group 64, int zeros | 2 | 9.3 kB |" in text
 
 
+def test_a_tied_weight_counts_once(tmp_path):
+    assert (
+        r"| lm\_head | floating point (output head) | 1 | tied |"
+        in card(tiny.load(HqqExtConfig(), "gemma"), tmp_path).text
+    )
+
+
 def test_sentence_transformers_is_named_by_both_routes(run, tmp_path, monkeypatch):
     from sentence_transformers import SentenceTransformer
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from scipy.stats import spearmanr
 
 import tiny
 from hf_quant_ext import HqqExtConfig
@@ -90,11 +91,29 @@ def test_each_of_several_labels_is_a_choice_of_its_own(measured):
     assert figures["label_agreement"] == share(ours == theirs)
 
 
+def test_a_masked_model_is_judged_on_its_blanks(measured):
+    def with_mask(folder):
+        words = tiny.tokenizer()
+        words.mask_token = "<image>"
+        words.save_pretrained(folder)
+
+    figures, *models = measured("AutoModelForMaskedLM", "bert", with_mask)
+    blanked = ROWS.index_fill(1, torch.tensor(2), tiny.IMAGE_TOKEN)
+    assert figures["kl"] == kl(*(model(blanked).logits[:, 2] for model in models))
+
+
+def test_clip_is_measured_on_the_tower_that_reads_the_data(measured):
+    figures, *models = measured("AutoModel", "clip")
+    ours, theirs = (model.get_text_features(ROWS).pooler_output for model in models)
+    assert figures["cosine"] == pytest.approx(torch.cosine_similarity(ours, theirs).mean().item(), abs=1e-3)
+    assert figures["cosine"] < 0.99
+
+
 def test_a_reranker_scores_pairs(measured):
     figures, *models = measured("AutoModelForSequenceClassification", "bert", num_labels=1)
     pairs = torch.cat([torch.cat([ROWS[:-1, :8], texts], 1) for texts in (ROWS[:-1], ROWS[1:])])
     scores = [model(pairs).logits.detach().flatten() for model in models]
-    assert figures["correlation"] == pytest.approx(np.corrcoef(*scores)[0, 1], abs=0.02) and "kl" not in figures
+    assert figures["correlation"] == pytest.approx(spearmanr(*scores).statistic, abs=0.01) and "kl" not in figures
 
 
 def test_an_encoder_decoder_is_led_through_what_its_base_writes(measured):

@@ -113,8 +113,8 @@ def _of_writing(model: PreTrainedModel, base: PreTrainedModel, batches: list[Bat
         _check_alike(ours, theirs)
         sums += len(ours) * torch.tensor([*_of_distributions([(ours, theirs)]), 1])
         start = written.shape[1] - chosen
-        outputs = [ids[0, start:].tolist() for ids in (_written(model, batch)[0], written)]
-        alike.append(difflib.SequenceMatcher(None, *outputs, autojunk=False).ratio())
+        free, expected = (ids[0, start:].tolist() for ids in (_written(model, batch)[0], written))
+        alike.append(difflib.SequenceMatcher(None, free, expected, autojunk=False).ratio())
     kl, agreeing, tokens = sums.tolist()
     freely = {"same_outputs": alike.count(1) / len(alike), "output_overlap": statistics.mean(alike)}
     return {"kl": kl / tokens, "top_token_agreement": agreeing / tokens} | freely
@@ -139,9 +139,13 @@ def _of_labels(model: PreTrainedModel, base: PreTrainedModel, batches: list[Batc
         pairs = [(F.pad(ours.reshape(-1, 1), (1, 0)), F.pad(theirs.reshape(-1, 1), (1, 0))) for ours, theirs in pairs]
     elif problem == "regression" or pairs[0][0].shape[-1] == 1:
         scores = torch.stack([torch.cat(side).flatten() for side in zip(*pairs, strict=True)])
-        return {"correlation": float(torch.corrcoef(scores)[0, 1])}
+        # Of ranks, since the gap between good and bad matches would hide any error in the scores themselves.
+        ranks = scores.argsort().argsort().where(scores.isfinite(), torch.nan)
+        return {"correlation": float(torch.corrcoef(ranks)[0, 1])}
     kl, agreement = _of_distributions(pairs)
-    return {"label_agreement": agreement, "kl": kl}
+    # Among many tokens, near ties are usual, so there the KL divergence alone decides the verdict.
+    picks_tokens = type(base).__name__.endswith(("ForMaskedLM", "ForQuestionAnswering"))
+    return {"top_token_agreement" if picks_tokens else "label_agreement": agreement, "kl": kl}
 
 
 def _vectors(model: PreTrainedModel, batches: list[Batch], pooling: list[str]) -> Tensor:

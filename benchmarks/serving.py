@@ -1,0 +1,60 @@
+"""`serve` beside `generate` on a saved model: one client's speed, and eight clients' answers. Needs the serve extra.
+
+python benchmarks/serving.py FOLDER
+"""
+
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+from openai import OpenAI
+from transformers import AutoTokenizer
+
+from common import header, load, machine, row
+
+TOPICS = ("rivers", "bread", "chess", "the moon", "bees", "railways", "glass", "sleep")
+TOKENS, ROUNDS = 96, 5
+
+folder = sys.argv[1]
+model, tokenizer = load(folder), AutoTokenizer.from_pretrained(folder)
+chats = [[{"role": "user", "content": f"Write a long essay about {topic}."}] for topic in TOPICS]
+
+
+def generated(chat: list[dict[str, str]]) -> str:
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    ids = model.generate(**inputs, max_new_tokens=TOKENS, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+    return tokenizer.decode(ids, skip_special_tokens=True)
+
+
+def served(chat: list[dict[str, str]]) -> str:
+    chunks = client.chat.completions.create(model=folder, messages=chat, max_tokens=TOKENS, temperature=0, stream=True)
+    return "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices)
+
+
+def seconds(answer: Callable[..., str]) -> float:
+    start = time.perf_counter()
+    answer(chats[0])
+    return time.perf_counter() - start
+
+
+with socket.create_server(("127.0.0.1", 0)) as spare:
+    port = spare.getsockname()[1]
+command = [sys.executable, "-m", "hf_quant_ext", "serve", folder, "--port", str(port), "--device", "cpu"]
+server = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+try:
+    client = OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=12)  # while it starts
+    expected = list(map(generated, chats))
+    with ThreadPoolExecutor(len(chats)) as clients:
+        same = sum(ours == theirs for ours, theirs in zip(clients.map(served, chats), expected, strict=True))
+    ratios = [seconds(generated) / seconds(served) for _ in range(ROUNDS)]
+    memory = psutil.Process(server.pid).memory_info().rss / psutil.Process().memory_info().rss
+finally:
+    server.terminate()
+print(machine())
+header("speed, over generate's", "least", "most", "clients with generate's text", "memory, over this process's")
+row(statistics.median(ratios), min(ratios), max(ratios), f"{same} of {len(chats)}", memory)
