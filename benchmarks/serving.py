@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 from openai import OpenAI
 from transformers import AutoTokenizer
 
@@ -52,9 +51,8 @@ try:
     with ThreadPoolExecutor(len(chats)) as clients:
         same = sum(ours == theirs for ours, theirs in zip(clients.map(served, chats), expected, strict=True))
     ratios = [seconds(generated) / seconds(served) for _ in range(ROUNDS)]
-    memory = psutil.Process(server.pid).memory_info().rss / psutil.Process().memory_info().rss
 finally:
     server.terminate()
 print(machine())
-header("speed, over generate's", "least", "most", "clients with generate's text", "memory, over this process's")
-row(statistics.median(ratios), min(ratios), max(ratios), f"{same} of {len(chats)}", memory)
+header("speed, over generate's", "least", "most", "clients with generate's text")
+row(statistics.median(ratios), min(ratios), max(ratios), f"{same} of {len(chats)}")

@@ -18,7 +18,7 @@ Signature = tuple[int, tuple[tuple[str, int, Any], ...]]
 class BlockCall(NamedTuple):
     signature: Signature
     inputs: list[Tensor]
-    unread: list[Tensor]
+    unread: list[Any]
     mask: Any
     cache: Any
 
@@ -31,7 +31,7 @@ def take_apart(names: Sequence[str], args: tuple[Any, ...], kwargs: dict[str, An
     """`names` are those of the positional arguments. A string says why no program can take this call."""
     described: list[tuple[str, int, Any]] = []
     inputs: list[Tensor] = []
-    unread: list[Tensor] = []
+    unread: list[Any] = []
     mask = cache = None
     for name, value in chain(zip(names, args, strict=False), kwargs.items()):
         kind = type(value)
@@ -43,7 +43,7 @@ def take_apart(names: Sequence[str], args: tuple[Any, ...], kwargs: dict[str, An
         elif _is_floats(value):
             inputs.append(value.contiguous())
             described.append((name, FLOATS, (value.shape, value.dtype)))
-        elif kind is Tensor:
+        elif kind is Tensor or name == "tokenizer":  # `generate` hands its tokenizer on to every block
             unread.append(value)
             described.append((name, UNREAD, None))
         elif kind is tuple and all(map(_is_floats, value)):

@@ -27,6 +27,7 @@ _TRIES = 3
 _IDLE_OPTIONS = {
     *("is_causal", "sliding_window", "position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep"),
     *("output_hidden_states", "output_router_logits", "num_items_in_batch", "token_type_ids", "mm_token_type_ids"),
+    "tokenizer",
 }
 
 ALL_ATTENTION_FUNCTIONS.register(_ATTENTION, lambda module, *args, **kwargs: module._stand_in.attend(*args, **kwargs))

@@ -3,9 +3,11 @@
 import copy
 import gc
 import pickle
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -370,3 +372,24 @@ def test_a_growing_cache_passes_between_eager_and_compiled_steps(family, changes
         )
         assert cache.get_seq_length() == 13
     assert tiny.distance(*results) < 0.01
+
+
+def test_a_tokenizer_that_is_given_to_generate_does_not_stop_it():
+    model, options = sharp(), {"max_new_tokens": 4, "tokenizer": tiny.tokenizer()}
+    assert torch.equal(model.generate(tiny.token_ids(), **options), model.generate(tiny.token_ids(), max_new_tokens=4))
+    model.generate(tiny.token_ids(), **options)
+    assert note(model) == REPLAYED
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it is for GNU OpenMP")
+def test_a_load_leaves_no_openmp_workers_to_crowd_another_threads():
+    threads, process = torch.get_num_threads(), psutil.Process()
+    torch.set_num_threads(4)
+    try:
+        torch.ones(1 << 20).exp()
+        sharp()
+        after_loading = {thread.id for thread in process.threads()}
+        torch.ones(1 << 20).exp()
+        assert len({thread.id for thread in process.threads()} - after_loading) == 3 and torch.get_num_threads() == 4
+    finally:
+        torch.set_num_threads(threads)

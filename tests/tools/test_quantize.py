@@ -138,7 +138,7 @@ def test_over_a_quantized_base_the_change_goes_into_the_original_weights(merged_
 @pytest.mark.parametrize("config", [FAST, HqqExtConfig(3, 32, axis=0), Fp8ExtConfig()], ids=["4", "3", "fp8"])
 def test_without_the_originals_a_small_change_survives_on_average(config, tmp_path):
     base = tiny.reload(tiny.load(config), tmp_path)
-    old, model = weights(base), tuned(base, 0.002 if config.method == "fp8" else 0.01)
+    old, model = weights(base), tuned(base, 0.002 if config.method == "fp8" else 0.003)
     change = weights(copy.deepcopy(model).merge_and_unload()) - old
     with pytest.warns(UserWarning, match="no checkpoint is known to hold them"):
         found = weights(quantize(model, config)) - old
@@ -207,7 +207,7 @@ def test_the_command_takes_a_quantized_base_and_refuses_one_that_does_not_fit(ru
 def test_whole_steps_are_each_layers_own(tmp_path):
     """Here the main scheme is coarser than the old one, which needs no rounding, and the override is the old one."""
     base = tiny.reload(tiny.load(FAST), tmp_path)
-    old, model = weights(base), tuned(base, 0.01)
+    old, model = weights(base), tuned(base, 0.003)
     change = weights(copy.deepcopy(model).merge_and_unload()) - old
     with pytest.warns(UserWarning, match="no checkpoint is known to hold them"):
         found = weights(quantize(model, HqqExtConfig(3, effort="fast", overrides={"layers": {"nbits": 4}}))) - old

@@ -10,6 +10,8 @@ from torch import nn
 from transformers import HqqConfig, PreTrainedModel
 from transformers.quantizers.base import HfQuantizer
 
+from hf_quant_kernels.cpu import native
+
 from ... import replay
 from ...checkpoints import stock
 from ...checkpoints.inventory import CARRIED, Carried
@@ -97,6 +99,7 @@ class ExtQuantizer(HfQuantizer):
         layout = self.refresh(model)
         if not self.pre_quantized and layout.passed_over and not self.expects_own_format:
             warn(f"This model will be saved as {layout.writer.name}: {layout.passed_over}.")
+        native.release_threads()
         return model
 
     @property

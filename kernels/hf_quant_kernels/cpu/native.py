@@ -1,11 +1,15 @@
 """The C extension, and the numbers by which it knows things. It exports them all, so none is written here."""
 
+import ctypes
 import importlib
+import sys
 from typing import Any
 
 import torch
 
 from ..weight import QuantizedWeight
+
+_SOFT_PAUSE = 1  # omp_pause_soft, which keeps all settings
 
 
 def _load() -> tuple[Any, str]:
@@ -43,3 +47,13 @@ def describe(weight: QuantizedWeight) -> list[int]:
 def instruction_sets() -> tuple[str, ...]:
     """The instruction sets that this processor can run, fastest first."""
     return extension.instruction_sets() if extension else ()
+
+
+def release_threads() -> None:
+    """Ends the calling thread's OpenMP workers, which start again when it needs them.
+
+    Servers load on one thread and generate on another. With both threads' workers alive there are more than cores, so
+    GNU OpenMP sleeps between steps where it would spin, and a small model decodes at half its speed.
+    """
+    if sys.platform == "linux" and (pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)):
+        pause(_SOFT_PAUSE)
