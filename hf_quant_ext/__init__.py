@@ -11,7 +11,7 @@ from .integrations import hooks
 if TYPE_CHECKING:
     from hf_quant_kernels import BackendError
 
-    from .config import AwqExtConfig, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig
+    from .config import AwqExtConfig, Fp4ExtConfig, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig
     from .config.serving import config_from_options
     from .formats import CheckpointError
     from .integrations.transformers.kv_cache import Fp8Cache
@@ -27,6 +27,7 @@ __all__ = [
     "AwqExtConfig",
     "BackendError",
     "CheckpointError",
+    "Fp4ExtConfig",
     "Fp8Cache",
     "Fp8ExtConfig",
     "HqqExtConfig",

@@ -106,6 +106,8 @@ FAMILIES = {
         | {"num_key_value_heads": 4, "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1},
     ),
     "gpt_oss": (CAUSAL, TEXT | {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16}),
+    "granite": (CAUSAL, TEXT),
+    "llama4_text": (CAUSAL, TEXT | {"num_local_experts": 4, "head_dim": 16, "intermediate_size_mlp": 128}),
     "llava": (
         SEEING,
         {
@@ -178,6 +180,10 @@ def randomize(model):
 @cache
 def source(family="llama", **changes):
     """The folder of a float model, made once."""
+    return made(family, changes)
+
+
+def made(family, changes):
     folder = Path(tempfile.mkdtemp(dir=_FOLDER.name))
     with torch.random.fork_rng():
         torch.manual_seed(0)

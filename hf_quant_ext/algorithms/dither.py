@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hf_quant_kernels import QuantizedWeight, Scheme, dequantize
 
-_FP8_STEP = 1 / 8  # of the value, at most
+_FLOAT_STEPS = {8: 1 / 8, 4: 1 / 2}  # of the value, at most, by bits
 
 
 def in_whole_steps(change: Tensor, old: QuantizedWeight, new: Scheme, generator: torch.Generator) -> Tensor:
@@ -13,14 +13,14 @@ def in_whole_steps(change: Tensor, old: QuantizedWeight, new: Scheme, generator:
 
     The old weights lie on a grid that the solver finds again. A change of under half a step would round to nothing.
     """
-    if old.scheme.bits > new.bits or (new.is_integer and not old.scheme.is_integer):
+    if old.scheme.bits > new.bits or old.scheme.reordered or (new.is_integer and not old.scheme.is_integer):
         return change  # the old values lie all over the new steps
     if new.is_integer:
         (rows, columns), (height, width) = change.shape, old.scales.shape
         scales = old.scales.float().abs()[torch.arange(rows) % height].repeat_interleave(columns // width, 1)
         step = scales * (old.scheme.qmax / new.qmax)
     else:
-        step = dequantize(old, torch.float32).abs() * _FP8_STEP
+        step = dequantize(old, torch.float32).abs() * _FLOAT_STEPS[new.bits]
     step = step.to(change.device)
     draws = torch.rand(change.shape, generator=generator).to(change.device)
     return torch.where(step > 0, (change / step + draws).floor() * step, change)

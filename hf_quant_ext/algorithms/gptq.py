@@ -9,8 +9,9 @@ from torch import Tensor
 from hf_quant_kernels import QuantizedWeight, Scheme, gptq
 from hf_quant_kernels.reference import GPTQ_BLOCK
 
+from .grid import FindGrid, Grid
 from .recipe import CalibratedSolver, InputStatistics
-from .solve import scales_and_zeros
+from .solve import find_grid
 
 # Added to the Hessian's diagonal, as a share of its median. The mean would be all outlier.
 _DAMPING = 0.05
@@ -64,23 +65,21 @@ def gptq_solve(
     factors: list[HessianFactor],
     absmax: float | None = None,
     in_c: bool = True,
+    find: FindGrid = find_grid,
 ) -> list[QuantizedWeight]:
     """Matrices of one shape, such as experts, share one pass over the columns."""
-    grids = [scales_and_zeros(w, scheme, dtype, absmax, f.cost) for w, f in zip(weights, factors, strict=True)]
+    grids = [find(w, scheme, dtype, absmax, f.cost) for w, f in zip(weights, factors, strict=True)]
     rounded = _round_columns(weights, grids, scheme, factors, in_c)
-    return [
-        QuantizedWeight.from_codes(scheme.number_format.encode(values), scales.to(dtype), zeros, scheme)
-        for values, (scales, zeros) in zip(rounded, grids, strict=True)
-    ]
+    return [grid.pack(scheme.number_format.encode(values), scheme) for values, grid in zip(rounded, grids, strict=True)]
 
 
 def _round_columns(
-    weights: list[Tensor], grids: list[tuple[Tensor, Tensor]], scheme: Scheme, factors: list[HessianFactor], in_c: bool
+    weights: list[Tensor], grids: list[Grid], scheme: Scheme, factors: list[HessianFactor], in_c: bool
 ) -> list[Tensor]:
-    """The codes' values [N, K]. `grids` has each matrix's scales and zeros [N, groups]."""
+    """The codes' values [N, K]."""
     columns = _stacked([weight.T[factor.order].float() for weight, factor in zip(weights, factors, strict=True)])
     group = scheme.group_size or columns.shape[1]
-    scales, zeros = (_stacked([grid[part].T for grid in grids]) for part in (0, 1))
+    scales, zeros = _stacked([grid.scales.T for grid in grids]), _stacked([grid.zeros.T for grid in grids])
     orders, carry = _stacked([factor.order for factor in factors]), _stacked([factor.carry for factor in factors])
     matrices, groups = torch.arange(len(weights), device=columns.device)[:, None], orders // group
     codes = torch.empty_like(columns)

@@ -57,6 +57,7 @@ class Recipe(NamedTuple):
     cache_scales: bool = False
     gains_from_text: bool = False  # enough to calibrate on the built-in text by default
     row_solver: RowSolver | None = None  # for effort="best"
+    super_block: int | None = None  # so many columns' scales are found together, where that divides the width
 
     def algorithms(self, calibrated: bool) -> list[str]:
         """Their names, in the order in which they run."""

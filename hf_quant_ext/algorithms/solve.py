@@ -11,7 +11,8 @@ from hf_quant_kernels import QuantizedWeight, Scheme
 from hf_quant_kernels.scales import absmax as group_absmax
 from hf_quant_kernels.scales import in_groups, spread
 
-from . import range_search
+from . import range_search, scale_search
+from .grid import FindGrid, Grid
 from .importance import column_importance
 from .recipe import Solver
 
@@ -25,30 +26,39 @@ def check_finite(weight: Tensor) -> None:
         raise ValueError("its weights hold NaN or infinite values")
 
 
+def find_grid(
+    weight: Tensor, scheme: Scheme, dtype: torch.dtype, absmax: float | None, costs: Tensor | None = None
+) -> Grid:
+    """`costs` [K] are what GPTQ pays for each column's error. Without them, that is guessed."""
+    check_finite(weight)
+    importance, unit = column_importance(weight) if costs is None else costs, 1.0
+    if scheme.has_block_scales:
+        unit = scale_search.tensor_scale(absmax or max(float(weight.max()), -float(weight.min())), scheme)
+        scales = torch.cat([scale_search.block_scales(x.float(), importance, scheme, unit) for x in _chunks(weight)])
+    elif scheme.shared_rows != 1:
+        scales = _shared_scales(weight, scheme, dtype, absmax)
+    elif not scheme.number_format.is_symmetric:
+        scales = torch.cat([scale_search.signed_scales(x.float(), importance, scheme) for x in _chunks(weight)])
+        scales = range_search.round_to_dtype(scales, torch.zeros_like(scales), scheme.qmax, dtype)[0]
+    elif not scheme.is_integer:
+        scales = torch.cat([_float_scales(rows.float(), importance, scheme, dtype) for rows in _chunks(weight)])
+    else:
+        return Grid(*_integer_grids(weight, importance, scheme, dtype, coarse=costs is not None), dtype)
+    return Grid(scales, torch.full_like(scales, scheme.fixed_zero), dtype, unit)
+
+
 @torch.no_grad()
-def solve(weight: Tensor, scheme: Scheme, dtype: torch.dtype, absmax: float | None = None) -> QuantizedWeight:
+def solve(
+    weight: Tensor, scheme: Scheme, dtype: torch.dtype, absmax: float | None = None, find: FindGrid = find_grid
+) -> QuantizedWeight:
     """`weight` [N, K], with scales in `dtype`. `absmax` lets siblings share a per-tensor scale."""
-    scales, zeros = scales_and_zeros(weight, scheme, dtype, absmax)
-    return QuantizedWeight.from_codes(_round(weight, scales, zeros, scheme), scales.to(dtype), zeros, scheme)
+    grid = find(weight, scheme, dtype, absmax, None)
+    return grid.pack(_round(weight, grid.scales, grid.zeros, scheme), scheme)
 
 
 HQQ = Solver("HQQ on searched ranges", solve)
 RTN = Solver("round-to-nearest", solve)  # at 8 bits, the search and HQQ's steps hardly move an absmax scale
-
-
-def scales_and_zeros(
-    weight: Tensor, scheme: Scheme, dtype: torch.dtype, absmax: float | None, costs: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """`costs` [K] are what GPTQ pays for each column's error. Without them, that is guessed."""
-    check_finite(weight)
-    importance = column_importance(weight) if costs is None else costs
-    if scheme.shared_rows != 1:
-        scales = _shared_scales(weight, scheme, dtype, absmax)
-    elif not scheme.is_integer:
-        scales = torch.cat([_float_scales(rows.float(), importance, scheme, dtype) for rows in _chunks(weight)])
-    else:
-        return _integer_grids(weight, importance, scheme, dtype, coarse=costs is not None)
-    return scales, torch.full_like(scales, scheme.fixed_zero)
+SCALE_SEARCH = Solver("round-to-nearest on searched scales", solve)
 
 
 def each_matrix(solver: Callable[..., QuantizedWeight], weight: Tensor, *args: Any, **kwargs: Any) -> QuantizedWeight:
@@ -61,6 +71,11 @@ def each_matrix(solver: Callable[..., QuantizedWeight], weight: Tensor, *args: A
 def round_to_nearest(weight: Tensor, scheme: Scheme) -> Tensor:
     """The values that plain rounding on each group's full range gives: the result that any method must beat."""
     groups, qmax = weight.unflatten(-1, (-1, scheme.group_size or weight.shape[-1])), scheme.qmax
+    if not scheme.is_integer:
+        scale = (groups.abs().amax(-1, keepdim=True) / scheme.number_format.max_value).clamp(min=1e-30)
+        if scheme.number == "mxfp4":
+            scale = scale.log2().round().exp2()
+        return scheme.number_format.nearest(groups / scale, scheme.bits).mul_(scale).flatten(-2)
     low, high = groups.amin(-1, keepdim=True).clamp(max=0), groups.amax(-1, keepdim=True).clamp(min=0)
     if scheme.zero_point == "none":
         high = torch.maximum(high, -low)

@@ -47,7 +47,7 @@ class BlockSolver:
     def __init__(self, schemes: dict[str, Scheme], recipe: Recipe, effort: Effort) -> None:
         self.schemes, self.recipe, self.effort = schemes, recipe, effort
         # Rounded activations leave far more error than the weights do, and it cannot be repaid.
-        is_followed = effort.follows_float and not any(scheme.activations for scheme in schemes.values())
+        is_followed = effort.follows_float and not any(scheme.rounds_inputs for scheme in schemes.values())
         self.stream = FloatStream() if is_followed else None
         self.gradients: dict[nn.Module, dict[int, Tensor]] = {}  # at the blocks' outputs, for a row solver
         self._traced: dict[Any, list[Any]] = {}
@@ -98,7 +98,7 @@ class _Block:
         self.inputs: dict[SharedInput, InputStatistics] = {}
 
     def _gather(self, groups: list[SharedInput]) -> None:
-        sampled = any(scheme.activations for scheme in self.schemes.values())
+        sampled = any(scheme.rounds_inputs for scheme in self.schemes.values())
         self.routed = gather(self.runner, groups, [pair[0].slot.module for pair in self.pairs], self.calls, sampled)
 
     def solve(self) -> Solution:
@@ -110,7 +110,7 @@ class _Block:
         self.inputs = {group: group.statistics() for group in self.groups if group.tokens}
         expected = self.runner.run(self.probe)
         scales = self._proven_scales(self.probe, expected)
-        if any(scheme.activations for scheme in self.schemes.values()):
+        if any(scheme.rounds_inputs for scheme in self.schemes.values()):
             return self._attempt(scales)  # the error that matters here is the activations', and the scales weighed it
         if self.in_turn and None in self.targets[0] and expected:
             expected[0] = (
@@ -172,7 +172,7 @@ class _Block:
         solution = Solution(vectors={v: v.data.to(self.runner.dtype(v), copy=True) for v in self._fold(scales)})
         absmax = shared_absmax(self.dense, self.solver.schemes)
         if calibrated and self.in_turn:
-            self._solve_in_turn(solution)
+            self._solve_in_turn(solution, absmax)
         elif calibrated:
             for group, inputs in self.inputs.items():
                 if self.solver.stream is not None:
@@ -192,12 +192,14 @@ class _Block:
             layer: inputs.sample.divided(scales[group][1]) if group in scales else inputs.sample
             for group, inputs in self.inputs.items()
             for layer in group.layers
-            if self.schemes[layer].activations == "static" and inputs.sample is not None
+            if self.schemes[layer].activations == "static"
+            and self.schemes[layer].rounds_inputs
+            and inputs.sample is not None
         }
         solution.weights |= with_input_scales(solution.weights, samples, self.recipe.force_static)
         return solution
 
-    def _solve_in_turn(self, solution: Solution) -> None:
+    def _solve_in_turn(self, solution: Solution, absmax: dict[Layer, float]) -> None:
         """Each layer sees the rounding of those before it. Those that feed a junction also repay its error."""
         if gradients := self.solver.gradients.pop(self.runner.block, None):
             self.outputs = output_statistics(self.runner, self.dense, self.calls, gradients)
@@ -207,7 +209,7 @@ class _Block:
             with with_layer_name(first.name):
                 stream, is_few = self._collect(first.slot.module), tokens < first.shape[1]
                 statistics = aim(float_weight(first.slot), stream, self._panel_count(group), is_few)
-            for layer, weight in (self._solve_group(group, statistics, None, {}) if statistics else {}).items():
+            for layer, weight in (self._solve_group(group, statistics, None, absmax) if statistics else {}).items():
                 solution.weights[layer] = weight
                 float_weight(layer.slot).copy_(dequantize(weight, torch.float32))
             del statistics  # before the next group's are made
@@ -222,6 +224,8 @@ class _Block:
         width, widest = group.layers[0].shape[1], self.solver.effort.widest_hessian
         unit = math.lcm(32, *(self.schemes[layer].group_size or width for layer in group.layers))
         counts = range(-(-width // widest), width // unit + 1) if widest and width > widest else ()
+        if (whole := self.recipe.super_block) and width % whole == 0:
+            unit, counts = whole, counts[:4]  # more would be so narrow that one panel is better, whatever it costs
         return next((count for count in counts if width % (count * unit) == 0), 1)
 
     def _solve_group(

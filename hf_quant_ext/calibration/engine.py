@@ -21,7 +21,7 @@ from ..nn import Packed, make_packed
 from ..utils import workspace
 from ..utils.devices import CPU, ieee_float32, input_device
 from ..utils.messages import format_names, size, warn, with_layer_name
-from . import cache_scales, gradients, head, samples, sensitivity
+from . import cache_scales, fp4_inputs, gradients, head, samples, sensitivity
 from .blocks import BlockSolver
 from .builtin import CannotCalibrate
 from .effort import effort_of, estimated_seconds
@@ -47,7 +47,7 @@ class Calibration:
             self.recipe = self.recipe._replace(scaling=None)
         if not config.needs_data:
             self._check_optional()
-        is_weight_only = not any(scheme.activations for scheme in selection.schemes.values())
+        is_weight_only = not any(scheme.rounds_inputs for scheme in selection.schemes.values())
         self.data = Mixture(Preprocessing(model, download), config, self.effort, is_weight_only)
         if self.recipe.cache_scales:
             cache_scales.attention_modules(model)
@@ -110,6 +110,7 @@ class Calibration:
                         self.head_inputs = head.input_statistics(calls, block.weight.device, is_tied)
         if self.recipe.cache_scales:
             cache_scales.calibrate(model, batches)
+        fp4_inputs.calibrate(model, batches, list(devices), self.selection.schemes)
         facts = {
             "tokens": tokens,
             "data": self.data.source,
@@ -123,7 +124,7 @@ class Calibration:
         if last is None or last.slot.holder is not None:
             return False
         scheme = self.selection.schemes[last.name]
-        return self.effort.follows_float and scheme.is_weight_only_integer and scheme.axis == 1
+        return self.effort.follows_float and not scheme.activations and scheme.axis == 1
 
     def _algorithms(self) -> list[str]:
         names = self.recipe.algorithms(calibrated=True)
@@ -167,7 +168,8 @@ class Calibration:
             if scheme.activations == "static" and "input_scale" not in own:
                 scheme = scheme._replace(activations="dynamic")
             weight = QuantizedWeight(**own, scheme=scheme, in_features=layer.shape[-1])
-            self._run_quickly(make_packed(layer.slot, weight.to(devices[layer]), weight.scales.dtype, "reference"))
+            dtype = getattr(*layer.slot).dtype
+            self._run_quickly(make_packed(layer.slot, weight.to(devices[layer]), dtype, "reference"))
 
     def _run_quickly(self, packed: Packed) -> None:
         """Later blocks see this layer's output. Many CPUs multiply 16-bit floats very slowly."""
@@ -185,7 +187,8 @@ class Calibration:
         notes = []
         moved = [x.name for x in layers if x.slot.holder and x.slot.holder.scheme != self.selection.schemes[x.name]]
         if moved:
-            notes.append(f"These layers stay dynamic, as one static scale does not serve them: {format_names(moved)}.")
+            stay = "weight-only" if self.selection.schemes[moved[0]].has_block_scales else "dynamic"
+            notes.append(f"These layers stay {stay}, as one static scale does not serve them: {format_names(moved)}.")
         if self.unreached:
             notes.append(
                 f"No calibration sample reached these layers, so they are uncalibrated: {format_names(self.unreached)}."

@@ -13,7 +13,7 @@ from ..algorithms import regression
 from ..algorithms.recipe import InputStatistics, Recipe
 from ..model.structure import Layer
 from ..nn import float_weight
-from ..nn.experts import Experts, activate
+from ..nn.experts import Experts, activate, traits
 from ..utils.devices import total_memory
 from .float_stream import Tokens
 from .statistics import add_moments, mirrored, shrunk
@@ -34,7 +34,7 @@ def batch_size(pair: list[Layer], device: torch.device) -> tuple[int, int]:
 
 def _up_rows(module: Experts, width: int, device: torch.device) -> slice | None:
     """The rows of the first projection that the activation passes on linearly, found by trying."""
-    if module.has_bias or not module.has_gate:
+    if traits(module).has_bias or not traits(module).has_gate:
         return None
     hidden = torch.linspace(-9, 9, 4 * width, device=device).view(4, width).cos() * 20
     factors = torch.linspace(0.5, 2, width // 2, device=device)
@@ -74,7 +74,9 @@ class _Expert:
     def __init__(self, pair: list[Layer], number: int, routed: Routed) -> None:
         self.module, self.routed = pair[0].slot.module, routed
         self.first, self.second = (float_weight(layer.slot)[number].clone() for layer in pair)
-        self.bias = getattr(self.module, f"{pair[0].slot.attribute}_bias")[number] if self.module.has_bias else None
+        self.bias = (
+            getattr(self.module, f"{pair[0].slot.attribute}_bias")[number] if traits(self.module).has_bias else None
+        )
         is_chosen = routed.ids == number
         own, others = is_chosen.any(1).nonzero()[:, 0], (~is_chosen.any(1)).nonzero()[:, 0]
         spare = min(len(others), max(0, max(layer.shape[2] for layer in pair) - len(own)))

@@ -29,4 +29,5 @@ def input_statistics(calls: list[BlockInputs], device: torch.device, is_tied: bo
 def solve(solver: CalibratedSolver, inputs: InputStatistics, weight: Tensor, scheme: Scheme) -> QuantizedWeight:
     prepared = solver.prepare(inputs, None)
     parts = weight.split(max(1, _WEIGHTS_AT_ONCE // weight.shape[1]))
-    return QuantizedWeight.join([solver.solve([rows], scheme, weight.dtype, [prepared], None)[0] for rows in parts])
+    absmax = max(float(weight.max()), -float(weight.min()))  # for a scale that all the parts share
+    return QuantizedWeight.join([solver.solve([rows], scheme, weight.dtype, [prepared], absmax)[0] for rows in parts])

@@ -25,7 +25,10 @@ def with_input_scales(
         if is_forced or static <= max(_STATIC_DAMAGE, 2 * dynamic):
             found[layer] = scale
     finished = {}
-    for same in fused_sets([x for x, weight in weights.items() if weight.scheme.activations == "static"]):
+    rounding = [
+        x for x, weight in weights.items() if weight.scheme.activations == "static" and weight.scheme.rounds_inputs
+    ]
+    for same in fused_sets(rounding):
         for layer in same:
             packed = weights[layer]
             if all(other in found for other in same):

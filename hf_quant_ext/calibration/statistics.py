@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..algorithms.activations import Sample
 from ..algorithms.recipe import InputStatistics
 from ..model.structure import Layer
+from ..nn.experts import route_sorted, takes_sorted_tokens
 from ..utils.messages import with_layer_name
 from .lockstep import BlockInputs
 from .runner import BlockRunner, watching
@@ -130,9 +131,16 @@ def gather(
     routed: dict[nn.Module, list[list[Tensor]]] = {module: [] for module in experts}
     for call in calls:
 
-        def note(module: nn.Module, inputs: list[Any], mask: Tensor | None = call.mask) -> None:
+        def note(module: Any, inputs: list[Any], mask: Tensor | None = call.mask) -> None:
             if module in firsts:
                 firsts[module].add(inputs[0], mask, max(16, _SAMPLE_ROWS // len(calls)) if sampled else 0)
+            elif takes_sorted_tokens(module):
+                count = module.down_proj.shape[0]
+                parts = [
+                    real_rows(x, None if mask is None else mask.repeat(count, 1))
+                    for x in route_sorted(module, inputs[0])
+                ]
+                routed[module].append([part[parts[1][:, 0] < count].cpu() for part in parts])
             else:
                 routed[module].append([real_rows(given, mask).cpu() for given in inputs[:3]])
 

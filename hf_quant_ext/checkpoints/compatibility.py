@@ -40,7 +40,7 @@ def stock_transformers(config: dict[str, Any]) -> Verdict:
     codec = codec_for(config)
     if why := codec.stock_obstacle(config) or config.get(OUR_KEY, {}).get("stock_transformers"):
         return Verdict(False, f"{why}; import hf_quant_ext first")
-    return Verdict(True, codec.stock_note)
+    return Verdict(True, codec.stock_needs(config))
 
 
 def _split_sets(layers: list[Layer], schemes: dict[str, Scheme]) -> list[list[Layer]]:
@@ -56,7 +56,7 @@ def _misfit(layers: list[Layer], schemes: dict[str, Scheme]) -> str | None:
             scheme, is_halved = schemes.get(layer.name), layer.name.endswith("gate_up_proj")
             rows = layer.shape[-2] // 2 if is_halved else layer.shape[-2]
             is_part = len(same) > 1 or is_halved or layer.name.endswith("qkv_proj")
-            if is_part and scheme and not scheme.is_integer and scheme.group_size and rows % scheme.group_size:
+            if is_part and scheme and scheme.number == "fp8" and scheme.group_size and rows % scheme.group_size:
                 return f"its FP8 blocks need fused parts that {scheme.group_size} divides, unlike {family(layer.name)}"
     for layer in (layer for layer in layers if layer.is_experts and layer.name in schemes):
         if schemes[layer.name].group_size is None and not schemes[layer.name].activations:
@@ -106,6 +106,10 @@ def _format_obstacle(
     if any(layer.is_embedding for layer, _ in packed):
         return "only some of its models can have a quantized embedding"
     codec = codec_for(config)
+    if any(scheme.reordered for _, scheme in packed):
+        return "it runs no groups in activation order"
+    if obstacle := codec.vllm_obstacle(config, set(schemes.values())):
+        return obstacle
     if codec.vllm_reader == "plugin":
         if any(not scheme.is_weight_only_integer for _, scheme in packed):
             return "our plugin, which this format needs, runs only weight-only layers"
@@ -163,6 +167,8 @@ def vllm(
         note = "but its Marlin kernels take only 4 or 8 bits in groups of 32, 64 or 128"
     elif any(scheme.is_integer and scheme.activations for scheme in used):
         note = "but not on Blackwell GPUs, where it has no int8 kernel"
+    elif any(scheme.has_block_scales and scheme.activations for scheme in used):
+        note = "with FP4 activations only on Blackwell GPUs"
     else:
         note = "as it is"
     if architectures is None:

@@ -66,7 +66,7 @@ class Inventory:
         packed = {weight_key.removesuffix(".weight") for entry in entries for weight_key in entry.weight_keys.values()}
         taken = {key for entry in entries for key in entry.tensors}
         self._quantized = {entry.key for entry in entries}
-        self._filled = set(self._quantized)
+        self._filled = self._quantized | {f"{entry.key}_bias" for entry in entries if entry.biases}
         self._places: dict[str, list[str]] = {}
         self._unplaced: list[str] = []
         for key in sorted(files.headers.keys() - taken):

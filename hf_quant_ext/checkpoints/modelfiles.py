@@ -30,6 +30,7 @@ COPIES = (
 _OF_QUANTIZERS = (
     "quantize_config.json",
     "quant_config.json",
+    "quantization_config.json",
     "hf_quant_config.json",
     "recipe.yaml",
     "smash_config.json",

@@ -12,15 +12,18 @@ from transformers.core_model_loading import dot_natural_key, rename_source_key
 from hf_quant_kernels import QuantizedWeight, Scheme
 
 from ..formats import CheckpointError, Codec, UnsupportedCheckpoint
+from ..formats.base import FLOATS, sibling_key
 from ..model.embeddings import can_stand_alone, input_embedding
 from ..model.naming import parts_of, split, stacks_experts
 from ..model.structure import CACHE_SCALES, Layer, find_layers
 from .files import Files
 
 _PER_EXPERT = re.compile(r"(?P<parent>.*)\.(?P<number>\d+)\.(?P<part>[^.]+)\.weight")
+_WHOLE_EXPERT = re.compile(r"(?P<parent>.*)\.(?P<number>\d+)\.(?P<part>w13|w2)_weight")
 # Where each of an expert's matrices goes: the first of these projections that the model has, and its place in it.
 _PARTS = {
     **dict.fromkeys(("gate_proj", "w1"), (("gate_up_proj", 0),)),
+    "w13": (("gate_up_proj", 0),),
     **dict.fromkeys(("up_proj", "w3"), (("gate_up_proj", 1), ("up_proj", 0))),
     **dict.fromkeys(("down_proj", "w2"), (("down_proj", 0),)),
 }
@@ -36,6 +39,7 @@ class Entry:
         default_factory=dict
     )  # by (expert, part), or None for the whole
     tensors: list[str] = field(default_factory=list)
+    biases: list[str] = field(default_factory=list)  # those of `tensors` that hold each expert's bias
     shape: tuple[int, ...] = ()  # of one stored matrix
     scheme: Scheme = field(init=False)
     scale_dtype: torch.dtype = torch.float32
@@ -44,16 +48,31 @@ class Entry:
         decoded = {}
         for place, weight_key in self.weight_keys.items():
             weight = decoded[place] = reader.decode(weight_key, tensors, self.scheme, self.shape)
-            for name, tensor in weight.tensors().items():
-                if tensor.is_floating_point() and not tensor.isfinite().all():
-                    raise CheckpointError(
-                        f"the {name} of {weight_key.removesuffix('.weight')} hold NaN or infinite values"
-                    )
+            if fault := _fault_in(weight):
+                raise CheckpointError(fault.format(weight_key.removesuffix(".weight")))
         if None in decoded:
             return decoded[None]
         assert self.layer is not None
         parts, count = range(parts_of(self.layer)), self.layer.shape[0]
-        return QuantizedWeight.stack([QuantizedWeight.join([decoded[e, p] for p in parts]) for e in range(count)])
+        try:
+            return QuantizedWeight.stack([QuantizedWeight.join([decoded[e, p] for p in parts]) for e in range(count)])
+        except ValueError as error:
+            raise UnsupportedCheckpoint(f"In {self.layer.name}, {error}") from None
+
+
+def _fault_in(weight: QuantizedWeight) -> str | None:
+    """What is wrong with its values, with a place for its name."""
+    for name, tensor in weight.tensors().items():
+        if tensor.is_floating_point() and not tensor.isfinite().all():
+            return f"the {name} of {{}} hold NaN or infinite values"
+    block = weight.scheme.number_format.block_scale
+    if block and weight.block_scales is not None and int(weight.block_scales.max()) > block.largest_code:
+        return "the block scales of {} hold NaN or negative values"
+    if weight.order is not None:
+        columns = torch.arange(weight.in_features, device=weight.order.device)
+        if (weight.order.sort().values != columns).any():
+            return "the order of {} does not name each input once"
+    return None
 
 
 class Locator:
@@ -91,7 +110,7 @@ class Locator:
 
     def weight_key(self, weight_key: str, ours: bool) -> tuple[str, tuple[int, int] | None] | None:
         """The model's key for a quantized matrix, and its (expert, part) there."""
-        expert = _PER_EXPERT.fullmatch(self.renamed(weight_key))
+        expert = _PER_EXPERT.fullmatch(self.renamed(weight_key)) or _WHOLE_EXPERT.fullmatch(self.renamed(weight_key))
         # We store a weight as it sits in memory, so the converters have already been applied to it.
         if ours and (key := self.plain(weight_key)):
             return key, None
@@ -146,12 +165,19 @@ def _describe(model: PreTrainedModel, entry: Entry, files: Files, reader: Codec)
     layer, name = entry.layer, entry.key.removesuffix(".weight")
     entry.shape = layer.shape if layer else tuple(model.get_parameter(entry.key).shape)
     if None not in entry.weight_keys:
-        if layer is None or not layer.is_experts or not getattr(layer.slot.module, "is_concatenated", True):
+        is_whole = {bool(_WHOLE_EXPERT.fullmatch(weight_key)) for weight_key in entry.weight_keys.values()}
+        if layer is None or not layer.is_experts or is_whole != {layer.is_interleaved}:
             raise UnsupportedCheckpoint(f"{name} is stored expert by expert, in a kind of module that we do not run")
         entry.shape = (layer.shape[1] // parts_of(layer), layer.shape[2])
         wanted = {(number, part) for number in range(layer.shape[0]) for part in range(parts_of(layer))}
         if odd := sorted(wanted ^ {place for place in entry.weight_keys if place}):
             raise CheckpointError(f"the quantized tensors of expert {odd[0][0]} of {name} are missing or surplus")
+        if layer.is_interleaved and layer.slot.module.has_bias:
+            entry.biases = [sibling_key(entry.weight_keys[number, 0], "bias") for number in range(layer.shape[0])]
+            for key in entry.biases:
+                if key not in files.headers or files.headers[key].shape != entry.shape[:1]:
+                    raise CheckpointError(f"{key} is missing, or does not have the shape {list(entry.shape[:1])}")
+            entry.tensors += entry.biases
     module = model.get_submodule(entry.key.rpartition(".")[0])
     classes = [type(module).__name__, "Embedding" if isinstance(module, nn.Embedding) else "Linear"]
     schemes = set()
@@ -160,7 +186,8 @@ def _describe(model: PreTrainedModel, entry: Entry, files: Files, reader: Codec)
             weight_key, [weight_key.removesuffix(".weight"), name], classes, entry.shape, files.peek
         )
         entry.tensors += keys
-        entry.scheme, entry.scale_dtype = scheme, files.headers[reader.scales_key(weight_key)].dtype
+        stored_dtype = files.headers[reader.scales_key(weight_key)].dtype
+        entry.scheme, entry.scale_dtype = scheme, stored_dtype if stored_dtype in FLOATS else torch.float32
         schemes.add(scheme)
     if len(schemes) > 1:
         raise UnsupportedCheckpoint(f"the experts of {name} have different schemes")

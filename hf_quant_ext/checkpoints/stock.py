@@ -10,7 +10,9 @@ from ..model.naming import StoredNames, split, used_transforms
 from ..model.structure import Layer
 
 
-def misreads(model: PreTrainedModel, layers: list[Layer], tied_to_packed: bool, of_format: str | None) -> str | None:
+def misreads(
+    model: PreTrainedModel, layers: list[Layer], tied_to_packed: bool, of_format: str | None, stacked: bool
+) -> str | None:
     """Why it would run on wrong weights with no error. Such a checkpoint is marked so that it raises."""
     packed = {layer: layer.slot.holder.scheme for layer in layers if layer.slot.holder}
     transforms = used_transforms(model)
@@ -24,6 +26,8 @@ def misreads(model: PreTrainedModel, layers: list[Layer], tied_to_packed: bool, 
         return of_format
     if any(layer.slot.transposed for layer in dense):
         return "it does not unpack Conv1D layers"
+    if stacked and all(layer.is_interleaved for layer in packed):
+        return None  # it may be gpt-oss's own format
     if not all(names.is_native(layer) for layer in experts if layer in packed):
         return "it does not read this model's experts one by one"
     if len({packed.get(layer) for layer in experts}) > 1:

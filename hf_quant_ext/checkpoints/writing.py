@@ -1,7 +1,7 @@
 """Turns a model into a checkpoint's tensors and `quantization_config`, from the state that it is in now."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +13,8 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from hf_quant_kernels import QuantizedWeight, dequantize
 
-from ..formats import CompressedCodec, Contents, HqqExtCodec, Writer
-from ..formats.base import Matrix
+from ..formats import CompressedCodec, Contents, HqqExtCodec, Mxfp4Codec, Writer
+from ..formats.base import Matrix, sibling_key
 from ..model.embeddings import embedding_sources
 from ..model.naming import StoredNames, parts_of, split, used_transforms
 from ..model.structure import ROUTER, Layer, cache_scale_owners, find_layers, kept_parts, output_head
@@ -41,17 +41,14 @@ def choose_layout(model: PreTrainedModel, preferred: type[Writer]) -> Layout:
     shared = "head" in embedding_sources(model)
     untie = shared and _can_untie(model)
     layers, passed_over = find_layers(model), None
-    interleaved = any(
-        x.slot.holder and x.is_experts and not getattr(x.slot.module, "is_concatenated", True) for x in layers
-    )
-    for writer in (preferred, CompressedCodec, HqqExtCodec):
+    for writer in (preferred, CompressedCodec, Mxfp4Codec, HqqExtCodec):
         contents = _contents(model, layers, writer.stacks_experts)
-        contents.stock_misreads = stock.misreads(model, layers, shared and not untie, writer.stock_misreads(contents))
+        of_format = writer.stock_misreads(contents)
+        contents.stock_misreads = stock.misreads(model, layers, shared and not untie, of_format, writer.stacks_experts)
         refusal = writer.refusal(contents)
-        if interleaved and not writer.stacks_experts:
-            refusal = "it cannot hold experts whose gate and up rows are interleaved"
         if refusal is None:
-            return Layout(writer, contents, passed_over, shared, untie)
+            # No reader would take those experts in the format that was passed over.
+            return Layout(writer, contents, None if writer is Mxfp4Codec else passed_over, shared, untie)
         passed_over = passed_over or f"the {writer.name} format does not fit, as {refusal}"
     raise AssertionError("our own format holds everything")
 
@@ -71,7 +68,7 @@ def _contents(model: PreTrainedModel, layers: list[Layer], stacked: bool) -> Con
         role = "expert" if layer.is_experts else "head" if layer.slot.module is head else "linear"
         role = "embedding" if layer.is_embedding else role
         rows = layer.shape[-2] // (parts_of(layer) if layer.is_experts else 1)
-        contents.matrices += [Matrix(spelling, holder.scheme, role, rows) for spelling in spelled]
+        contents.matrices += [Matrix(spelling, holder.scheme, role, rows, layer.is_interleaved) for spelling in spelled]
     # Servers build linear layers for some things that are bare matrices here, such as routers.
     known = {layer.slot.module for layer in layers}
     for name, module in model.named_modules():
@@ -129,8 +126,12 @@ def _weight(model: PreTrainedModel, name: str, holder: Packed) -> QuantizedWeigh
 def encode(model: PreTrainedModel, writer: type[Writer]) -> dict[str, Tensor]:
     """Every tensor of the checkpoint, under its stored name."""
     tensors = floats(model) | model.hf_quantizer.carried.floats(model.dtype)
+    names = StoredNames(used_transforms(model))
     for layer, parts in stored_weights(model, writer.stacks_experts):
         encoded = {key: tensor for weight_key, part in parts for key, tensor in writer.encode(weight_key, part).items()}
+        if layer.is_interleaved and layer.slot.module.has_bias and not writer.stacks_experts:
+            biases = zip(names.expert_keys(layer), tensors.pop(names.key(f"{layer.key}_bias")), strict=True)
+            encoded |= {sibling_key(weight_key, "bias"): bias.clone() for weight_key, bias in biases}
         tensors.update(workspace.current().spill(f"stored.{layer.name}", encoded))
     return tensors
 
@@ -152,12 +153,12 @@ def _parts(
         yield names.key(layer.key), weight
         return
     parts, rows = parts_of(layer), layer.shape[1] // parts_of(layer)
-    for place, name in enumerate(names.modules(layer)):
+    for place, weight_key in enumerate(names.expert_keys(layer)):
         number, part = divmod(place, parts)
-        yield f"{name}.weight", weight.expert(number).part(0, part * rows, (part + 1) * rows)
+        yield weight_key, weight.expert(number).part(0, part * rows, (part + 1) * rows)
 
 
-def floats(model: PreTrainedModel) -> dict[str, Tensor]:
+def floats(model: PreTrainedModel, leaving_out: Collection[str] = ()) -> dict[str, Tensor]:
     """The model's tensors that are not packed, under their stored names."""
     state, quantized = model.state_dict(), []
     expanded: dict[int, Tensor] = {}
@@ -171,7 +172,7 @@ def floats(model: PreTrainedModel) -> dict[str, Tensor]:
                 state[f"{name}.weight"] = expanded[id(module.packed.codes)]
             else:
                 quantized.append(f"{name}.weight")
-    for key in getattr(model, compat.IGNORED_ON_SAVE) or ():
+    for key in (*(getattr(model, compat.IGNORED_ON_SAVE) or ()), *leaving_out):
         state.pop(key, None)
     state = {
         key: _loaded(model, key, tensor) for key, tensor in remove_tied_weights_from_state_dict(state, model).items()

@@ -17,7 +17,7 @@ app = typer.Typer(
 )
 
 Model = Annotated[str, Argument(help="A folder, or a model's name on the Hub.", metavar="MODEL")]
-Out = Annotated[Path, Argument(help="The folder to write. It appears only when whole.", metavar="OUT")]
+Out = Annotated[Path, Argument(help="The folder or .gguf file to write. It appears only when whole.", metavar="OUT")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a model that is at OUT. Other files there are kept.")]
 Trust = Annotated[bool, Option("--trust-remote-code", help="Run code that comes with the model.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1 and so on. Default: a GPU if there is one.")]
@@ -41,7 +41,10 @@ def _(
 def quantize(
     model: Model,
     out: Out,
-    method: Annotated[str | None, Option(help="hqq (the default), awq, w8a8 or fp8.")] = None,
+    method: Annotated[str | None, Option(help="hqq (the default), awq, w8a8, fp8, nvfp4 or mxfp4.")] = None,
+    gguf_type: Annotated[
+        str | None, Option(help="For OUT.gguf: q4_k (the default), q4_0, iq4_nl, q5_k, q6_k or q8_0.")
+    ] = None,
     nbits: Annotated[int | None, Option("--nbits", "--bits", help="hqq: 1 to 6, or 8. Default 4.")] = None,
     group_size: Annotated[int | None, Option(help="Default 64 for hqq, 128 for awq. -1: one group a row.")] = None,
     axis: Annotated[int | None, Option(help="hqq: 1 (the default) or 0.")] = None,
@@ -53,6 +56,9 @@ def quantize(
     weight_granularity: Annotated[str | None, Option(help="w8a8, fp8: channel or tensor. fp8: also block.")] = None,
     force_static: Annotated[bool | None, Option("--force-static", help="w8a8: keep no layer dynamic.")] = None,
     kv_cache_quant_targets: Annotated[str | None, Option(help="fp8: k_proj,v_proj calibrates cache scales.")] = None,
+    quantize_activations: Annotated[
+        bool | None, Option("--quantize-activations", help="nvfp4, mxfp4: servers round the inputs too.")
+    ] = None,
     modules_to_not_convert: Annotated[
         list[str] | None, Option("--modules-to-not-convert", "--skip", help="Names or patterns to keep. Repeatable.")
     ] = None,
@@ -90,7 +96,10 @@ def quantize(
 def convert(
     model: Model,
     out: Out,
-    to: Annotated[str, Option(help="compressed-tensors, awq, hqq_ext or bf16.")] = "compressed-tensors",
+    to: Annotated[
+        str | None,
+        Option(help="compressed-tensors (the default), awq, hqq_ext, mxfp4, mlx, bf16, or gguf for OUT.gguf."),
+    ] = None,
     requantize: Annotated[bool, Option("--requantize", help="Round again what the target cannot hold.")] = False,
     overwrite: Overwrite = False,
     trust_remote_code: Trust = False,
@@ -98,6 +107,7 @@ def convert(
     """Rewrite a quantized model, or a qmodel.pt folder, in another format."""
     from ..tools.convert import convert
 
+    to = to or ("gguf" if out.suffix.lower() == ".gguf" else "compressed-tensors")
     print(
         convert(model, out, to.lower(), requantize=requantize, overwrite=overwrite, trust_remote_code=trust_remote_code)
     )

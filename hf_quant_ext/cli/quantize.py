@@ -19,20 +19,24 @@ from .. import __version__
 from ..checkpoints import modelfiles
 from ..config import METHODS, ExtConfig, serving
 from ..config.data.sources import BUILTIN, SELF, digest
+from ..config.gguf import GgufConfig
+from ..exporters import GgufExporter
 from ..formats import OUR_KEY, CheckpointError, reader_for
 from ..integrations.transformers import history
 from ..tools import adapters, folders
 from ..tools.advice import Adviser
 from ..tools.examination import Examination, examine
-from ..tools.staging import Stage
+from ..tools.staging import FileStage, Stage
 from ..tools.summary import summary
 from ..utils import workspace
 from ..utils.messages import format_names, printable, size
 from ..utils.tables import print_table
+from . import gguf
 from .common import checked_device, print_advice
 
 _DTYPES = ("bfloat16", "float16", "float32")
-_WORDS = ("zero_point", "solver", "version", "activation_scheme", "weight_granularity", "effort")
+_FP4_METHODS = ("nvfp4", "mxfp4")
+_WORDS = ("zero_point", "solver", "version", "activation_scheme", "weight_granularity", "effort", "gguf_type")
 
 
 def _arguments(method: str, flags: dict[str, Any]) -> dict[str, Any]:
@@ -64,11 +68,15 @@ def _config(method: str | None, options: Path | None, flags: dict[str, Any]) -> 
     if by_options and method is not None:
         raise ValueError("--options and --method both choose the method; give one")
     method = (method or "hqq").strip().lower()
-    if method not in METHODS:
-        raise ValueError(f"--method must be one of {', '.join(METHODS)}, not {method!r}")
-    arguments = _arguments(method, flags)
+    if "gguf_type" in flags:
+        raise ValueError("--gguf-type needs an output that ends in .gguf")
+    if method not in (choices := [name for name in METHODS if name != "fp4"] + list(_FP4_METHODS)):
+        raise ValueError(f"--method must be one of {', '.join(choices)}, not {method!r}")
+    arguments, given = _arguments(method, flags), method
+    if method in _FP4_METHODS:
+        method, arguments["format"] = "fp4", method
     if unknown := arguments.keys() - set((ExtConfig if by_options else METHODS[method]).arguments()):
-        setter = "serving options (--options or OPTION_* variables)" if by_options else f"--method {method}"
+        setter = "serving options (--options or OPTION_* variables)" if by_options else f"--method {given}"
         raise ValueError(f"--{min(unknown).replace('_', '-')} does not go with {setter}")
     if not by_options:
         return METHODS[method](**arguments), None
@@ -95,6 +103,11 @@ class _Source(NamedTuple):
     @property
     def inputs(self) -> list[Path]:
         return [self.folder, *([self.adapter.folder] if self.adapter else [])]
+
+    @property
+    def with_tokenizer(self) -> Path:
+        is_own = self.adapter and (self.adapter.folder / "tokenizer_config.json").is_file()
+        return self.adapter.folder if self.adapter and is_own else self.folder
 
 
 def _is_readable(stored: dict[str, Any]) -> bool:
@@ -141,7 +154,13 @@ def run(
     base: str | None = None,
     **flags: Any,
 ) -> None:
-    config, properties = _config(method, options, flags)
+    if gguf.is_wanted(out):
+        given = {name: value for name, value in (("method", method), ("options", options)) if value is not None}
+        config: ExtConfig = gguf.config_from(_arguments("", flags | given))
+        stage: Stage = FileStage(out)
+        properties = None
+    else:
+        (config, properties), stage = _config(method, options, flags), Stage(out)
     if dtype is not None and (dtype := dtype.lower()) not in _DTYPES:
         raise ValueError(f"--dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
     try:
@@ -155,7 +174,6 @@ def run(
         if rank:
             return
         ranks = 1
-    stage = Stage(out)
     inputs = [
         Path(path) for path in (model, options, flags.get("calibration_data")) if path not in (None, SELF, BUILTIN)
     ]
@@ -164,6 +182,12 @@ def run(
     source = _find_source(model, revision, variant, base, trust_remote_code)
     if source.adapter and ranks > 1:
         raise ValueError("An adapter is merged by one process. Run this without torchrun.")
+    # This refuses a family or a tokenizer that llama.cpp lacks, before the work.
+    exporter = (
+        GgufExporter(source.examination.model, source.with_tokenizer, trust_remote_code)
+        if gguf.is_wanted(out)
+        else None
+    )
 
     def load(part: int, parts: int) -> Any:
         with workspace.using(
@@ -212,15 +236,35 @@ def run(
             quantized.hf_quantizer.carried = original.examination.inventory.carried(stored)
             history.record(quantized, facts)
         source.examination.leave_out_absent(quantized)
-        folders.carry_files(source.folder, source.carried, stage.result)
-        stage.keep_card()
-        with workspace.using(workspace.FolderWorkspace(stage.pieces)):
-            quantized.save_pretrained(stage.result, max_shard_size=max_shard_size)
-        stored = quantized.hf_quantizer.quantization_config.stored["quant_method"]
-        if properties is not None:
-            (stage.result / "serving.properties").write_text(serving.output_properties(properties, stored), "utf-8")
+        if exporter is not None and isinstance(config, GgufConfig):
+            gguf.write(quantized, config, exporter, stage.draft, folders.short_name(model))
+        else:
+            _save(quantized, source, stage, max_shard_size, properties)
     source_bytes = sum(header.nbytes for header in source.examination.files.headers.values())
-    report, out_bytes = summary(quantized), sum(path.stat().st_size for path in modelfiles.weight_files(stage.out))
+    if exporter is not None:
+        gguf.report(quantized, exporter, out, source_bytes)
+    else:
+        allowed = set((config if properties is None else ExtConfig).arguments())
+        _report(quantized, source, out, source_bytes, allowed)
+
+
+def _save(model: Any, source: _Source, stage: Stage, max_shard_size: str, properties: dict[str, str] | None) -> None:
+    folders.carry_files(source.folder, source.carried, stage.result)
+    stage.keep_card()
+    with workspace.using(workspace.FolderWorkspace(stage.pieces)):
+        model.save_pretrained(stage.result, max_shard_size=max_shard_size)
+    if properties is not None:
+        stored = model.hf_quantizer.quantization_config.stored["quant_method"]
+        (stage.result / "serving.properties").write_text(serving.output_properties(properties, stored), "utf-8")
+
+
+def _report(quantized: Any, source: _Source, out: Path, source_bytes: int, allowed: set[str]) -> None:
+    """`allowed` are the arguments that advice may name."""
+    stored = quantized.hf_quantizer.quantization_config.stored["quant_method"]
+    report, out_bytes = (
+        summary(quantized),
+        sum(path.stat().st_size for path in modelfiles.weight_files(out.expanduser())),
+    )
     print_table([(what, format_names(names, 4)) for what, names in report.grouped().items()], ["stored as", "layers"])
     for note in report.notes:
         print(printable(note))
@@ -230,5 +274,4 @@ def run(
     )
     adviser = Adviser(quantized, source.examination.model)
     advice = [*adviser.to_lose_less()[:2], *adviser.to_shrink()]
-    allowed = set((config if properties is None else ExtConfig).arguments())
     print_advice("What would improve it:", [item for item in advice if item.arguments.keys() <= allowed])

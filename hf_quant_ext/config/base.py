@@ -96,6 +96,7 @@ class ExtConfig(QuantizationConfigMixin):
     effort = "balanced"  # these three also serve configs that 0.1.0 pickled
     fold_scales: bool | None = None
     embedding_bits: int | None = None
+    has_free_groups = True  # an integer group may shrink to a narrow layer's width
     only_overrides = False  # layers that no override names stay in floating point
 
     def __init__(

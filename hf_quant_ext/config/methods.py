@@ -1,7 +1,7 @@
 """The methods. Each config checks its arguments, and gives its layers' schemes and its recipe."""
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from hf_quant_kernels import Scheme
 from hf_quant_kernels.weight import ZERO_POINTS
@@ -10,14 +10,14 @@ from ..algorithms import hqq_library
 from ..algorithms.gptq import CLASSIC_GPTQ, GPTQ
 from ..algorithms.recipe import CalibratedSolver, Recipe
 from ..algorithms.scaling import AWQ, SMOOTHQUANT
-from ..algorithms.solve import HQQ, RTN
+from ..algorithms.solve import HQQ, RTN, SCALE_SEARCH
 from ..algorithms.yaqa import YAQA
 from ..formats import AwqCodec, Writer
+from ..formats.fp4 import fp4_scheme
 from ..utils.messages import format_names, warn
 from .base import ExtConfig, checked_group_size, checked_patterns, one_of, register_method
-
-if TYPE_CHECKING:
-    from .selection import Selection
+from .data.sources import BUILTIN
+from .selection import ONLY_EXPERTS, Selection
 
 FP8_BLOCK = 128
 
@@ -140,7 +140,7 @@ class AwqExtConfig(ExtConfig):
     def writer(self) -> type[Writer]:
         return AwqCodec
 
-    def fit(self, selection: "Selection") -> None:
+    def fit(self, selection: Selection) -> None:
         """The format has one group size for the whole model, and packs eight rows into a word."""
         odd = [layer for layer in selection.chosen() if layer.shape[-2] % (16 if layer.is_experts else 8)]
         if odd:
@@ -187,7 +187,7 @@ class _EightBitConfig(ExtConfig):
             granularity, activations = "channel", "dynamic"
         return Scheme(8, None, 1, "none", self.number, activations, None if granularity == "tensor" else 1)
 
-    def fit(self, selection: "Selection") -> None:
+    def fit(self, selection: Selection) -> None:
         has_experts = any(layer.is_experts for layer in selection.chosen())
         if has_experts and (self.activation_scheme == "static" or self.weight_granularity == "tensor"):
             warn("Experts get a weight scale a channel and dynamic activations, the form of them that vLLM runs.")
@@ -262,3 +262,42 @@ class Fp8ExtConfig(_EightBitConfig):
     def recipe(self) -> Recipe:
         # No scaling, and no static scale that does harm: a float's precision does not depend on its scale.
         return Recipe(RTN, _gptq(self), force_static=True, cache_scales=bool(self.kv_cache_quant_targets))
+
+
+@register_method
+class Fp4ExtConfig(ExtConfig):
+    """float4 e2m1 weights, in the formats that Blackwell GPUs multiply. By default it runs GPTQ on a built-in text.
+
+    Args:
+        format: `"nvfp4"` has an FP8 scale for 16 weights. `"mxfp4"` has a power of two for 32, and loses more.
+        quantize_activations: Has servers round the inputs to FP4 too. NVFP4 calibrates a scale for that, on the
+            built-in text unless there is `calibration_data`. Our own kernels never round them.
+        **shared: See `ExtConfig`.
+    """
+
+    method = "fp4"
+    per_layer = ("quantize_activations",)
+
+    def __init__(self, format: str = "nvfp4", quantize_activations: bool = False, **shared: Any) -> None:
+        self.format = one_of("format", format, ("nvfp4", "mxfp4"))
+        self.quantize_activations = one_of("quantize_activations", quantize_activations, (False, True))
+        super().__init__(**shared)
+        if self._has_input_scales and self.calibration_data is None:
+            self.calibration_data = BUILTIN
+
+    @property
+    def _has_input_scales(self) -> bool:
+        return any(self.scheme(changes).activations == "static" for changes in ({}, *self.overrides.values()))
+
+    def scheme(self, changes: Mapping[str, Any], experts: bool = False) -> Scheme:
+        return fp4_scheme(self.format, self._settings(changes)["quantize_activations"])
+
+    def recipe(self) -> Recipe:
+        return Recipe(SCALE_SEARCH, _gptq(self), AWQ, gains_from_text=True, row_solver=YAQA)
+
+    def fit(self, selection: Selection) -> None:
+        """Servers read MXFP4 experts with interleaved rows only in gpt-oss's own format, which holds nothing else."""
+        if self.format == "mxfp4" and any(layer.is_interleaved for layer in selection.chosen()):
+            for layer in selection.chosen():
+                if not layer.is_experts and not selection.changes[layer.name] and layer is not selection.head:
+                    selection.skip(layer, ONLY_EXPERTS)

@@ -17,6 +17,7 @@ from . import patterns
 from .base import ExtConfig
 
 ASKED = "modules_to_not_convert"
+ONLY_EXPERTS = "gpt-oss's mxfp4 format holds only experts"
 _USUAL_GROUPS = (256, 128, 64, 32, 16, 8)
 _MOST_LEFT_OUT = 0.1
 _MOST_SUGGESTIONS = 5
@@ -119,7 +120,7 @@ def select(model: PreTrainedModel, config: ExtConfig, names: StoredNames) -> Sel
         raise ValueError(f"lm_head_bits is set, but {type(model).__name__} has no output head that can be quantized")
     _pair_experts(selection)
     config.fit(selection)
-    _fit_groups(selection)
+    _fit_groups(config, selection)
     if config.embedding_bits:
         _add_embedding(model, config, names, selection)
     if selection.head is not None and selection.head.name not in selection.schemes:
@@ -176,26 +177,34 @@ def _grouped_length(layer: Layer, scheme: Scheme) -> int:
     return layer.shape[-1] if scheme.axis == 1 else layer.shape[-2]
 
 
-def _fit_groups(selection: Selection) -> None:
+def _fit_groups(config: ExtConfig, selection: Selection) -> None:
     for pair in fused_sets([layer for layer in selection.chosen() if layer.is_experts]):
         # Servers give both projections one group size, so a narrow one sets it for the other too.
         for layer in pair:
             scheme = selection.schemes[layer.name]
             narrowest = min(_grouped_length(other, scheme) for other in pair)
             fits = _grouped_length(layer, scheme) % narrowest == 0
-            if scheme.is_integer and (scheme.group_size or 0) > narrowest and fits:
+            if scheme.is_integer and config.has_free_groups and (scheme.group_size or 0) > narrowest and fits:
                 selection.schemes[layer.name] = scheme._replace(group_size=narrowest)
     misfits: dict[int, list[tuple[Layer, int]]] = {}
+    unfit = []
     for layer in selection.chosen():
         scheme = selection.schemes[layer.name]
         length = _grouped_length(layer, scheme)
-        if scheme.group_size is None or not scheme.is_integer:
+        if scheme.group_size is None or scheme.has_short_groups:
+            continue
+        if not scheme.is_integer or not config.has_free_groups:
+            if length % scheme.group_size:
+                unfit.append(layer.name)
+                selection.skip(layer, f"its format's groups of {scheme.group_size} do not divide its width of {length}")
             continue
         if scheme.group_size > length:
             selection.schemes[layer.name] = scheme._replace(group_size=None)
         elif length % scheme.group_size:
             misfits.setdefault(scheme.group_size, []).append((layer, length))
             selection.skip(layer, f"group size {scheme.group_size} does not divide its width of {length}")
+    if unfit:
+        warn(f"The format's groups do not divide the width of {format_names(unfit)}, which stay in floating point.")
     for size, found in misfits.items():
         widths = sorted({length for _, length in found})
         common = math.gcd(*widths)
@@ -224,7 +233,9 @@ def _warn_of_coverage(model: PreTrainedModel, selection: Selection, defaults: di
             layer = by_key.get(key)
             if layer is not None:
                 expected = (
-                    layer.name in selection.schemes or layer.name in defaults or selection.reasons[layer.name] == ASKED
+                    layer.name in selection.schemes
+                    or layer.name in defaults
+                    or selection.reasons[layer.name] in (ASKED, ONLY_EXPERTS)
                 )
             else:
                 expected = isinstance(module, nn.Embedding) or parameter.dim() < 2 or key.startswith(skipped_parts)

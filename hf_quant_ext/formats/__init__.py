@@ -2,16 +2,31 @@
 
 from typing import Any
 
+from .auto_round import AutoRoundCodec
 from .awq import AwqCodec
 from .base import CheckpointError, Codec, Contents, UnsupportedCheckpoint, Writer
+from .bitsandbytes import BitsAndBytesCodec
 from .compressed import CompressedCodec
-from .exporter import EXPORTERS, Export
 from .fp8 import Fp8Codec
+from .gptq import GptqCodec
 from .hqq import HqqCodec
 from .hqq_ext import HqqExtCodec
+from .modelopt import ModelOptCodec
+from .mxfp4 import Mxfp4Codec
 from .section import FORMAT_VERSION, OUR_KEY, our_section
 
-CODECS: list[type[Codec]] = [CompressedCodec, AwqCodec, Fp8Codec, HqqCodec, HqqExtCodec]
+CODECS: list[type[Codec]] = [
+    CompressedCodec,
+    AwqCodec,
+    Fp8Codec,
+    HqqCodec,
+    HqqExtCodec,
+    Mxfp4Codec,
+    GptqCodec,
+    AutoRoundCodec,
+    ModelOptCodec,
+    BitsAndBytesCodec,
+]
 
 
 def codecs() -> dict[str, type[Codec]]:

@@ -18,6 +18,8 @@ from ..utils.errors import CheckpointError
 # Written where transformers would misread a checkpoint, to make it raise. vLLM passes over it.
 GUARD = "open_with_import_hf_quant_ext"
 
+SINGLE: list[Shape] = [(1,), (), (1, 1)]  # the shapes in which formats store one number
+
 # Gives one of a checkpoint's tensors by name, or None if it has none.
 Fetch = Callable[[str], Tensor | None]
 
@@ -41,6 +43,7 @@ class Matrix(NamedTuple):
     scheme: Scheme
     role: str  # "linear", "head", "expert" or "embedding"
     rows: int
+    is_interleaved: bool = False  # of experts whose gate and up rows take turns
 
 
 @dataclass
@@ -62,6 +65,7 @@ class Codec:
     aliases: ClassVar[tuple[str, ...]] = ()  # older names, which only we still read
     marks: ClassVar[tuple[str, ...]]  # last segments of the tensors that only a quantized layer has
     methods: ClassVar[tuple[str, ...] | None] = None  # those of ours whose config may be passed beside it; None: any
+    is_for_commands_only = False  # `from_pretrained` leaves it to stock transformers, even after `enable()`
     kv_cache = False  # it may hold the scales of a key-value cache
     declares_kv_cache = True  # and then every attention layer must have them
 
@@ -77,9 +81,18 @@ class Codec:
         return f"it does not read the {config['quant_method']} format"
 
     @classmethod
+    def stock_needs(cls, config: dict[str, Any]) -> str:
+        return cls.stock_note
+
+    @classmethod
     def stock_opens(cls, config: dict[str, Any]) -> bool:
         """Whether a load works here without us, so that we must leave it alone."""
         return False
+
+    @classmethod
+    def vllm_obstacle(cls, config: dict[str, Any], schemes: set[Scheme]) -> str | None:
+        """Why vLLM's reader for the format does not take this checkpoint."""
+        return None
 
     def __init__(self, config: dict[str, Any]) -> None:
         pass
@@ -141,6 +154,12 @@ class Writer(Codec):
     @classmethod
     def refusal(cls, contents: Contents) -> str | None:
         """Why the format cannot hold this model."""
+        if any(matrix.is_interleaved for matrix in contents.matrices) and not cls.stacks_experts:
+            return "it cannot hold experts whose gate and up rows are interleaved"
+        return cls.refusal_of_schemes(contents)
+
+    @classmethod
+    def refusal_of_schemes(cls, contents: Contents) -> str | None:
         return next(filter(None, (cls.scheme_refusal(matrix.scheme) for matrix in contents.matrices)), None)
 
     @staticmethod
@@ -189,7 +208,10 @@ def _is_stored(key: str, found: Tensor | None, spec: Spec, scheme: Scheme) -> bo
 def packed_layout(keys: Mapping[str, str], scheme: Scheme, shape: Shape) -> dict[str, Spec]:
     """For a format that stores a weight's tensors as they are in memory, under these keys by field."""
     shapes = scheme.shapes(shape).items()
-    return {keys[field]: Spec([size], [torch.int32] if scheme.is_packed(field) else FLOATS) for field, size in shapes}
+    return {
+        keys[field]: Spec([size], [dtype] if (dtype := scheme.integer_dtype(field)) else FLOATS)
+        for field, size in shapes
+    }
 
 
 def whole_number(value: Any, name: str, least: int, most: int = 1 << 30) -> int:
@@ -201,4 +223,4 @@ def whole_number(value: Any, name: str, least: int, most: int = 1 << 30) -> int:
 def per_row_group(scheme: Scheme, shape: Shape) -> Scheme:
     """An integer group wider than the layer is the whole row."""
     wide = scheme.is_integer and scheme.axis == 1 and (scheme.group_size or 0) > shape[-1]
-    return scheme._replace(group_size=None) if wide else scheme
+    return scheme._replace(group_size=None, reordered=False) if wide else scheme

@@ -1,4 +1,4 @@
-"""compressed-tensors: `pack-quantized`, `int-quantized` and `float-quantized`."""
+"""compressed-tensors: `pack-quantized`, `int-quantized`, `float-quantized` and the two FP4 formats."""
 
 import importlib.util
 import math
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hf_quant_kernels import QuantizedWeight, Scheme
 
-from . import unpacked
+from . import fp4, group_index, unpacked
 from .base import (
     GUARD,
     CheckpointError,
@@ -27,13 +27,30 @@ from .base import (
     whole_number,
 )
 
-_TYPES = {"int": "int", "fp8": "float"}  # its names for the number formats that it holds
+_TYPES = {
+    "int": "int",
+    "fp8": "float",
+    "nvfp4": "float",
+    "mxfp4": "float",
+}  # its names for the number formats that it holds
 _PACKED = "pack-quantized"
 _TAILS = {"codes": "_packed", "scales": "_scale", "zeros": "_zero_point"}
 _UNPACKED = ("int-quantized", "float-quantized", "naive-quantized")
+_FP4 = {"nvfp4-pack-quantized": "nvfp4", "mxfp4-pack-quantized": "mxfp4"}
+_IN_ACTIVATION_ORDER = (True, "group", "dynamic")
+# vLLM's names for one interleaved expert's matrices. They have no `weight_shape`, which it would take for codes.
+_WHOLE_EXPERTS = ("w13_weight", "w2_weight")
+
+
+def _fp4_keys(weight_key: str) -> fp4.Keys:
+    tails, inputs = ("_packed", "_scale", "_global_scale"), sibling_key(weight_key, "input_global_scale")
+    codes, block_scales, tensor_scale = (weight_key + tail for tail in tails)
+    return fp4.Keys(codes, block_scales, tensor_scale, inputs, divides=True)
 
 
 def _format(scheme: Scheme) -> str:
+    if scheme.has_block_scales:
+        return f"{scheme.number}-{_PACKED}"
     return _PACKED if scheme.is_weight_only_integer else f"{_TYPES[scheme.number]}-quantized"
 
 
@@ -42,7 +59,18 @@ def _arguments(number: str, bits: int, strategy: str, **more: Any) -> dict[str, 
     return plain | {"group_size": None} | more
 
 
+def _fp4_group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
+    strategy, dynamic, dtype = (
+        ("tensor_group", "local", "float8_e4m3fn") if scheme.number == "nvfp4" else ("group", True, "uint8")
+    )
+    weights = _arguments(scheme.number, 4, strategy, group_size=scheme.group_size, scale_dtype=f"torch.{dtype}")
+    inputs = weights | {"dynamic": dynamic} if scheme.activations else None
+    return {"targets": targets, "weights": weights, "input_activations": inputs, "format": _format(scheme)}
+
+
 def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
+    if scheme.has_block_scales:
+        return _fp4_group(scheme, targets)
     number, bits, size, shared = scheme.number, scheme.bits, scheme.group_size, scheme.shared_rows
     if size and shared != 1:
         weights = _arguments(number, bits, "block", block_structure=[shared, size])
@@ -92,14 +120,31 @@ def _activations(inputs: dict[str, Any] | None, weights: dict[str, Any], block: 
     raise UnsupportedCheckpoint(f"activations with strategy {strategy!r} and dynamic={dynamic!r}")
 
 
+def _parse_fp4(weights: dict[str, Any], inputs: dict[str, Any] | None, number: str) -> Scheme:
+    scheme = fp4.fp4_scheme(number, rounds_inputs=inputs is not None)
+    for part in filter(None, (weights, inputs)):
+        found = part["num_bits"], part.get("type"), part.get("group_size")
+        if found != (4, "float", scheme.group_size) or not part.get("symmetric", True):
+            raise UnsupportedCheckpoint("{} with {}-bit {} values in groups of {}".format(number, *found))
+    return scheme
+
+
+def _is_reordered(config: dict[str, Any]) -> bool:
+    groups = (config.get("config_groups") or {}).values()
+    return any((group.get("weights") or {}).get("actorder") in _IN_ACTIVATION_ORDER for group in groups)
+
+
 def _parse_group(group: dict[str, Any], stored_as: str) -> Scheme:
     weights = group.get("weights")
     if weights is None or group.get("output_activations"):
         raise UnsupportedCheckpoint("a group that quantizes only activations, or outputs")
+    reordered = weights.get("actorder") in _IN_ACTIVATION_ORDER
+    if reordered and stored_as != _PACKED:
+        raise UnsupportedCheckpoint(f"groups in activation order (actorder) in {stored_as}")
+    if stored_as in _FP4:
+        return _parse_fp4(weights, group.get("input_activations"), _FP4[stored_as])
     if stored_as not in (_PACKED, *_UNPACKED):
         raise UnsupportedCheckpoint(f"the format {stored_as!r}")
-    if weights.get("actorder") in (True, "group", "dynamic"):
-        raise UnsupportedCheckpoint("groups in activation order (actorder)")
     bits, kind = whole_number(weights["num_bits"], "num_bits", 1, 8), weights.get("type", "int")
     size, symmetric = weights.get("group_size"), weights.get("symmetric", True)
     strategy = weights.get("strategy") or ("tensor" if size is None else "channel" if size == -1 else "group")
@@ -115,7 +160,16 @@ def _parse_group(group: dict[str, Any], stored_as: str) -> Scheme:
     activations = _activations(group.get("input_activations"), weights, size if fp8 else None)
     if activations and not fp8 and (size or stored_as == _PACKED):
         raise UnsupportedCheckpoint("int8 activations with grouped or packed weights")
-    return Scheme(bits, size, 1, "none" if symmetric else "int", "fp8" if fp8 else "int", activations, shared)
+    return Scheme(
+        bits,
+        size,
+        1,
+        "none" if symmetric else "int",
+        "fp8" if fp8 else "int",
+        activations,
+        shared,
+        reordered and bool(size),
+    )
 
 
 class _Targets:
@@ -172,37 +226,64 @@ class CompressedCodec(Writer):
         self._packed.setdefault(scheme, found[1])
         return scheme
 
+    def weight_key(self, key: str) -> str | None:
+        start = key.rpartition("_")[0]
+        return start if start.endswith(_WHOLE_EXPERTS) else super().weight_key(key)
+
     def shape(self, weight_key: str, tensors: Mapping[str, Tensor]) -> Shape:
+        if (codes := tensors.get(f"{weight_key}_packed")) is not None and codes.dtype == torch.uint8:
+            return (*codes.shape[:-1], 2 * codes.shape[-1])
         return tuple(tensors[weight_key].shape if weight_key in tensors else tensors[f"{weight_key}_shape"].tolist())
 
     def layout(self, weight_key: str, scheme: Scheme, shape: Shape, fetch: Fetch) -> dict[str, Spec]:
         # Older writers also store zero points that must be 0, and a group index that must be in order.
         spare = (f"{weight_key}_zero_point", sibling_key(weight_key, "input_zero_point"), f"{weight_key}_g_idx")
         specs = dict.fromkeys(spare, Spec(None, None, required=False))
+        if scheme.has_block_scales:
+            return specs | fp4.layout(_fp4_keys(weight_key), scheme, shape)
         if not self._packed[scheme]:
             return specs | unpacked.layout(weight_key, f"{weight_key}_scale", scheme, shape)
-        specs[f"{weight_key}_shape"] = Spec([(len(shape),)], [torch.int64, torch.int32])
-        return specs | packed_layout({field: weight_key + tail for field, tail in _TAILS.items()}, scheme, shape)
+        specs[f"{weight_key}_shape"] = Spec(
+            [(len(shape),)], [torch.int64, torch.int32], not weight_key.endswith(_WHOLE_EXPERTS)
+        )
+        if scheme.reordered:
+            specs[f"{weight_key}_g_idx"] = group_index.spec(shape, required=True)
+        keys = {field: weight_key + tail for field, tail in _TAILS.items()}
+        return specs | packed_layout(keys, scheme._replace(reordered=False), shape)
 
     def decode(self, weight_key: str, tensors: dict[str, Tensor], scheme: Scheme, shape: Shape) -> QuantizedWeight:
         zeros = tensors[f"{weight_key}_zero_point"] if scheme.zero_point == "int" else None
         for key in (f"{weight_key}_zero_point", sibling_key(weight_key, "input_zero_point")):
             if key in tensors and tensors[key] is not zeros and tensors[key].float().any():
                 raise CheckpointError(f"{key} is not zero, but quantization_config says that it is symmetric")
-        order = tensors.get(f"{weight_key}_g_idx")
-        if order is not None and (order.diff() < 0).any():
-            raise UnsupportedCheckpoint(f"{weight_key}_g_idx puts groups in activation order, which we do not run")
+        index = tensors.get(index_key := f"{weight_key}_g_idx")
+        if index is not None and not scheme.reordered and (index.diff() < 0).any():
+            raise CheckpointError(
+                f"{index_key} puts groups in activation order, but quantization_config does not say so"
+            )
+        if scheme.has_block_scales:
+            return fp4.decode(_fp4_keys(weight_key), tensors, scheme, shape)
         if not self._packed[scheme]:
             return unpacked.decode(weight_key, f"{weight_key}_scale", tensors, scheme, shape)
-        if tuple(said := tensors[f"{weight_key}_shape"].tolist()) != shape:
-            raise CheckpointError(f"{weight_key}_shape says {said}, and the layer is {list(shape)}")
-        parts = {field: tensors[weight_key + _TAILS[field]] for field in scheme.shapes(shape)}
-        return QuantizedWeight(**parts, scheme=scheme, in_features=shape[-1])
+        if (said := tensors.get(f"{weight_key}_shape")) is not None and tuple(said.tolist()) != shape:
+            raise CheckpointError(f"{weight_key}_shape says {said.tolist()}, and the layer is {list(shape)}")
+        parts = {field: tensors[weight_key + _TAILS[field]] for field in scheme.shapes(shape).keys() & _TAILS.keys()}
+        weight = QuantizedWeight(**parts, scheme=scheme, in_features=shape[-1])
+        return group_index.gathered(index_key, tensors[index_key], weight) if scheme.reordered else weight
+
+    @classmethod
+    def refusal(cls, contents: Contents) -> str | None:
+        interleaved = {matrix.scheme for matrix in contents.matrices if matrix.is_interleaved}
+        if any(not scheme.is_weight_only_integer or scheme.zero_point != "none" for scheme in interleaved):
+            return "it holds experts whose gate and up rows are interleaved only as symmetric weight-only integers"
+        return cls.refusal_of_schemes(contents)
 
     @staticmethod
     def scheme_refusal(scheme: Scheme) -> str | None:
         if scheme.zero_point == "float" or scheme.axis == 0:
             return "it holds neither float zeros nor groups along axis 0"
+        if scheme.reordered:
+            return "its readers no longer take groups in activation order"
         return None if scheme.number in _TYPES else f"it does not hold {scheme.number} weights"
 
     @staticmethod
@@ -210,13 +291,22 @@ class CompressedCodec(Writer):
         if CompressedCodec.scheme_refusal(scheme) is None:
             return scheme
         size = scheme.group_size if scheme.axis == 1 else math.gcd(scheme.group_size or 64, width)
-        return Scheme(scheme.bits, size, 1, "none" if scheme.bits == 8 else "int")
+        return Scheme(
+            scheme.bits,
+            size,
+            1,
+            "none" if scheme.bits == 8 or (scheme.reordered and scheme.zero_point == "none") else "int",
+        )
 
     @staticmethod
     def encode(weight_key: str, weight: QuantizedWeight) -> dict[str, Tensor]:
+        if weight.scheme.has_block_scales:
+            return fp4.encode(_fp4_keys(weight_key), weight)
         if _format(weight.scheme) != _PACKED:
             return unpacked.encode(weight_key, weight)
         tensors = {weight_key + _TAILS[field]: tensor for field, tensor in weight.tensors().items()}
+        if weight_key.endswith(_WHOLE_EXPERTS):
+            return tensors
         return tensors | {f"{weight_key}_shape": torch.tensor(weight.shape, device="cpu")}
 
     @classmethod
@@ -225,7 +315,7 @@ class CompressedCodec(Writer):
         schemes = {role: {m.scheme for m in contents.matrices if m.role == role} for role in roles}
         by_class = len(schemes["linear"]) == 1
         targets: dict[Scheme, dict[str, None]] = {}
-        for names, scheme, role, _ in sorted(contents.matrices, key=lambda matrix: roles.index(matrix.role)):
+        for names, scheme, role, *_ in sorted(contents.matrices, key=lambda matrix: roles.index(matrix.role)):
             if role in ("linear", "expert") and by_class and scheme in schemes["linear"]:
                 names = ["Linear"]
             elif role == "expert" and len(schemes["expert"]) == 1:
@@ -250,6 +340,11 @@ class CompressedCodec(Writer):
         }
 
     @classmethod
+    def stock_needs(cls, config: dict[str, Any]) -> str:
+        formats = {config.get("format"), *(group.get("format") for group in config["config_groups"].values())}
+        return cls.stock_note + (", and in bfloat16" if formats & _FP4.keys() else "")
+
+    @classmethod
     def stock_opens(cls, config: dict[str, Any]) -> bool:
         is_read = not cls.stock_obstacle(config) or (config["quant_method"], config.get("format", "dense")) == (
             cls.name,
@@ -261,6 +356,8 @@ class CompressedCodec(Writer):
     def stock_obstacle(cls, config: dict[str, Any]) -> str | None:
         if config["quant_method"] != cls.name:
             return super().stock_obstacle(config)
+        if _is_reordered(config):
+            return "compressed-tensors no longer reads groups in activation order"
         is_marked = config.get("quantization_status") == "compressed"
         return None if is_marked else "it would take the codes for weights, as quantization_status is not compressed"
 
@@ -270,7 +367,7 @@ class CompressedCodec(Writer):
         for scheme in {matrix.scheme for matrix in contents.matrices if matrix.role == "expert"}:
             if (scheme.zero_point == "int" or scheme.activations) if scheme.is_integer else scheme.group_size:
                 return "it unpacks only symmetric weight-only experts, and FP8 ones with a scale a row"
-        packed = [m.names[-1] for m in contents.matrices if m.role != "expert" and _format(m.scheme) == _PACKED]
+        packed = [m.names[-1] for m in contents.matrices if m.role != "expert" and _format(m.scheme).endswith(_PACKED)]
         if packed and initializer_reads(packed):
             return "this model's initializer reads `weight`, which a packed layer lacks there"
         return None

@@ -13,6 +13,7 @@ from hf_quant_kernels import QuantizedWeight, Scheme
 from .base import Contents, Fetch, Shape, Spec, UnsupportedCheckpoint, Writer, packed_layout, whole_number
 
 _TAILS = {"codes": "", "scales": "_scale", "zeros": "_zero_point", "input_scale": "_input_scale"}
+_TAILS |= {"block_scales": "_block_scale", "order": "_order"}
 
 
 def parse_scheme(fields: dict[str, Any]) -> Scheme:
@@ -26,6 +27,11 @@ def parse_scheme(fields: dict[str, Any]) -> Scheme:
     except ValueError as error:
         raise UnsupportedCheckpoint(str(error)) from None
     return scheme
+
+
+def _fields(scheme: Scheme) -> dict[str, Any]:
+    """Release 0.1.0 refuses a field that it does not know."""
+    return {name: value for name, value in scheme._asdict().items() if name != "reordered" or value}
 
 
 class HqqExtCodec(Writer):
@@ -69,7 +75,7 @@ class HqqExtCodec(Writer):
             layers.setdefault(matrix.scheme, []).append(matrix.names[0])
         return {
             "quant_method": cls.name,
-            "groups": [{"scheme": scheme._asdict(), "layers": names} for scheme, names in layers.items()],
+            "groups": [{"scheme": _fields(scheme), "layers": names} for scheme, names in layers.items()],
             "ignore": [names[0] for names in contents.kept],
             "kv_cache": contents.kv_cache,
         }

@@ -5,9 +5,7 @@ from torch import Tensor
 
 from hf_quant_kernels import QuantizedWeight, Scheme
 
-from .base import FLOATS, CheckpointError, Shape, Spec, sibling_key
-
-_SINGLE = [(1,), (), (1, 1)]
+from .base import FLOATS, SINGLE, CheckpointError, Shape, Spec, sibling_key
 
 
 def _dtype(scheme: Scheme) -> torch.dtype:
@@ -18,13 +16,13 @@ def _dtype(scheme: Scheme) -> torch.dtype:
 def layout(weight_key: str, scales_key: str, scheme: Scheme, shape: Shape) -> dict[str, Spec]:
     *stack, rows, groups = scheme.shapes(shape)["scales"]
     if scheme.shared_rows is None:
-        scales = _SINGLE
+        scales = SINGLE
     else:
         full = (*stack, -(-rows // scheme.shared_rows), groups)
         scales = [full] if scheme.group_size else [full, (*stack, rows)]
     specs = {weight_key: Spec([shape], [_dtype(scheme)]), scales_key: Spec(scales, FLOATS)}
     if scheme.activations == "static":
-        specs[sibling_key(weight_key, "input_scale")] = Spec(_SINGLE, FLOATS)
+        specs[sibling_key(weight_key, "input_scale")] = Spec(SINGLE, FLOATS)
     return specs
 
 

@@ -15,6 +15,8 @@ from .structure import Layer
 
 # vLLM's names for one expert's matrices, for models whose float checkpoints store experts fused.
 EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "up_proj": ("up_proj",), "down_proj": ("down_proj",)}
+# And the ends of its keys where gate and up rows are interleaved, and stay one matrix.
+_WHOLE_EXPERTS = {"gate_up_proj": "w13_weight", "down_proj": "w2_weight"}
 
 
 def used_transforms(model: PreTrainedModel) -> list[WeightTransform]:
@@ -35,7 +37,7 @@ def stacks_experts(converter: WeightConverter) -> bool:
 
 def parts_of(layer: Layer) -> int:
     """How many matrices each expert stores for this projection."""
-    return len(EXPERT_PARTS[layer.slot.attribute])
+    return 1 if layer.is_interleaved else len(EXPERT_PARTS[layer.slot.attribute])
 
 
 class StoredNames:
@@ -53,12 +55,16 @@ class StoredNames:
         """A linear layer's stored name, or those of each expert's parts in turn."""
         if not layer.is_experts:
             return [self.key(layer.key).removesuffix(".weight")]
-        patterns = self._native_patterns(layer)
-        if patterns is None:
-            parent = layer.name.rpartition(".")[0]
+        return [key.removesuffix(".weight") for key in self.expert_keys(layer)]
+
+    def expert_keys(self, layer: Layer) -> list[str]:
+        """The weight keys of each expert's parts in turn."""
+        parent, patterns = layer.name.rpartition(".")[0], self._native_patterns(layer)
+        if layer.is_interleaved:
+            patterns = [f"{parent}.*.{_WHOLE_EXPERTS[layer.slot.attribute]}"]
+        elif patterns is None:
             patterns = [f"{parent}.*.{part}.weight" for part in EXPERT_PARTS[layer.slot.attribute]]
-        keys = (pattern.replace("*", str(number)) for number in range(layer.shape[0]) for pattern in patterns)
-        return [self.key(key).removesuffix(".weight") for key in keys]
+        return [self.key(pattern.replace("*", str(number))) for number in range(layer.shape[0]) for pattern in patterns]
 
     def is_native(self, layer: Layer) -> bool:
         """Whether transformers itself knows these experts one by one."""

@@ -46,6 +46,11 @@ class Layer:
         return len(self.shape) == 3
 
     @property
+    def is_interleaved(self) -> bool:
+        """Whether it belongs to experts whose gate and up rows take turns, as gpt-oss's do."""
+        return self.is_experts and not getattr(self.slot.module, "is_concatenated", True)
+
+    @property
     def is_embedding(self) -> bool:
         return isinstance(self.slot.module, nn.Embedding)
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 import hf_quant_kernels as kernels
-from hf_quant_kernels.ops import traced_linear
+from hf_quant_kernels.ops import TENSOR_FIELDS, traced_linear
 
 from ..utils import compat
 from ..utils.messages import warn
@@ -27,6 +27,7 @@ _STATE = (
     "source",
     "scales_dtype",
 )
+_TRACED = tuple(PARAMETERS[field] for field in TENSOR_FIELDS)
 # On a layer that was written to: its packed weight, from which `quantize` tells what the change was.
 CHANGED_FROM = "changed_from"
 
@@ -83,11 +84,9 @@ class _PackedLinear(PackedMatrix):
         kind = "cuda" if input.is_cuda else "cpu" if input.is_cpu or input.is_meta else input.device.type
         if torch.is_autocast_enabled(kind):
             input = input.to(torch.get_autocast_dtype(kind))
-        if torch.compiler.is_compiling() and self.spelling:
+        if torch.compiler.is_compiling() and self.spelling and PARAMETERS["order"] not in self._parameters:
             held = self._parameters
-            return traced_linear(
-                input, held.get("bias"), [held.get(name) for name in PARAMETERS.values()], self.spelling
-            )
+            return traced_linear(input, held.get("bias"), [held.get(name) for name in _TRACED], self.spelling)
         return self.multiply(input)
 
 

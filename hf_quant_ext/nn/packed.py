@@ -18,6 +18,8 @@ PARAMETERS = {
     "scales": "weight_scale",
     "zeros": "weight_zero_point",
     "input_scale": "input_scale",
+    "block_scales": "weight_block_scale",
+    "order": "weight_order",
 }
 _SETTINGS = {"scheme", "packed_width", "backend"}
 

@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_quant_kernels import QuantizedWeight
 
-from .experts import QuantExperts, projections, use_kernels
+from .experts import QuantExperts, projections, traits, use_kernels
 from .linear import PackedMatrix, QuantConv1D, QuantLinear, change_class, embedding_class
 from .packed import Packed
 
@@ -22,7 +22,7 @@ class Slot(NamedTuple):
 
     @property
     def transposed(self) -> bool:
-        return isinstance(self.module, Conv1D) if self.attribute == "weight" else self.module.is_transposed
+        return isinstance(self.module, Conv1D) if self.attribute == "weight" else traits(self.module).is_transposed
 
     @property
     def holder(self) -> Packed | None:
@@ -43,7 +43,7 @@ def make_packed(slot: Slot, weight: QuantizedWeight, dtype: torch.dtype, backend
         del module._parameters[slot.attribute]
         if slot.attribute != "weight":
             holder = QuantExperts().train(module.training)
-            holder.transposed = module.is_transposed
+            holder.transposed = slot.transposed
             module.add_module(slot.attribute, holder)
             use_kernels(module, True)
         else:

@@ -1,6 +1,7 @@
 """`convert`: from any format that we read to any that we write."""
 
 import math
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,29 +13,29 @@ from hf_quant_kernels import QuantizedWeight, Scheme, dequantize
 from ..algorithms.solve import each_matrix, solve
 from ..checkpoints import modelfiles
 from ..checkpoints.qmodel import unpickle_to
-from ..checkpoints.writing import choose_layout, floats, stored_weights
-from ..formats import EXPORTERS, CompressedCodec, Export, HqqExtCodec, UnsupportedCheckpoint, Writer, writers
+from ..checkpoints.writing import choose_layout
+from ..exporters import EXPORTERS, Rounding
+from ..formats import CompressedCodec, HqqExtCodec, UnsupportedCheckpoint, Writer, writers
 from ..formats.section import MEASUREMENTS
 from ..integrations.transformers.quantizers import ExtQuantizer
 from ..nn import Packed, packed_modules
 from ..utils.messages import format_names
 from . import folders
 from .examination import examine
-from .staging import Stage
+from .staging import FileStage, Stage
 
 
 @dataclass(frozen=True)
 class Conversion:
-    folder: Path
+    folder: Path  # or for GGUF, the file
     changed_layers: list[str]  # those whose values the target could not hold
     added_error: float  # the root of the squared change over the squared weights, across all quantized layers
 
     def __str__(self) -> str:
         if not self.changed_layers:
             return f"Wrote {self.folder} with the same weights."
-        return (
-            f"Wrote {self.folder}. Rounding {len(self.changed_layers)} layers again added {self.added_error:.2%} error."
-        )
+        error = f"{self.added_error:.2%}" if self.added_error >= 1e-4 else "under 0.01%"
+        return f"Wrote {self.folder}. Rounding {len(self.changed_layers)} layers again added {error} error."
 
 
 def convert(
@@ -50,62 +51,61 @@ def convert(
 
     Args:
         source: A folder or a Hub name.
-        out: The folder to write. It appears only when whole.
-        to: `"compressed-tensors"`, `"awq"`, `"hqq_ext"` or `"bf16"`, a plain model with each weight rounded to that.
+        out: The folder to write, or for GGUF a file that ends in `.gguf`. It appears only when whole.
+        to: `"compressed-tensors"`, `"awq"`, `"hqq_ext"`, `"mxfp4"` (gpt-oss's), `"gguf"`, `"mlx"`, or `"bf16"`, a
+            plain model with each weight rounded to that.
         requantize: Where a quantized target cannot hold the values, round them again. Without this, that is an error.
         overwrite: Replace a model that is at `out`. Other files there are kept.
         trust_remote_code: Run the model's own code, if it has any.
     """
     if to not in (targets := (*writers(), *EXPORTERS, "bf16")):
         raise ValueError(f"the target format must be one of {', '.join(targets)}, not {to!r}")
-    folder, stage = folders.find_folder(source), Stage(out)
+    suffix = EXPORTERS[to].suffix if to in EXPORTERS else None
+    if suffix and Path(out).suffix.lower() != suffix:
+        raise ValueError(f"{to} is one file, so the output must end in {suffix}, unlike {out}")
+    folder, stage = folders.find_folder(source), FileStage(out) if suffix else Stage(out)
     pickled = (folder / "qmodel.pt").exists()
-    carried = modelfiles.files_to_carry(folder, [] if pickled else modelfiles.weight_files(folder))
+    carried = [] if suffix else modelfiles.files_to_carry(folder, [] if pickled else modelfiles.weight_files(folder))
     with stage.building("convert", [folder], overwrite, carried):
         readable = unpickle_to(folder, stage.folder / "unpickled") if pickled else folder
         if folders.quantization_config(readable) is None:
-            raise ValueError(f"{source} is not quantized, so there is nothing to convert")
+            hint = f" The quantize command writes a {suffix} file from it." if suffix else ""
+            raise ValueError(f"{source} is not quantized, so there is nothing to convert.{hint}")
         examination = examine(readable, trust_remote_code)
         examination.refuse_damage()
-        model = folders.load(readable, trust_remote_code)
-        assert isinstance(model.hf_quantizer, ExtQuantizer)
-        examination.leave_out_absent(model)
-        if to in EXPORTERS:
-            weights = {key: weight for _, parts in stored_weights(model, stacked=True) for key, weight in parts}
-            EXPORTERS[to].write(Export(model.config.to_dict(), {**floats(model), **weights}, folder), stage.result)
-            return Conversion(stage.out, [], 0.0)
-        changed, error = _to_bfloat(model) if to == "bf16" else _to_format(model, writers()[to], requantize)
-        folders.carry_files(folder, carried, stage.result)
-        if to != "bf16":
-            stage.keep_card()
-        model.save_pretrained(stage.result)
-    return Conversion(stage.out, changed, error)
+        exporter = EXPORTERS[to](examination.model, folder, trust_remote_code) if to in EXPORTERS else None
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*slower torch kernels")  # the model will not run
+            model = folders.load(readable, trust_remote_code)
+            assert isinstance(model.hf_quantizer, ExtQuantizer)
+            examination.leave_out_absent(model)
+            folders.carry_files(folder, carried, stage.result)
+            if exporter is not None:
+                rounding = exporter.write(model, stage.draft, folders.short_name(source), requantize)
+            else:
+                rounding = _to_bfloat(model) if to == "bf16" else _to_format(model, writers()[to], requantize)
+                if to != "bf16":
+                    stage.keep_card()
+                model.save_pretrained(stage.result)
+    return Conversion(stage.out, rounding.layers, rounding.error)
 
 
-def _relative(changes: dict[str, tuple[float, float]]) -> tuple[list[str], float]:
-    errors, totals = zip(*changes.values(), strict=True)
-    return [name for name, (error, _) in changes.items() if error], math.sqrt(sum(errors) / max(sum(totals), 1e-300))
-
-
-def _change(before: torch.Tensor, after: torch.Tensor) -> tuple[float, float]:
-    return float((after - before).square().sum()), float(before.square().sum())
-
-
-def _to_bfloat(model: PreTrainedModel) -> tuple[list[str], float]:
-    changes, quantizer = {}, model.hf_quantizer
+def _to_bfloat(model: PreTrainedModel) -> Rounding:
+    rounding, quantizer = Rounding(), model.hf_quantizer
     for name, module in packed_modules(model):
         exact = module.dense(torch.float32)
-        changes[name], module.dtype = _change(exact, exact.bfloat16().float()), torch.bfloat16
+        rounding.add(name, exact, exact.bfloat16().float())
+        module.dtype = torch.bfloat16
     model.dequantize()
     for parameter in model.parameters():
         parameter.data = parameter.data.bfloat16() if parameter.is_floating_point() else parameter.data
     for part in (model.config, *filter(None, (getattr(model.config, key) for key in model.config.sub_configs))):
         part.dtype = torch.bfloat16
     model.hf_quantizer = quantizer  # for the tensors that it carries
-    return _relative(changes)
+    return rounding
 
 
-def _to_format(model: PreTrainedModel, writer: type[Writer], requantize: bool) -> tuple[list[str], float]:
+def _to_format(model: PreTrainedModel, writer: type[Writer], requantize: bool) -> Rounding:
     modules = dict(packed_modules(model))
     sizes = [module.scheme.group_size if module.scheme.axis else None for module in modules.values()]
     common = math.gcd(*(size or 128 for size in sizes), *(module.packed_width for module in modules.values()))
@@ -118,13 +118,13 @@ def _to_format(model: PreTrainedModel, writer: type[Writer], requantize: bool) -
             f"The {writer.name} format cannot hold {format_names(inexact, 3)} ({modules[inexact[0]].scheme}) exactly. "
             f"Ask to requantize, which adds error, or convert to {HqqExtCodec.name}."
         )
-    changes = {}
+    rounding = Rounding()
     made: dict[torch.Tensor, Packed] = {}
     for name, module in modules.items():
         weight, before = exact.pop(name), dequantize(module.packed, torch.float32)
         if weight is None:
             weight = each_matrix(solve, before, wanted[name], module.dtype)
-        changes[name] = _change(before, dequantize(weight, torch.float32))
+        rounding.add(name, before, dequantize(weight, torch.float32))
         first = made.setdefault(module.packed.codes, module)  # an embedding and its head go on sharing
         module.store(weight if first is module else first.packed, module.dtype, module.backend)
     layout = choose_layout(model, writer)
@@ -133,7 +133,7 @@ def _to_format(model: PreTrainedModel, writer: type[Writer], requantize: bool) -
     model.hf_quantizer.format = writer.name
     for name in MEASUREMENTS if inexact else ():
         model.hf_quantizer.facts.pop(name, None)
-    return _relative(changes)
+    return rounding
 
 
 def _exactly(weight: QuantizedWeight, wanted: Scheme) -> QuantizedWeight | None:
@@ -141,7 +141,9 @@ def _exactly(weight: QuantizedWeight, wanted: Scheme) -> QuantizedWeight | None:
     scheme, width = weight.scheme, weight.in_features
     if scheme == wanted:
         return weight
-    if scheme.axis == 0 or not scheme.is_weight_only_integer or scheme.bits > wanted.bits:
+    if weight.order is not None:
+        return _exactly(weight.as_stored(), wanted) if (weight.order.diff() > 0).all() else None
+    if scheme.axis == 0 or not (scheme.is_weight_only_integer and wanted.is_integer) or scheme.bits > wanted.bits:
         return None
     zeros = weight.plain_zeros().float()
     if not torch.equal(zeros, zeros.round().clamp(0, wanted.qmax)):

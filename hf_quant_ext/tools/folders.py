@@ -14,8 +14,8 @@ from transformers import AutoConfig
 from ..checkpoints import modelfiles
 from ..checkpoints.files import Files
 from ..checkpoints.modelfiles import read_json
-from ..formats import CheckpointError, our_section
-from ..integrations.transformers.registration import enabled
+from ..formats import CheckpointError, modelopt, our_section
+from ..integrations.transformers.registration import reading_everything
 
 
 def find_folder(
@@ -56,6 +56,8 @@ def _download(name: str, revision: str | None, variant: str | None) -> Path:
 
 def quantization_config(folder: Path) -> dict[str, Any] | None:
     found = modelfiles.quantization_in(read_json(folder / "config.json"))
+    if not found and (folder / modelopt.SIDE_FILE).is_file():
+        found = read_json(folder / modelopt.SIDE_FILE) | {"quant_method": modelopt.ModelOptCodec.name}
     if found and not isinstance(found, dict):
         raise CheckpointError(f"The quantization_config in {folder / 'config.json'} is not a JSON object")
     if found:
@@ -93,7 +95,10 @@ def load(folder: Path, trust_remote_code: bool = False, variant: str | None = No
     """On our kernels if it is quantized in any format that we read."""
     options |= {"trust_remote_code": True} if trust_remote_code else {}
     kind, variant = model_class(folder, trust_remote_code), modelfiles.choose_variant(folder, variant)
-    with enabled():
+    if (stored := quantization_config(folder)) and not modelfiles.quantization_in(read_json(folder / "config.json")):
+        options["config"] = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        options["config"].quantization_config = stored
+    with reading_everything():
         return kind.from_pretrained(str(folder), variant=variant, **options)
 
 
@@ -107,3 +112,8 @@ def carry_files(source: Path, names: list[Path], target: Path) -> None:
     for name in names:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source / name, target / name)
+
+
+def short_name(source: str | Path) -> str:
+    """A Hub model's or a folder's, without its owner or its place on this machine."""
+    return Path(source).expanduser().resolve().name

@@ -31,6 +31,7 @@ class Stage:
         self.folder = (out.parent if self._is_beside else out) / f".{out.name}.partial"
         names = ("pieces", "result", "replaced", "trash")
         self.pieces, self.result, self._old, self._trash = (self.folder / name for name in names)
+        self.draft = self.result  # what becomes the output
 
     def _old_model(self) -> list[Path]:
         """The files that `--overwrite` removes."""
@@ -128,3 +129,23 @@ class Stage:
                     self._old.rename(out)
         else:
             publishing.publish(result, out, replaced, publishing.in_the_way(result, out, replaced), self._trash)
+
+
+class FileStage(Stage):
+    """For an output that is one file."""
+
+    def __init__(self, out: str | Path) -> None:
+        super().__init__(out)
+        self.draft = self.result / self.out.name
+
+    def check(self, inputs: Iterable[Path], overwrite: bool, new: Sequence[Path] = ()) -> None:
+        if self.out.is_dir():
+            raise IsADirectoryError(f"{self.out} is a folder; the output is one file")
+        if self.out in (path.expanduser().resolve() for path in inputs):
+            raise ValueError(f"{self.out} is an input, which is never replaced")
+        if self.out.exists() and not overwrite:
+            raise FileExistsError(f"{self.out} exists already; --overwrite replaces it")
+
+    def _publish(self) -> None:
+        publishing.seal(self.result)
+        self.draft.replace(self.out)

@@ -74,7 +74,7 @@ def check_backend(backend: str) -> None:
 def choose(backend: str, scheme: Scheme, in_features: int, dtype: torch.dtype, device: torch.device) -> Choice:
     """The first kernel that can run the layer. "auto" warns when it falls back; a named backend raises."""
     check_backend(backend)
-    reason = None
+    reason, scheme = None, scheme._replace(reordered=False)  # inputs are put in order before a kernel sees them
     for kernel in KERNELS:
         if not (kernel.serves(device) if backend == "auto" else kernel.name == backend):
             continue

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .cpu import native
 from .reference import gptq_sweep
-from .triton import TritonKernel, obstacle
+from .triton import obstacle
 from .weight import Scheme
 
 
@@ -19,7 +19,7 @@ def round_block(
 
     `in_c` allows the C loop on a CPU. It adds in another order than torch does, so a few codes differ.
     """
-    if targets.is_cuda and scheme.number in TritonKernel.numbers and not obstacle(targets.device):
+    if targets.is_cuda and scheme.number in ("int", "fp8") and not obstacle(targets.device):
         from .triton.gptq import sweeper
 
         grid = Scheme(scheme.bits, None, number=scheme.number)  # all that the kernel depends on

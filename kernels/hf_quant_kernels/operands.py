@@ -21,6 +21,8 @@ def checked(
     signature = (weight.scheme, weight.in_features, device, ids is None, *layouts)
     if signature not in _checked:
         weight.check()
+        if weight.order is not None:
+            raise ValueError("a kernel takes a weight's columns in the order in which they lie")
         if codes.device != device:
             raise ValueError(f"the input is on {device} and the weight on {codes.device}")
         if codes.dim() != (2 if ids is None else 3):

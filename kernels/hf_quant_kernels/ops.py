@@ -14,11 +14,13 @@ from .triton import obstacle
 from .weight import ACTIVATIONS, ZERO_POINTS, QuantizedWeight, Scheme
 
 # In the order in which the custom ops take them.
-TENSOR_FIELDS = ("codes", "scales", "zeros", "input_scale")
+TENSOR_FIELDS = ("codes", "scales", "zeros", "block_scales", "input_scale")
 
 
 def linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None, backend: str = "auto") -> Tensor:
     """`F.linear` on a packed weight. Gradients reach `x` and `bias`."""
+    if weight.order is not None:
+        x, weight = x.index_select(-1, weight.order), weight.as_stored()
     if _traced(x) or (bias is not None and _traced(bias)):
         return _op(x, bias)(x, bias, None, *_flatten(weight), backend)
     return _run(x, weight, bias, None, backend)
@@ -31,6 +33,10 @@ def experts(
 
     Projections with the same pairs can share an `order` from `route`.
     """
+    if weight.order is not None:  # each expert has its own, so each pair is an input of its own
+        columns = weight.order[ids.clamp(0, len(weight.order) - 1)].long()
+        pairs = x[:, None].expand(columns.shape).gather(2, columns).flatten(0, 1)
+        return experts(pairs, weight.as_stored(), ids.reshape(-1, 1), backend, order).view(*ids.shape, weight.shape[1])
     if _traced(x):
         return _op(x, None)(x, None, ids, *_flatten(weight), backend, order)
     return _run(x, weight, None, ids, backend, order)
@@ -59,7 +65,7 @@ _route.register_fake(lambda ids, count: ids.new_empty(routing.order_length(ids.n
 
 def prepare(weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype, backend: str) -> None:
     """Choose a layer's kernel, and have one that checks itself at first launch do so for one row."""
-    device = weight.codes.device
+    device, weight = weight.codes.device, weight.as_stored()
     kernel = choose(backend, weight.scheme, weight.in_features, dtype, device).kernel
     # Which binary experts run depends on how they are called.
     if kernel.checks_at_launch and weight.codes.dim() == 2:
@@ -68,6 +74,8 @@ def prepare(weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype, ba
 
 def bind(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, backend: str) -> Bound | None:
     """A quicker way to repeat a call that has just succeeded, without gradients, where the kernel has one."""
+    if weight.order is not None:
+        return None
     return choose(backend, weight.scheme, weight.in_features, x.dtype, x.device).kernel.bind(x, weight, bias)
 
 
@@ -147,12 +155,13 @@ def _multiply(
     codes: Tensor,
     scales: Tensor,
     zeros: Tensor | None,
+    block_scales: Tensor | None,
     input_scale: Tensor | None,
     layout: list[int],
     backend: str,
     order: Tensor | None = None,
 ) -> Tensor:
-    return _run(x, unflatten((codes, scales, zeros, input_scale), layout), bias, ids, backend, order)
+    return _run(x, unflatten((codes, scales, zeros, block_scales, input_scale), layout), bias, ids, backend, order)
 
 
 def _fake(x: Tensor, bias: Tensor | None, ids: Tensor | None, codes: Tensor, *_: Any) -> Tensor:
@@ -175,12 +184,13 @@ def _input_gradient(
     codes: Tensor,
     scales: Tensor,
     zeros: Tensor | None,
+    block_scales: Tensor | None,
     layout: list[int],
     backend: str,
 ) -> Tensor:
     # Expanded again here, so that training never keeps a dense weight between the two passes.
     # The rounding of activations counts as the identity.
-    weight = unflatten((codes, scales, zeros, None), layout)
+    weight = unflatten((codes, scales, zeros, block_scales, None), layout)
     weight = weight.replace(scheme=weight.scheme._replace(activations=None))
 
     def dense(matrix: QuantizedWeight) -> Tensor:
@@ -197,13 +207,22 @@ def _input_gradient(
 
 
 @_input_gradient.register_fake
-def _(grad: Tensor, ids: Tensor | None, codes: Any, scales: Any, zeros: Any, layout: list[int], backend: str) -> Tensor:
+def _(
+    grad: Tensor,
+    ids: Tensor | None,
+    codes: Any,
+    scales: Any,
+    zeros: Any,
+    block_scales: Any,
+    layout: list[int],
+    backend: str,
+) -> Tensor:
     return grad.new_empty(*(grad.shape[:-1] if ids is None else ids.shape[:1]), layout[0])
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[2:6])
-    ctx.layout, ctx.backend = inputs[7:9]
+    ctx.save_for_backward(*inputs[2:7])
+    ctx.layout, ctx.backend = inputs[8:10]
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -21,9 +21,11 @@ GPTQ_BLOCK = 64  # the most columns in one sweep
 def dequantize_rows(weight: QuantizedWeight, rows: Tensor, dtype: torch.dtype) -> Tensor:
     """Rows `rows` (a vector of indices) of a matrix."""
     scheme = weight.scheme
+    if weight.order is not None:
+        return dequantize_rows(weight.as_stored(), rows, dtype).index_select(1, weight.order.argsort())
     values = scheme.number_format.decode(unpack(weight.codes.index_select(0, rows), scheme.bits, weight.in_features))
     if not scheme.is_integer:
-        return (values * spread(weight.scales[rows].float(), scheme.group_size, weight.in_features)).to(dtype)
+        return (values * spread(weight.group_scales(rows), scheme.group_size, weight.in_features)).to(dtype)
     group_rows = rows % weight.scales.shape[0]
     if weight.zeros is None:
         zeros: Tensor | int = scheme.fixed_zero
@@ -86,7 +88,7 @@ class ReferenceKernel:
 
     def linear(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
         outputs, done, dtype = [], 0, x.dtype
-        if weight.scheme.activations:
+        if weight.scheme.rounds_inputs:
             x = round_activations(x, weight.scheme, weight.input_scale)
         for slab in _slabs(weight, x.dtype):
             outputs.append(F.linear(x, slab, None if bias is None else bias[done : done + len(slab)].to(x.dtype)))

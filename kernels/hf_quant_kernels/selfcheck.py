@@ -21,7 +21,7 @@ def random_weight(
     """Uniform codes and zeros, scaled so that outputs are about as large as inputs."""
     generator = torch.Generator(device).manual_seed(seed)
     levels = 1 << scheme.bits
-    grid = scheme.shapes(shape)["scales"]
+    grid = (*shape[:-2], *scheme.grid(*shape[-2:]))
     codes = torch.randint(levels, shape, generator=generator, dtype=torch.uint8, device=device)
     if not (number := scheme.number_format).is_integer:
         values = torch.randn(shape, generator=generator, device=device) * (number.max_value / 7)
@@ -29,6 +29,13 @@ def random_weight(
     scales, zeros = torch.rand(2, *grid, generator=generator, dtype=torch.float32, device=device)
     scales = (scales + 0.5) * 2 / (levels * shape[-1] ** 0.5)
     weight = QuantizedWeight.from_codes(codes, scales.to(dtype), zeros * (levels - 0.01), scheme)
+    if number.block_scale is not None:
+        weight = weight.replace(
+            scales=weight.scales[..., :1].contiguous(), block_scales=number.block_scale.encode(2 ** (3 * zeros - 1))
+        )
+    if scheme.reordered:
+        draws = torch.rand(*shape[:-2], shape[-1], generator=generator, device=device)
+        weight = weight.replace(order=draws.argsort().int())
     return with_random_input_scale(weight, dtype, generator) if scheme.activations == "static" else weight
 
 

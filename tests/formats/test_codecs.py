@@ -9,6 +9,7 @@ import torch
 import tiny
 from hf_quant_ext.formats import Contents, reader_for, writers
 from hf_quant_ext.formats.base import Matrix
+from hf_quant_ext.formats.fp4 import fp4_scheme
 from hf_quant_kernels import Scheme, dequantize
 from hf_quant_kernels.packing import pack, unpack
 from hf_quant_kernels.selfcheck import random_weight
@@ -34,20 +35,26 @@ def cases(bits, draw):
         for activations in ("static", "dynamic"):
             yield from (Scheme(8, None, 1, "none", number, activations, rows) for rows in (1, None))
         yield Scheme(8, 32, 1, "none", "fp8", "dynamic", 16)
+    yield Scheme(bits, 8, reordered=True)
+    for number in ("nvfp4", "mxfp4") if bits == 4 else ():
+        yield from (fp4_scheme(number, rounds_inputs) for rounds_inputs in (False, True))
 
 
 @pytest.mark.parametrize("bits", range(1, 9))
-@pytest.mark.parametrize("name", writers())
+@pytest.mark.parametrize("name", sorted(writers().keys() - {"mxfp4"}))
 def test_round_trip(name, bits):
     writer, draw, held = writers()[name], random.Random(bits), 0
     for seed, scheme in enumerate(list(cases(bits, draw)) * 3):
-        shape = (24 * draw.randint(1, 4), 24 * draw.randint(1, 4))
+        shape = (24 * draw.randint(1, 4), (32 if scheme.has_block_scales else 24) * draw.randint(1, 4))
         contents = Contents([Matrix(["layer"], scheme, "linear", shape[0])])
         if writer.refusal(contents):
             continue
         weight = random_weight(shape, scheme, draw.choice([torch.float16, torch.bfloat16, torch.float32]), seed)
         span = scheme.shared_rows or shape[0]
         weight = weight.replace(scales=weight.scales[torch.arange(len(weight.scales)) // span * span])
+        if scheme.has_block_scales:  # these formats hold float32 inverses, or no float scale at all
+            weight = weight.replace(scales=torch.full((shape[0], 1), 1.0 if scheme.number == "mxfp4" else 2.0**-seed))
+            weight = weight if weight.input_scale is None else weight.replace(input_scale=torch.tensor([0.25]))
         tensors, reader = (
             writer.encode("layer.weight", weight),
             reader_for(json.loads(json.dumps(writer.describe(contents)))),
@@ -59,3 +66,16 @@ def test_round_trip(name, bits):
         assert name == "awq" or (found == scheme and tiny.same_tensors(decoded.tensors(), weight.tensors()))
         held += 1
     assert bool(held) == (name != "awq" or bits == 4)
+
+
+def test_round_trip_of_gpt_oss_experts():
+    writer, draw = writers()["mxfp4"], random.Random(0)
+    for seed in range(10):
+        shape = (draw.randint(1, 3), 2 * draw.randint(1, 9), 32 * draw.randint(1, 4))
+        weight = random_weight(shape, fp4_scheme("mxfp4"), torch.float32, seed).replace(
+            scales=torch.ones(*shape[:2], 1)
+        )
+        tensors, reader = writer.encode("experts.down_proj", weight), reader_for({"quant_method": "mxfp4"})
+        found, keys = reader.examine("experts.down_proj", ["experts.down_proj"], [], shape, tensors.get)
+        assert sorted(keys) == sorted(tensors) and reader.shape("experts.down_proj", tensors) == shape
+        assert tiny.same_tensors(reader.decode("experts.down_proj", tensors, found, shape).tensors(), weight.tensors())

@@ -23,6 +23,12 @@ TOLERANCES = {
     "hqq-v4-axis0": 2e-3,
     "ct-fp8": 0.02,
     "ct-w8a8-static": 0.02,
+    "gptq-sym": 2e-3,
+    "gptq-actorder": 2e-3,
+    "auto-round": 2e-3,
+    "ct-nvfp4a16": 2e-3,
+    "ct-mxfp4": 2e-3,
+    "modelopt-nvfp4": 2e-3,
 }
 
 
@@ -52,13 +58,21 @@ def test_it_gives_its_writers_logits_before_and_after_saving_again(name, tmp_pat
         assert error(again, OTHERS / name) < 0.05
 
 
+def test_modelopts_fp8_gives_its_writers_logits_but_for_the_activations_that_it_asks_us_to_round(tmp_path):
+    folder = OTHERS / "modelopt-fp8"
+    (model := ours(folder)).save_pretrained(tmp_path)
+    assert {str(scheme) for scheme in tiny.schemes(model).values()} == {"fp8, per tensor, static activations"}
+    assert error(model, folder) == error(ours(tmp_path), folder) < 0.1
+    assert error(model.dequantize(), folder) < 2e-3
+
+
 @pytest.mark.parametrize(
     "folder", sorted((tiny.DATA / "released").glob("*/*")), ids=lambda path: "/".join(path.parts[-2:])
 )
 def test_what_a_release_wrote_still_opens(folder):
     family = json.loads((folder / "config.json").read_text())["model_type"]
     model = ours(folder, family)
-    assert error(model, folder) < (0.02 if any(s.activations for s in tiny.schemes(model).values()) else 1e-4)
+    assert error(model, folder) < (0.02 if any(s.rounds_inputs for s in tiny.schemes(model).values()) else 1e-4)
 
 
 def test_the_import_takes_only_what_stock_transformers_cannot_open(monkeypatch):

@@ -16,12 +16,30 @@ static int field(const uint32_t *words, int64_t stride, int64_t index, int64_t b
     return value;
 }
 
+static double e4m3(int code) {
+    return (code >> 7 ? -1 : 1) * (code & 0x78 ? ldexp(8 + (code & 7), (code >> 3 & 15) - 10) : ldexp(code & 7, -9));
+}
+
+static uint8_t *random_block_scales(const Problem *p) {
+    int64_t count = p->experts * p->n * block_scale_count(p);
+    uint8_t *bytes = malloc((size_t)count);
+    for (int64_t i = 0; i < count; i++) bytes[i] = (uint8_t)(p->number == NUMBER_MXFP4 ? 125 + draw(4) : 40 + draw(30));
+    return bytes;
+}
+
 static double weight(const Problem *p, int64_t expert, int64_t row, int64_t column) {
     int64_t groups = group_count(p), group = column / p->group, place = (expert * p->n + row) * groups + group;
     int code = field((const uint32_t *)p->codes + (expert * p->n + row) * row_bytes(p) / 4, 1, column, p->bits);
+    if (is_fp4(p)) {
+        static const double sizes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+        int is_mx = p->number == NUMBER_MXFP4,
+            block = ((const uint8_t *)p->zeros)[((expert * p->n + row) * p->k + column) / (is_mx ? 32 : 16)];
+        double scale = (is_mx ? ldexp(1, block - 127) : e4m3(block)) * at(p->scales, p->scale_dtype, expert * p->n + row);
+        return (code >> 3 ? -1 : 1) * sizes[code & 7] * scale;
+    }
     double value = code - (1 << (p->bits - 1));
     if (is_fp8(p))
-        value = (code >> 7 ? -1 : 1) * (code & 0x78 ? ldexp(8 + (code & 7), (code >> 3 & 15) - 10) : ldexp(code & 7, -9));
+        value = e4m3(code);
     else if (p->zero_kind == ZEROS_FLOAT)
         value = code - at(p->zeros, p->scale_dtype, place);
     else if (p->zero_kind == ZEROS_INT)
@@ -45,7 +63,7 @@ static double error_of(const Problem *p) {
 }
 
 static int matmul_passes(const Isa *isa) {
-    int kind = (int)draw(4), routed = !draw(3); /* 0 and 1: weight-only; 2: int8 activations; 3: FP8 */
+    int kind = (int)draw(5), routed = !draw(3); /* 0 and 1: weight-only; 2: int8 activations; 3: FP8; 4: FP4 */
     Problem p = {.tokens = 1 + draw(draw(2) ? 3 : 20),
                  .n = 8 + draw(draw(8) ? 60 : 400),
                  .k = 32 * (1 + draw(9)),
@@ -54,9 +72,10 @@ static int matmul_passes(const Isa *isa) {
     p.dtype = (Dtype)draw(3), p.scale_dtype = (Dtype)draw(3), p.experts = routed ? 3 : 1;
     p.rounds = kind == 2 || (is_fp8(&p) && draw(2)), p.group = is_fp8(&p) && draw(2) ? 128 : p.k;
     if (kind < 2) p.bits = 1 + draw(8), p.zero_kind = (Zeros)draw(3), p.group = 32 * (1 + draw(3)), p.k = p.group * (1 + draw(6));
+    if (kind == 4) p.bits = 4, p.group = FP4_GROUP, p.number = draw(2) ? NUMBER_NVFP4 : NUMBER_MXFP4;
     int is_static = p.rounds && draw(2);
     p.slots = routed && !is_static ? 2 : 1;
-    int64_t grid = p.experts * p.n * group_count(&p), pairs = p.tokens * p.slots;
+    int64_t grid = p.experts * p.n * (is_fp4(&p) ? 1 : group_count(&p)), pairs = p.tokens * p.slots;
     int64_t *ids = routed ? malloc((size_t)pairs * 8) : NULL;
     for (int64_t i = 0; ids && i < pairs; i++) ids[i] = draw(4); /* 3 is outside the stack */
     float peak = is_fp8(&p) ? 448 : 127;
@@ -66,6 +85,7 @@ static int matmul_passes(const Isa *isa) {
         random_floats(grid, p.scale_dtype, 0.1f, 0.2f),
         p.zero_kind == ZEROS_FLOAT ? random_floats(grid, p.scale_dtype, 0, (float)(1 << p.bits))
         : p.zero_kind == ZEROS_INT ? random_bytes(p.experts * ((p.n * p.bits + 31) / 32) * group_count(&p) * 4, 0)
+        : is_fp4(&p)               ? random_block_scales(&p)
                                    : NULL,
         is_static ? random_floats(p.experts, F32, 1 / peak, 1.2f / peak) : NULL,
         routed ? NULL : random_floats(p.n, p.dtype, -1, 1),

@@ -25,6 +25,7 @@ HALF, BRAIN, SINGLE = torch.float16, torch.bfloat16, torch.float32
 FOUR = Scheme(4, 64)
 INT8, FP8 = (Scheme(8, None, 1, "none", number, "dynamic") for number in ("int", "fp8"))
 BLOCKS = FP8._replace(group_size=128, shared_rows=128)
+NVFP4, MXFP4 = Scheme(4, 16, 1, "none", "nvfp4", None, None), Scheme(4, 32, 1, "none", "mxfp4")
 SCHEMES = [
     *(Scheme(bits, 64) for bits in (1, 2, 3, 4, 5, 6)),
     *(Scheme(4, group) for group in (32, 128, None)),
@@ -33,6 +34,8 @@ SCHEMES = [
     Scheme(4, 64, 0, "float"),
     *(scheme._replace(activations=kind) for scheme in (INT8, FP8) for kind in ("dynamic", "static")),
     BLOCKS,
+    NVFP4,
+    MXFP4,
 ]
 # For experts: the rows of a tile, and how they are called.
 ROUTES = [(1, Routed(64, 8, 8)), (16, Routed(64, 8, 0)), (32, Routed(64, 1, 0)), (64, Routed(64, 1, 0))]
@@ -53,6 +56,7 @@ def some_cases(gpu):
         case(gpu, Scheme(bits, 64), BRAIN, rows) for bits, rows in ((1, 16), (2, 16), (3, 1), (3, 32), (5, 16), (6, 1))
     )
     yield case(gpu, Scheme(8, None, 1, "none"), BRAIN, 1)
+    yield from (case(gpu, NVFP4, BRAIN, 1, scale_dtype=SINGLE), case(gpu, MXFP4, BRAIN, 16))
     yield case(gpu, Scheme(4, 64, 0, "float"), HALF, 16)
     yield from (case(gpu, scheme, BRAIN, rows) for scheme in (INT8, BLOCKS) for rows in (1, 256))
     yield case(gpu, FP8._replace(activations="static"), HALF, 16)

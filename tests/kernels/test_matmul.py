@@ -35,6 +35,8 @@ SCHEMES = [
     FP8._replace(activations="dynamic"),
     FP8._replace(activations="static"),
     FP8._replace(activations="dynamic", group_size=128, shared_rows=128),
+    Scheme(4, 16, 1, "none", "nvfp4", "static", None),
+    Scheme(4, 32, 1, "none", "mxfp4"),
 ]
 
 
@@ -55,6 +57,11 @@ def dense(weight):
     scheme, (n, k) = weight.scheme, weight.shape
     rows, columns = torch.arange(n)[:, None], torch.arange(k)[None]
     at = (rows, columns // (scheme.group_size or k)) if scheme.axis else (rows % len(weight.scales), columns)
+    if scheme.has_block_scales:
+        codes, blocks = weight.plain_codes().long(), weight.block_scales[at]
+        values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes % 8] * (1 - codes // 8 * 2)
+        blocks = blocks.view(torch.float8_e4m3fn).double() if scheme.number == "nvfp4" else 2 ** (blocks.double() - 127)
+        return values * blocks * weight.scales.double()
     if scheme.number == "fp8":
         return weight.plain_codes().view(torch.float8_e4m3fn).double() * weight.scales[at].double()
     return (weight.plain_codes().double() - weight.plain_zeros()[at].double()) * weight.scales[at].double()
@@ -62,7 +69,7 @@ def dense(weight):
 
 def rounded(x, weight):
     scheme, parts = weight.scheme, []
-    if not scheme.activations:
+    if not scheme.activations or scheme.bits == 4:
         return x.double()
     for part in x.float().split(scheme.group_size or weight.in_features, -1):
         scale = part.abs().amax(-1, keepdim=True) / (448 if scheme.number == "fp8" else 127.5)
@@ -75,13 +82,13 @@ def rounded(x, weight):
 
 
 def tolerance(kernel, scheme, dtype):
-    if kernel.name == "triton" and scheme.activations:
+    if kernel.name == "triton" and scheme.rounds_inputs:
         gpu = gpu_of(device_of(kernel))
         if not (gpu.has_fp8_units if scheme.number == "fp8" else gpu.has_tensor_cores):
             return 0.05  # weight-only
-    if kernel.name == "cpu" and scheme.number == "int" and not scheme.activations:
+    if kernel.name == "cpu" and scheme.number != "fp8" and not scheme.rounds_inputs:
         return 0.012  # int8 activations
-    return {torch.float32: 2e-3 if scheme.activations else 1e-5, torch.float16: 2e-3, torch.bfloat16: 0.01}[dtype]
+    return {torch.float32: 2e-3 if scheme.rounds_inputs else 1e-5, torch.float16: 2e-3, torch.bfloat16: 0.01}[dtype]
 
 
 def run_linear(kernel, x, weight, bias=None):
@@ -140,7 +147,7 @@ def test_odd_shapes_agree_or_are_declined(kernel):
     assert ran >= 25
 
 
-@pytest.mark.parametrize("scheme", SCHEMES[-6:], ids=str)
+@pytest.mark.parametrize("scheme", SCHEMES[-8:-2], ids=str)
 @pytest.mark.parametrize("shape", [(15, 32), (192, 288), (9, 50)])
 def test_eight_bit_shapes_that_tensor_cores_dislike(kernel, scheme, shape):
     weight = random_weight(shape, scheme, torch.float32)
@@ -150,7 +157,7 @@ def test_eight_bit_shapes_that_tensor_cores_dislike(kernel, scheme, shape):
         assert_linear(kernel, weight, rows, torch.float32)
 
 
-@pytest.mark.parametrize("scheme", [SCHEMES[3], *SCHEMES[-6:]], ids=str)
+@pytest.mark.parametrize("scheme", [SCHEMES[3], *SCHEMES[-8:-2]], ids=str)
 @pytest.mark.parametrize("rows", [2, 9])
 def test_a_zero_token_gives_the_bias_and_a_nan_is_not_hidden(kernel, scheme, rows):
     weight, x, bias = random_weight((16, 128), scheme, torch.float32), torch.zeros(rows, 128), torch.randn(16)

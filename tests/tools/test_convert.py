@@ -6,9 +6,7 @@ import torch
 
 import tiny
 from hf_quant_ext import CheckpointError, HqqExtConfig, convert, set_backend
-from hf_quant_ext.formats import EXPORTERS, UnsupportedCheckpoint
 from hf_quant_ext.integrations.transformers.registration import enabled
-from hf_quant_kernels import dequantize
 
 OTHERS = tiny.DATA / "other_tools"
 
@@ -100,28 +98,9 @@ def test_a_pickles_code_is_never_run(tmp_path):
 
 def test_bad_requests(tmp_path):
     with pytest.raises(ValueError, match="must be one of"):
-        convert(OTHERS / "autoawq", tmp_path / "out", "gguf")
+        convert(OTHERS / "autoawq", tmp_path / "out", "onnx")
     with pytest.raises(ValueError, match="not quantized"):
         convert(tiny.source(), tmp_path / "out")
     source = tiny.edited(OTHERS / "autoawq", tmp_path / "in")
     with pytest.raises(ValueError, match="never replaced"):
         convert(source, source, overwrite=True)
-
-
-def test_an_exporter_gets_every_weight_and_its_output_appears_only_when_whole(tmp_path, monkeypatch):
-    class Pickler:
-        def write(self, export, folder):
-            (folder / "begun").touch()
-            if export.config["model_type"] == "gpt2":
-                raise UnsupportedCheckpoint("not this family")
-            dense = {key: w if torch.is_tensor(w) else dequantize(w) for key, w in export.weights.items()}
-            torch.save(dense, folder / "weights.pt")
-
-    monkeypatch.setitem(EXPORTERS, "pickle", Pickler())
-    for family in ("gpt2", "llama"):
-        (model := tiny.load(HqqExtConfig(), family)).save_pretrained(tmp_path / family)
-    with pytest.raises(CheckpointError, match="not this family"):
-        convert(tmp_path / "gpt2", tmp_path / "out", "pickle")
-    assert not (tmp_path / "out").exists()
-    convert(tmp_path / "llama", tmp_path / "out", "pickle")
-    assert tiny.same_tensors(torch.load(tmp_path / "out/weights.pt"), model.dequantize().state_dict())

@@ -136,7 +136,8 @@ class LoadJob:
             return {target: dequantize(weight, self.model.get_parameter(target).dtype)}
         weight = self.shards.cut(entry.layer, weight)
         weight = weight.map(lambda tensor: tensor.to(entry.scale_dtype) if tensor.is_floating_point() else tensor)
-        return named_tensors(entry.layer, weight)
+        biases = {f"{entry.key}_bias": torch.stack([tensors[key] for key in entry.biases])} if entry.biases else {}
+        return named_tensors(entry.layer, weight) | biases
 
     def finish(self) -> dict[str, Any]:
         model, head = self.model, output_head(self.model)

@@ -182,6 +182,10 @@ class Fp8ExtQuantizer(ExtQuantizer):
     pass
 
 
+class Fp4ExtQuantizer(ExtQuantizer):
+    pass
+
+
 class ImportedQuantizer(ExtQuantizer):
     def __init__(self, quantization_config: ExtConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
@@ -196,6 +200,7 @@ _QUANTIZERS = {
     "awq": AwqExtQuantizer,
     "w8a8": W8A8ExtQuantizer,
     "fp8": Fp8ExtQuantizer,
+    "fp4": Fp4ExtQuantizer,
     "imported": ImportedQuantizer,
 }
 

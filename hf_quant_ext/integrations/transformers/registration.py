@@ -14,7 +14,9 @@ from ...config import METHODS, ExtConfig, ImportedConfig
 from ...formats import OUR_KEY, UnsupportedCheckpoint, codec_for, codecs, reader_for
 from ..hooks import ENABLE
 
+_KNOWN_AS = {"bitsandbytes": "bitsandbytes_4bit"}  # to transformers
 _take_everything = os.environ.get(ENABLE) == "1"
+_for_a_command = False
 
 
 def enable(on: bool = True) -> None:
@@ -33,9 +35,24 @@ def enabled(on: bool = True) -> Iterator[None]:
         enable(before)
 
 
+@contextlib.contextmanager
+def reading_everything() -> Iterator[None]:
+    """Also the formats that we read only to convert or examine them."""
+    global _for_a_command
+    before, _for_a_command = _for_a_command, True
+    try:
+        with enabled():
+            yield
+    finally:
+        _for_a_command = before
+
+
 def _config_from(stock: Any, config: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    if "quant_method" not in config:  # bitsandbytes' oldest configs
+        return stock.from_dict(config, *args, **kwargs)
     ours, codec = OUR_KEY in config, codec_for(config)
-    if not (ours or _take_everything) and codec.stock_opens(config):
+    is_wanted = _for_a_command if codec.is_for_commands_only else _take_everything
+    if not (ours or is_wanted) and codec.stock_opens(config):
         return stock.from_dict(config, *args, **kwargs)
     try:
         if config.keys() - {"quant_method", OUR_KEY}:
@@ -80,7 +97,8 @@ def _merge(auto: Any, stock_merge: Any, stored: Any, given: Any) -> Any:
 
 def register(auto: Any) -> None:
     """`auto` is `transformers.quantizers.auto`."""
-    for name in codecs():
+    for method in codecs():
+        name = _KNOWN_AS.get(method, method)
         stock = auto.AUTO_QUANTIZATION_CONFIG_MAPPING.get(name)
         members = {"from_dict": staticmethod(functools.partial(_config_from, stock))}
         auto.AUTO_QUANTIZATION_CONFIG_MAPPING[name] = type("Dispatcher", () if stock is None else (stock,), members)

@@ -36,6 +36,10 @@ class HqqConfig(QuantizationConfig):
             raise UnsupportedCheckpoint(
                 'quantization="hqq" serves weight-only checkpoints. Leave the argument out for this one.'
             )
+        if any(scheme.reordered for scheme in schemes):
+            raise UnsupportedCheckpoint(
+                'quantization="hqq" runs no groups in activation order. Convert this checkpoint.'
+            )
         self.names = shards.HQQ_NAMES if config["quant_method"] == HqqCodec.name else shards.PACKED_NAMES
         self.asymmetric = all(scheme.zero_point != "none" for scheme in schemes)
         self.packs_head = bool(config.get(OUR_KEY, {}).get("packed_head"))

@@ -35,7 +35,7 @@ class CpuKernel:
         if scheme.axis != 1:
             return "it needs groups along axis 1"
         block = native.extension.BLOCK
-        if in_features % block or (scheme.group_size or 0) % block:
+        if in_features % block or ((scheme.group_size or 0) % block and not scheme.has_block_scales):
             return f"it needs widths and groups that are a multiple of {block}"
         return None
 

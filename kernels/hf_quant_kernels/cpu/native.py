@@ -38,10 +38,10 @@ JOINED_FROM = 6
 def describe(weight: QuantizedWeight) -> list[int]:
     """The words that `problem_for` in csrc/problem.h reads."""
     scheme, (*stack, rows, width) = weight.scheme, weight.shape
-    addresses = [0 if part is None else part.data_ptr() for part in (weight.codes, weight.scales, weight.zeros)]
+    addresses = [0 if part is None else part.data_ptr() for part in weight.operands()]
     own = [*addresses, rows, ZEROS[scheme.zero_point], DTYPES[weight.scales.dtype]]
     shared = [stack[0] if stack else 1, width, scheme.bits, scheme.group_size or width, NUMBERS[scheme.number]]
-    return [*own, *shared, scheme.activations is not None]
+    return [*own, *shared, scheme.rounds_inputs]
 
 
 def instruction_sets() -> tuple[str, ...]:

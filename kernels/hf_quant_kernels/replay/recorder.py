@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mod
 from ..cpu import CpuKernel
 from ..dispatch import choose
 from ..operands import checked_for_c, paired
-from ..ops import unflatten
+from ..ops import TENSOR_FIELDS, unflatten
 from .assembler import Assembler, NotRecordable
 
 aten = torch.ops.aten
@@ -146,7 +146,8 @@ class Recorder(TorchDispatchMode):
         return out
 
     def _packed(self, x: Tensor, bias: Any, ids: Any, *flat: Any) -> Tensor:
-        weight, backend = unflatten(flat[:4], flat[4]), flat[5]
+        count = len(TENSOR_FIELDS)
+        weight, backend = unflatten(flat[:count], flat[count]), flat[count + 1]
         if not isinstance(choose(backend, weight.scheme, weight.in_features, x.dtype, x.device).kernel, CpuKernel):
             raise NotRecordable("not all of its layers run on the cpu kernel")
         shape = x.shape[:-1] if ids is None else ids.shape

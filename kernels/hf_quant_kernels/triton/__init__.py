@@ -33,7 +33,7 @@ def obstacle(device: torch.device) -> str | None:
 
 class TritonKernel:
     name = "triton"
-    numbers = ("int", "fp8")
+    numbers = ("int", "fp8", "nvfp4", "mxfp4")
     checks_at_launch = True  # it has a binary for each shape
 
     def serves(self, device: torch.device) -> bool:

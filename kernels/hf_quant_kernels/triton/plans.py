@@ -55,7 +55,7 @@ class Case(NamedTuple):
         """If not, an 8-bit scheme runs weight-only, which is a little more accurate."""
         if self.is_fp8 and (not self.gpu.has_fp8_units or (self.scheme.group_size or 0) % 32):
             return False
-        return self.scheme.activations is not None and self.gpu.has_tensor_cores
+        return self.scheme.rounds_inputs and self.gpu.has_tensor_cores
 
     @property
     def in_pairs(self) -> bool:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import routing
-from ..weight import ZERO_POINTS, QuantizedWeight, Shape
+from ..weight import QuantizedWeight, Shape
 from . import eight_bit, kernels, tiles
 from .gpus import gpu_of
 from .launcher import Launcher
@@ -67,7 +67,8 @@ def _ceil(count: int, unit: int) -> int:
 
 
 def _weight_types(case: Case) -> tuple[torch.dtype | None, ...]:
-    return torch.int32, case.scale_dtype, {"int": torch.int32, "float": case.scale_dtype}.get(case.scheme.zero_point)
+    zeros = {"int": torch.int32, "float": case.scale_dtype}.get(case.scheme.zero_point)
+    return torch.int32, case.scale_dtype, torch.uint8 if case.scheme.has_block_scales else zeros
 
 
 def _weight_sizes(case: Case) -> tuple[int, int]:
@@ -84,7 +85,7 @@ def _weight_constants(case: Case, plan: LaunchPlan) -> dict[str, Any]:
         "BITS": case.scheme.bits,
         "GROUP": case.group,
         "SPAN": math.gcd(case.group, plan.bk),
-        "ZEROS": tiles.FP8_CODES.value if case.is_fp8 else ZERO_POINTS.index(case.scheme.zero_point),
+        "ZEROS": tiles.GRIDS.index(case.scheme.zero_point if case.scheme.is_integer else case.scheme.number),
         "PAIRS": case.in_pairs,
         "BN": plan.bn,
         "BK": plan.bk,
@@ -102,7 +103,7 @@ class Gemv:
         self._launcher = Launcher(kernel, device, types, sizes, **_weight_constants(case, plan))
 
     def bind(self, weight: QuantizedWeight, bias: Tensor | None, shape: Shape) -> BoundCall:
-        launch = self._launcher.bind(bias, weight.codes, weight.scales, weight.zeros)
+        launch = self._launcher.bind(bias, *weight.operands())
         grid, out_shape = (math.prod(shape), _ceil(self.case.n, self.plan.bn), 1), (*shape, self.case.n)
 
         def call(x: Tensor, ids: Tensor | None, order: Tensor | None) -> Tensor:
@@ -123,7 +124,7 @@ class SlicedGemm:
         )
 
     def bind(self, weight: QuantizedWeight, bias: Tensor | None, shape: Shape) -> BoundCall:
-        launch, m = self._launcher.bind(bias, weight.codes, weight.scales, weight.zeros), math.prod(shape)
+        launch, m = self._launcher.bind(bias, *weight.operands()), math.prod(shape)
         grid, out_shape = (self.case.n // self.plan.bn, 1, 1), (*shape, self.case.n)
 
         def call(x: Tensor, ids: Tensor | None, order: Tensor | None) -> Tensor:
@@ -154,7 +155,7 @@ class Gemm:
         return Launcher(kernels.gemm, device, types, sizes, registers=register_limit(case, plan), **constants)
 
     def _tensors(self, weight: QuantizedWeight) -> tuple[Tensor | None, ...]:
-        return weight.codes, weight.scales, weight.zeros
+        return weight.operands()
 
     def bind(self, weight: QuantizedWeight, bias: Tensor | None, shape: Shape) -> BoundCall:
         case, plan, m = self.case, self.plan, math.prod(shape)
@@ -237,7 +238,7 @@ class Expand:
     def bind_rows(self, weight: QuantizedWeight) -> Callable[[int, int], Tensor]:
         """A function that gives the dense rows [start, end)."""
         case, plan, device = self.case, self.plan, weight.codes.device
-        launch = self._launcher.bind(weight.codes, weight.scales, weight.zeros)
+        launch = self._launcher.bind(*weight.operands())
 
         def dense_rows(start: int, end: int) -> Tensor:
             dense = torch.empty(end - start, case.k, dtype=case.dtype, device=device)

@@ -5,10 +5,12 @@ import triton.language as tl
 
 from ..weight import ZERO_POINTS
 
-# Values of ZEROS. FP8 codes have no zero, and take the next one.
-INT_ZEROS = tl.constexpr(ZERO_POINTS.index("int"))
-FLOAT_ZEROS = tl.constexpr(ZERO_POINTS.index("float"))
-FP8_CODES = tl.constexpr(len(ZERO_POINTS))
+# Values of ZEROS. Float codes have no zero, and take the next ones.
+GRIDS = (*ZERO_POINTS, "fp8", "nvfp4", "mxfp4")
+INT_ZEROS = tl.constexpr(GRIDS.index("int"))
+FLOAT_ZEROS = tl.constexpr(GRIDS.index("float"))
+FP8_CODES = tl.constexpr(GRIDS.index("fp8"))
+NVFP4_CODES = tl.constexpr(GRIDS.index("nvfp4"))
 
 
 @triton.jit
@@ -176,7 +178,15 @@ def load_weight(
         groups = (step * BK + tl.arange(0, BK // SPAN)[None, :] * SPAN) // GROUP
     grid_rows = rows % scale_rows if GROUP == 1 else rows  # on axis 0 the rows of scales repeat
     at = (expert * scale_rows + grid_rows[:, None]) * GROUPS + groups
-    scale = load_within(scales + at, groups, GROUPS, K % BK == 0)
+    if ZEROS >= NVFP4_CODES:  # `zeros` points at the block scales
+        block = load_within(zeros + at, groups, GROUPS, K % BK == 0).to(tl.uint32)
+        if ZEROS == NVFP4_CODES:
+            scale = (block << 7).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+        else:
+            scale = (block << 23).to(tl.float32, bitcast=True)
+        scale *= tl.load(scales + expert * scale_rows + grid_rows[:, None]).to(tl.float32)
+    else:
+        scale = load_within(scales + at, groups, GROUPS, K % BK == 0)
     if ZEROS == INT_ZEROS:
         zero = load_zeros(zeros, expert, grid_rows, groups, scale_rows, GROUPS, BITS, K % BK == 0)
     else:
@@ -199,6 +209,10 @@ def load_weight(
             # Moved into a half's places, an e4m3 code is its value over 256. This needs no FP8 unit.
             shifted = (((plain & 0x80) << 8) | ((plain & 0x7F) << 7)).to(tl.uint16)
             wide, wide_scale = shifted.to(tl.float16, bitcast=True).to(tl.float32), wide_scale * 256.0
+        elif ZEROS >= NVFP4_CODES:
+            # Likewise, an e2m1 code is its value over 2 ** 14.
+            shifted = (((plain & 8) << 12) | ((plain & 7) << 9)).to(tl.uint16)
+            wide, wide_scale = shifted.to(tl.float16, bitcast=True).to(tl.float32), wide_scale * 16384.0
         elif ZEROS == FLOAT_ZEROS:
             float_zero = load_within(zeros + at, groups, GROUPS, K % BK == 0).to(tl.float32)
             wide = (int_to_float_biased(plain) - 8388608.0) - float_zero[:, :, None]

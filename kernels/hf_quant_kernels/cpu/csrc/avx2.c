@@ -35,6 +35,10 @@ static inline vi shift_left(vi v, int by) { return _mm256_slli_epi32(v, by); }
 static inline vf to_float(vi v) { return _mm256_cvtepi32_ps(v); }
 static inline vf fmadd(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
 static inline vf pick(const float *four, vi lanes) { return _mm256_permutevar_ps(_mm256_broadcast_ps((const void *)four), lanes); }
+/* Half a vector of floats, each in two neighbouring lanes. */
+static inline vf load_twice(const float *from) {
+    return _mm256_permutevar_ps(_mm256_broadcast_ps((const void *)from), _mm256_setr_epi32(0, 0, 1, 1, 2, 2, 3, 3));
+}
 static inline vi load_widened(const void *from) { return _mm256_cvtepu8_epi16(_mm_loadu_si128(from)); }
 /* These two work within each 16 bytes. */
 static inline vi repeat_four(int32_t a, int32_t b, int32_t c, int32_t d) { return _mm256_setr_epi32(a, b, c, d, a, b, c, d); }

@@ -35,6 +35,9 @@ static inline vi shift_left(vi v, int by) { return _mm512_slli_epi32(v, (unsigne
 static inline vf to_float(vi v) { return _mm512_cvtepi32_ps(v); }
 static inline vf fmadd(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
 static inline vf pick(const float *four, vi lanes) { return _mm512_permutevar_ps(_mm512_broadcast_f32x4(_mm_loadu_ps(four)), lanes); }
+static inline vf load_twice(const float *from) {
+    return _mm512_permutexvar_ps(shift_right(lane_numbers(), 1), _mm512_castps256_ps512(_mm256_loadu_ps(from)));
+}
 static inline vi load_widened(const void *from) { return _mm512_cvtepu8_epi16(_mm256_loadu_si256(from)); }
 static inline vi repeat_four(int32_t a, int32_t b, int32_t c, int32_t d) { return _mm512_set4_epi32(d, c, b, a); }
 static inline vi shuffle_bytes(vi v, vi places) { return _mm512_shuffle_epi8(v, places); }

@@ -24,7 +24,8 @@ static void transpose_groups(const float *from, int64_t groups, int64_t rows, fl
         }
 }
 
-ALWAYS_INLINE void transpose_codes(const Problem *p, Tile tile, const uint8_t *codes, uint8_t *to, int nibbles) {
+ALWAYS_INLINE void transpose_codes(const Problem *p, Tile tile, const uint8_t *codes, uint8_t *to, Codes kind) {
+    int nibbles = kind != AS_BYTES;
     int64_t words = wide_row_bytes(p) / 4;
     vi m[LANES];
     for (int64_t first = 0; first < TILE_ROWS; first += LANES)
@@ -32,30 +33,34 @@ ALWAYS_INLINE void transpose_codes(const Problem *p, Tile tile, const uint8_t *c
             load_columns(codes, words, tile.rows, first, word, m);
             UNROLL for (int i = 0; i < LANES; i++) {
                 uint8_t *column = to + 4 * ((word + i) * (nibbles ? 2 : 1) * TILE_ROWS + first);
-                store_i(column, nibbles ? low_nibbles(m[i]) : m[i]);
-                if (nibbles) store_i(column + 4 * TILE_ROWS, high_nibbles(m[i]));
+                vi low = low_nibbles(m[i]), high = high_nibbles(m[i]);
+                if (kind == AS_FP4) low = fp4_as_integers(low), high = fp4_as_integers(high);
+                store_i(column, nibbles ? low : m[i]);
+                if (nibbles) store_i(column + 4 * TILE_ROWS, high);
             }
         }
 }
 
 /* A transposed tile times `count` inputs, at most GEMM_INPUTS. With `fetches`, the next tile comes into the cache
  * meanwhile. */
-ALWAYS_INLINE void gemm(const Problem *p, Tile tile, const Scratch *s, const RowTask *pairs, int count, int nibbles, int fetches) {
+ALWAYS_INLINE void gemm(const Problem *p, Tile tile, const Scratch *s, const RowTask *pairs, int count, Codes kind, int fetches) {
+    /* A block is summed in integers, so for FP4's narrow groups it is half of one of the input's. */
+    int nibbles = kind != AS_BYTES, parts = kind == AS_FP4 ? 2 : 1, size = BLOCK / parts;
     const void *ahead = past_by(tile.codes, (tile.first + TILE_ROWS) * row_bytes(p));
-    int64_t share = fetches ? TILE_ROWS * BLOCK * p->bits / 8 : 0;
-    int64_t groups = p->k / p->group, blocks = p->group / BLOCK, block = 0;
+    int64_t share = fetches ? TILE_ROWS * size * p->bits / 8 : 0;
+    int64_t groups = p->k / p->group, blocks = p->group / size, block = 0;
     vf sums[GEMM_INPUTS][2];
     UNROLL for (int m = 0; m < count; m++) sums[m][0] = sums[m][1] = splat_f(0);
     for (int64_t g = 0; g < groups; g++) {
         UNROLL for (int m = 0; m < count; m++) UNROLL for (int h = 0; h < 2; h++) sums[m][h] =
             fmadd(-load_f(s->tile_offsets + g * TILE_ROWS + h * LANES), splat_f(pairs[m].input.sums[g]), sums[m][h]);
         for (int64_t end = block + blocks; block < end; block++) {
-            const uint8_t *codes = s->transposed + block * BLOCK * TILE_ROWS;
-            int64_t start = block_start(block, nibbles);
+            const uint8_t *codes = s->transposed + block * size * TILE_ROWS;
+            int64_t start = block_start(block / parts, nibbles) + block % parts * (size / 2);
             for (int64_t line = 0; line < share; line += 64) __builtin_prefetch(past_by(ahead, block * share + line));
             vi dots[GEMM_INPUTS][2];
             UNROLL for (int m = 0; m < count; m++) dots[m][0] = dots[m][1] = splat_i(0);
-            UNROLL for (int step = 0; step < BLOCK / 4; step++) {
+            UNROLL for (int step = 0; step < size / 4; step++) {
                 int64_t at = start + (nibbles ? step / 2 * 4 + step % 2 * BYTES : step * 4);
                 vi w[2] = {load_i(codes + step * 2 * BYTES), load_i(codes + step * 2 * BYTES + BYTES)};
                 UNROLL for (int m = 0; m < count; m++) {
@@ -68,7 +73,7 @@ ALWAYS_INLINE void gemm(const Problem *p, Tile tile, const Scratch *s, const Row
                 }
             }
             UNROLL for (int m = 0; m < count; m++) UNROLL for (int h = 0; h < 2; h++) {
-                vf scale = load_f(s->tile_scales + g * TILE_ROWS + h * LANES) * splat_f(pairs[m].input.scales[block]);
+                vf scale = load_f(s->tile_scales + g * TILE_ROWS + h * LANES) * splat_f(pairs[m].input.scales[block / parts]);
                 sums[m][h] = fmadd(to_float(nibbles ? nibble_total(dots[m][h]) : dots[m][h]), scale, sums[m][h]);
             }
         }
@@ -110,28 +115,34 @@ ALWAYS_INLINE void gemm_whole(const Problem *p, Tile tile, const Scratch *s, con
 
 /* Returns how many of the inputs it did. `codes` are nibbles or bytes. */
 ALWAYS_INLINE int64_t gemm_as(const Problem *p, Tile tile, const uint8_t *codes, const Scratch *s, const RowTask *pairs, int64_t count,
-                              int nibbles) {
+                              Codes kind) {
     int64_t groups = s->groups, done = 0;
     for (int64_t r = 0; r < tile.rows; r++) {
         Fields where = fields_of(p, tile, s, r, 1);
         for (int64_t g = 0, at = r * groups; g < groups; g += LANES, at += LANES) {
             vi fields = p->zero_kind == ZEROS_INT ? load_fields(where, groups, g) : splat_i(0);
-            store_f(s->offsets + at, zeros_of(p->zero_kind, (int)p->bits, fields, s->zeros + at) * load_f(s->scales + at));
+            vf zeros = kind == AS_FP4 ? splat_f(FP4_ZERO) : zeros_of(p->zero_kind, (int)p->bits, fields, s->zeros + at);
+            store_f(s->offsets + at, zeros * load_f(s->scales + at));
         }
     }
-    transpose_codes(p, tile, codes, s->transposed, nibbles);
+    transpose_codes(p, tile, codes, s->transposed, kind);
     transpose_groups(s->scales, groups, tile.rows, s->tile_scales);
     transpose_groups(s->offsets, groups, tile.rows, s->tile_offsets);
-    for (; !nibbles && p->rounds && done + WHOLE_INPUTS <= count; done += WHOLE_INPUTS) gemm_whole(p, tile, s, pairs + done, WHOLE_INPUTS);
-    for (; done + GEMM_INPUTS <= count; done += GEMM_INPUTS) gemm(p, tile, s, pairs + done, GEMM_INPUTS, nibbles, !done);
-    for (; done + 2 <= count; done += 2) gemm(p, tile, s, pairs + done, 2, nibbles, !done);
+    for (; kind == AS_BYTES && p->rounds && done + WHOLE_INPUTS <= count; done += WHOLE_INPUTS)
+        gemm_whole(p, tile, s, pairs + done, WHOLE_INPUTS);
+    for (; done + GEMM_INPUTS <= count; done += GEMM_INPUTS) gemm(p, tile, s, pairs + done, GEMM_INPUTS, kind, !done);
+    for (; done + 2 <= count; done += 2) gemm(p, tile, s, pairs + done, 2, kind, !done);
     return done;
 }
 
-NOINLINE int64_t gemm_nibbles(const Problem *p, Tile tile, const uint8_t *codes, const Scratch *s, const RowTask *pairs, int64_t count) {
-    return gemm_as(p, tile, codes, s, pairs, count, 1);
-}
+typedef int64_t Gemm(const Problem *, Tile, const uint8_t *codes, const Scratch *, const RowTask *, int64_t count);
 
-NOINLINE int64_t gemm_bytes(const Problem *p, Tile tile, const uint8_t *codes, const Scratch *s, const RowTask *pairs, int64_t count) {
-    return gemm_as(p, tile, codes, s, pairs, count, 0);
-}
+#define GEMM(name, kind) \
+    NOINLINE int64_t name(const Problem *p, Tile tile, const uint8_t *codes, const Scratch *s, const RowTask *pairs, int64_t count) { \
+        return gemm_as(p, tile, codes, s, pairs, count, kind); \
+    }
+GEMM(gemm_bytes, AS_BYTES)
+GEMM(gemm_nibbles, AS_NIBBLES)
+GEMM(gemm_fp4, AS_FP4)
+
+static inline Gemm *gemm_for(const Problem *p) { return is_fp4(p) ? gemm_fp4 : as_nibbles(p) ? gemm_nibbles : gemm_bytes; }

@@ -21,7 +21,7 @@ int hfq_supported_isas(const Isa **isas) {
 }
 
 static int64_t values_bytes(const Problem *p) { return round_up(is_fp8(p) ? 4 * p->k : p->k, 2 * SLACK); }
-static int64_t scales_bytes(const Problem *p) { return round_up(4 * (p->k / BLOCK) + SLACK, 64); }
+static int64_t scales_bytes(const Problem *p) { return round_up(4 * (p->k / (is_fp4(p) ? FP4_GROUP : BLOCK)) + SLACK, 64); }
 static int64_t input_bytes(const Problem *p) { return values_bytes(p) + 2 * scales_bytes(p); }
 
 static Input input_at(const Problem *p, char *inputs, int64_t token) {
@@ -56,6 +56,7 @@ static int64_t route(const Problem *p, char *inputs, RowTask *pairs, int64_t *en
 static Tile tile_at(const Problem *p, int64_t expert, int64_t first, int64_t rows) {
     int64_t groups = group_count(p), grid_bytes = p->n * groups * dtype_size(p->scale_dtype);
     int64_t zeros_bytes = p->zero_kind == ZEROS_INT ? round_up(p->n * p->bits, 32) / 8 * groups : grid_bytes;
+    if (is_fp4(p)) grid_bytes = p->n * dtype_size(p->scale_dtype), zeros_bytes = p->n * block_scale_count(p);
     return (Tile){(const uint8_t *)p->codes + expert * p->n * row_bytes(p), (const char *)p->scales + expert * grid_bytes,
                   p->zeros ? (const char *)p->zeros + expert * zeros_bytes : NULL, first, smaller(rows, p->n - first)};
 }

@@ -22,6 +22,22 @@ static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
 /* The arguments: first those that change with each input, then a layer's own, and last its weight's words. */
 enum { X, OUT, TOKENS, SLOTS, THREADS, INPUT_SCALES, BIAS, IDS, DTYPE, ISA, WEIGHT, ARGUMENTS = WEIGHT + WEIGHT_WORDS };
 
+static int has_sound_grid(const int64_t *w) {
+    if (!w[K] || w[K] % BLOCK || !w[GROUP]) return 0;
+    switch (w[NUMBER]) {
+    case NUMBER_INT:
+        return w[BITS] >= 1 && w[BITS] <= 8 && w[GROUP] % BLOCK == 0 && w[K] % w[GROUP] == 0 &&
+               (!w[ROUNDS] || (w[BITS] == 8 && w[GROUP] == w[K]));
+    case NUMBER_FP8:
+        return w[BITS] == 8 && w[GROUP] % BLOCK == 0;
+    case NUMBER_NVFP4:
+    case NUMBER_MXFP4:
+        return w[BITS] == 4 && w[GROUP] == (w[NUMBER] == NUMBER_MXFP4 ? BLOCK : FP4_GROUP) && !w[ROUNDS] && w[ZERO_KIND] == ZEROS_NONE;
+    default:
+        return 0;
+    }
+}
+
 static PyObject *matmul(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     (void)module;
     int64_t v[ARGUMENTS], *w = v + WEIGHT;
@@ -29,14 +45,13 @@ static PyObject *matmul(PyObject *module, PyObject *const *args, Py_ssize_t coun
     int negative = 0;
     for (int i = 0; i < ARGUMENTS; i++) negative |= (v[i] = PyLong_AsLongLong(args[i])) < 0;
     if (PyErr_Occurred()) return NULL;
-    if (negative || w[BITS] < 1 || w[BITS] > 8 || !w[GROUP] || w[GROUP] % BLOCK || !w[K] || w[K] % BLOCK ||
-        (w[NUMBER] == NUMBER_FP8 ? w[BITS] != 8 : w[K] % w[GROUP] || (w[ROUNDS] && (w[BITS] != 8 || w[GROUP] != w[K]))) ||
-        (v[INPUT_SCALES] && v[SLOTS] != 1) || w[NUMBER] > NUMBER_FP8 || w[ZERO_KIND] > ZEROS_FLOAT || v[DTYPE] > BF16 ||
+    if (negative || !has_sound_grid(w) || (v[INPUT_SCALES] && v[SLOTS] != 1) || w[ZERO_KIND] > ZEROS_FLOAT || v[DTYPE] > BF16 ||
         w[SCALE_DTYPE] > BF16 || !v[THREADS] || v[ISA] >= isa_count)
         return PyErr_Format(PyExc_ValueError, "the CPU kernel cannot run %lld bits in groups of %lld on a width of %lld",
                             (long long)w[BITS], (long long)w[GROUP], (long long)w[K]);
     /* Tensor subclasses without storage report a null pointer. */
-    if (v[TOKENS] && v[SLOTS] && w[N] && !(v[X] && w[CODES] && w[SCALES] && v[OUT] && (w[ZEROS] || !w[ZERO_KIND])))
+    if (v[TOKENS] && v[SLOTS] && w[N] &&
+        !(v[X] && w[CODES] && w[SCALES] && v[OUT] && (w[ZEROS] || !(w[ZERO_KIND] || w[NUMBER] >= NUMBER_NVFP4))))
         return PyErr_Format(PyExc_ValueError, "the CPU kernel was given a tensor without storage");
     Problem problem = problem_for(w);
     problem.x = (void *)(uintptr_t)v[X], problem.out = (void *)(uintptr_t)v[OUT], problem.bias = (void *)(uintptr_t)v[BIAS];
@@ -150,6 +165,7 @@ static PyMethodDef methods[] = {
 #define NAMED_OP(name) {"OP_" #name, name},
 static const struct { const char *name; int value; } constants[] = {
     FOR_EACH_OP(NAMED_OP) NAMED(ZEROS_NONE) NAMED(ZEROS_INT) NAMED(ZEROS_FLOAT) NAMED(NUMBER_INT) NAMED(NUMBER_FP8)
+    NAMED(NUMBER_NVFP4) NAMED(NUMBER_MXFP4)
     NAMED(F32) NAMED(F16) NAMED(BF16) NAMED(BLOCK) NAMED(DIMS) NAMED(MOST_JOINED) NAMED(MOST_HEAD_SIZE) NAMED(MOST_BASES)};
 // clang-format on
 

@@ -41,6 +41,7 @@ static inline vf fmadd(vf a, vf b, vf c) { return vfmaq_f32(c, a, b); }
 static inline vi repeat_four(int32_t a, int32_t b, int32_t c, int32_t d) { return (vi){a, b, c, d}; }
 static inline vi shuffle_bytes(vi v, vi places) { return (vi)vqtbl1q_u8((uint8x16_t)v, (uint8x16_t)places); }
 static inline vf pick(const float *four, vi lanes) { return (vf)shuffle_bytes((vi)load_f(four), lanes * 0x04040404 + 0x03020100); }
+static inline vf load_twice(const float *from) { return vzip1q_f32(load_f(from), load_f(from)); }
 static inline vi load_widened(const void *from) { return (vi)vmovl_u8(vld1_u8(from)); }
 static inline vi load_triples(const uint8_t *from) {
     return shuffle_bytes((vi)vcombine_u8(vld1_u8(from), vld1_u8(from + 4)), repeat_four(0x020100, 0x050403, 0x0c0706, 0x0f0e0d));

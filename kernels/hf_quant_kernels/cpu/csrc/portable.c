@@ -80,9 +80,27 @@ static void multiply_fp8(const Problem *p, Tile tile, const RowTask *pairs, int6
     }
 }
 
+static void multiply_fp4(const Problem *p, Tile tile, const RowTask *pairs, int64_t count, float *scales) {
+    int64_t groups = group_count(p);
+    int8_t *halves = (int8_t *)(scales + TILE_ROWS * groups);
+    const uint8_t *codes = tile.codes + tile.first * row_bytes(p);
+    read_block_scales(p, tile, 0, scales);
+    for (int64_t i = 0; i < tile.rows * p->k; i++) halves[i] = (int8_t)(FP4_CODES[codes[i / 2] >> i % 2 * 4 & 15] - FP4_ZERO);
+    for (const RowTask *pair = pairs; pair < pairs + count; pair++) {
+        float sums[TILE_ROWS] = {0};
+        for (int64_t r = 0; r < tile.rows; r++)
+            for (int64_t g = 0; g < groups; g++) {
+                int32_t dot = 0;
+                for (int64_t i = g * FP4_GROUP; i < (g + 1) * FP4_GROUP; i++) dot += halves[r * p->k + i] * pair->input.values[i];
+                sums[r] += (float)dot * pair->input.scales[g / 2] * scales[r * groups + g];
+            }
+        finish(p, tile, sums, pair->out);
+    }
+}
+
 static void multiply_tile(const Problem *p, Tile tile, const RowTask *pairs, int64_t count, void *scratch) {
-    if (is_fp8(p)) {
-        multiply_fp8(p, tile, pairs, count, scratch);
+    if (p->number != NUMBER_INT) {
+        (is_fp8(p) ? multiply_fp8 : multiply_fp4)(p, tile, pairs, count, scratch);
         return;
     }
     int64_t groups = p->k / p->group, blocks = p->group / BLOCK;

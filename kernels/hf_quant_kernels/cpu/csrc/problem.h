@@ -19,7 +19,9 @@ static inline int omp_get_thread_num(void) { return 0; }
 enum { BLOCK = 32 }; /* activations that share one int8 scale */
 enum { SLACK = 64 }; /* spare elements after each buffer of ours, so that whole vectors may overrun its end */
 typedef enum { F32, F16, BF16 } Dtype;
-typedef enum { NUMBER_INT, NUMBER_FP8 } Number; /* with FP8, a row's last group may be short */
+/* With FP8, a row's last group may be short. With FP4, `scales` has one a row, and `zeros` holds the block scales. */
+typedef enum { NUMBER_INT, NUMBER_FP8, NUMBER_NVFP4, NUMBER_MXFP4 } Number;
+enum { FP4_GROUP = BLOCK / 2 }; /* MXFP4 runs in these groups too, with each scale twice */
 typedef enum { ZEROS_NONE, ZEROS_INT, ZEROS_FLOAT } Zeros;
 
 /* out[t, s] = x[t] @ weight[ids[t, s]].T + bias. Without ids there is one slot and one matrix. */
@@ -47,7 +49,7 @@ static inline Problem problem_for(const int64_t *w) {
                      .n = w[N],
                      .k = w[K],
                      .bits = w[BITS],
-                     .group = w[GROUP],
+                     .group = w[NUMBER] >= NUMBER_NVFP4 ? FP4_GROUP : w[GROUP],
                      .rounds = w[ROUNDS] != 0,
                      .zero_kind = (Zeros)w[ZERO_KIND],
                      .number = (Number)w[NUMBER],
@@ -101,6 +103,8 @@ static inline int64_t dtype_size(Dtype dtype) { return dtype == F32 ? 4 : 2; }
 static inline int64_t round_up(int64_t value, int64_t step) { return (value + step - 1) / step * step; }
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int is_fp8(const Problem *p) { return p->number == NUMBER_FP8; }
+static inline int is_fp4(const Problem *p) { return p->number >= NUMBER_NVFP4; }
+static inline int64_t block_scale_count(const Problem *p) { return p->k / (p->number == NUMBER_MXFP4 ? BLOCK : FP4_GROUP); }
 static inline int64_t group_count(const Problem *p) { return (p->k + p->group - 1) / p->group; }
 static inline int64_t row_bytes(const Problem *p) { return p->k * p->bits / 8; }
 

@@ -72,8 +72,13 @@ static inline void write_floats(const float *restrict from, int64_t count, void 
     for (; i < count; i++) narrow[i] = to_half(from[i]);
 }
 
-/* Adds the bias to a tile's sums and stores them. */
+/* Gives a tile's sums their rows' scales, if they have any, and the bias, and stores them. */
 static inline void finish(const Problem *p, Tile tile, float *sums, void *out) {
+    if (is_fp4(p)) {
+        float scales[64];
+        read_floats(tile.scales, p->scale_dtype, tile.first, tile.rows, scales);
+        for (int64_t r = 0; r < tile.rows; r++) sums[r] *= scales[r] * 0.5f; /* FP4_CODES counts in halves */
+    }
     if (p->bias) {
         float bias[64];
         read_floats(p->bias, p->dtype, tile.first, tile.rows, bias);
@@ -139,7 +144,13 @@ static inline void round_block(const Problem *p, const void *x, int64_t block, f
         memset(values, 0, BLOCK);
     }
     input.scales[block] = scale;
-    input.sums[(uint32_t)block / (uint32_t)(p->group / BLOCK)] += scale * (float)sum;
+    if (is_fp4(p)) {
+        int32_t first = 0;
+        for (int i = 0; i < FP4_GROUP; i++) first += values[i];
+        input.sums[2 * block] = scale * (float)first, input.sums[2 * block + 1] = scale * (float)(sum - first);
+    } else {
+        input.sums[(uint32_t)block / (uint32_t)(p->group / BLOCK)] += scale * (float)sum;
+    }
 }
 
 static inline float nearest_fp8(float value) {
@@ -164,3 +175,21 @@ static inline void float_input(const Problem *p, const void *x, float static_sca
 /* An e4m3 code's bits, moved into a half's places, are its value over 256. */
 enum { FP8_AS_HALF = 256 };
 static inline uint16_t fp8_as_half(uint8_t code) { return (uint16_t)((code & 0x80) << 8 | (code & 0x7f) << 7); }
+
+/* FP4 runs as integers: each code stands for twice its value, above a zero. */
+enum { FP4_ZERO = 12 };
+static const uint8_t FP4_CODES[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
+static inline const uint8_t *block_scales_of(const Problem *p, Tile tile) {
+    return (const uint8_t *)tile.zeros + tile.first * block_scale_count(p);
+}
+
+/* Converts a tile's block scales from number `done` on, to one float for each FP4_GROUP weights. */
+static inline void read_block_scales(const Problem *p, Tile tile, int64_t done, float *restrict to) {
+    const uint8_t *from = block_scales_of(p, tile);
+    int64_t count = tile.rows * block_scale_count(p);
+    if (p->number == NUMBER_MXFP4)
+        for (int64_t i = done; i < count; i++) to[2 * i] = to[2 * i + 1] = float_of((uint32_t)from[i] << 23);
+    else
+        for (int64_t i = done; i < count; i++) to[i] = from_half(fp8_as_half(from[i])) * FP8_AS_HALF;
+}

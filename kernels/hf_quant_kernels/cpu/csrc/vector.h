@@ -18,6 +18,9 @@ enum {
 #include "steps.h"
 #include "vector_fp8.h"
 
+/* What a kernel's codes are by the time it multiplies them. FP4 codes are nibbles that go through a table. */
+typedef enum { AS_BYTES, AS_NIBBLES, AS_FP4 } Codes;
+
 typedef struct {
     int64_t groups;
     float *scales, *zeros, *offsets;    /* [TILE_ROWS, groups]; an offset is scale * zero */
@@ -60,6 +63,7 @@ static void prepare(const Problem *p, void *scratch) {
     Scratch s = lay_out(p, scratch);
     /* Vectors overrun a row of scales into lanes that are then multiplied by 0, so those must be finite. */
     memset(s.scales, 0, (size_t)((char *)s.offsets - (char *)s.scales));
+    if (is_fp4(p)) return;
     int64_t lanes_a_block = as_nibbles(p) ? BLOCK / 8 : BLOCK / 4, lanes_a_group = lanes_a_block * (p->group / BLOCK);
     int32_t group = 0;
     int64_t left = lanes_a_group;
@@ -98,6 +102,22 @@ static void round_input(const Problem *p, const void *x, float static_scale, Inp
 }
 
 static inline vi load_up_to(const void *from, int64_t words) { return words >= LANES ? load_i(from) : load_first(from, (int)words); }
+
+/* Four bits in each byte, as the integers that the kernels multiply. */
+ALWAYS_INLINE vi fp4_as_integers(vi codes) {
+    int32_t words[4];
+    memcpy(words, FP4_CODES, sizeof words);
+    return shuffle_bytes(repeat_four(words[0], words[1], words[2], words[3]), codes);
+}
+
+static inline void read_fp4_groups(const Problem *p, Tile tile, const Scratch *s) {
+    const uint8_t *from = block_scales_of(p, tile);
+    int64_t count = tile.rows * block_scale_count(p), done = 0;
+    for (int64_t line = 0; line < count; line += 64) __builtin_prefetch(past_by(from, count + line));
+    if (p->number == NUMBER_NVFP4)
+        for (; done + LANES <= count; done += LANES) store_f(s->scales + done, load_fp8(from + done) * (float)FP8_AS_HALF);
+    read_block_scales(p, tile, done, s->scales);
+}
 
 /* Converts a tile's scales, and its zeros if they are floats. Those of the next tile are fetched meanwhile. */
 static inline void read_groups(const Problem *p, Tile tile, const Scratch *s) {
@@ -161,10 +181,9 @@ static void multiply(const Problem *p, Tile all, const RowTask *pairs, int64_t c
             continue;
         }
         const uint8_t *codes = tile.codes + tile.first * row_bytes(p);
-        read_groups(p, tile, &s);
+        (is_fp4(p) ? read_fp4_groups : read_groups)(p, tile, &s);
         if (widens(p)) widen(p, codes, tile.rows, s.widened), codes = s.widened;
-        int64_t done =
-            count < GEMM_FROM || !may_transpose(p) ? 0 : (as_nibbles(p) ? gemm_nibbles : gemm_bytes)(p, tile, codes, &s, pairs, count);
+        int64_t done = count < GEMM_FROM || !may_transpose(p) ? 0 : gemm_for(p)(p, tile, codes, &s, pairs, count);
         for (; done < count; done++) gemv(p, tile, codes, &s, pairs + done);
     }
 }

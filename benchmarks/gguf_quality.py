@@ -1,0 +1,74 @@
+"""Our GGUF files beside llama-quantize's, all run in llama.cpp: KL divergence from its float16 file.
+
+LLAMA_CPP=its/prefix python benchmarks/gguf_quality.py CALIBRATION.txt TEST.txt CODE.py --types q4_0 iq4_nl
+"""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from transformers import AutoTokenizer
+
+from common import SMALL, WINDOW, header, load, machine, row, windows
+from hf_quant_ext.exporters import GgufExporter
+from hf_quant_ext.tools.folders import find_folder
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+import llama_cpp
+
+# llama-quantize's nearest mixtures in size.
+THEIRS = {"q4_k": "Q4_K_S", "q5_k": "Q5_K_S"}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("calibration", type=Path, help="llama.cpp's importance matrix gets sixteen windows of this")
+parser.add_argument("texts", type=Path, nargs="+", help="to measure on; a .jsonl file holds chats")
+parser.add_argument("--types", nargs="+", default=["q4_0", "iq4_nl"])
+parser.add_argument("--model", default=SMALL)
+parser.add_argument("--windows", type=int, default=6)
+parser.add_argument("--flags", nargs="+", default=[""], help='for our command, such as "--effort best"; a row for each')
+parser.add_argument("--folder", type=Path, help="keeps the files here, and uses those that it finds")
+given = parser.parse_args()
+scratch = tempfile.TemporaryDirectory()
+folder, threads = given.folder or Path(scratch.name), torch.get_num_threads()
+texts = [windows(given.model, path, given.windows) for path in given.texts]
+
+if not (plain := folder / "float.gguf").exists():
+    model = load(given.model, dtype=torch.float16)
+    GgufExporter(model, find_folder(given.model), False).write(model, plain, "float", requantize=False)
+    del model
+if not (importance := folder / "importance.gguf").exists():
+    text = AutoTokenizer.from_pretrained(given.model).decode(windows(given.model, given.calibration, 16).flatten())
+    (folder / "text").write_text(text, "utf-8")
+    options = ["-c", WINDOW, "-t", threads, "--no-ppl"]
+    llama_cpp.run("llama-imatrix", "-m", plain, "-f", folder / "text", "-o", importance, *options)
+expected = [llama_cpp.logits(plain, ids).log_softmax(-1) for ids in texts]
+
+
+def measure(label: str, command: list[object], path: Path, first: list[float] | None) -> list[float]:
+    start = time.perf_counter()
+    if not path.exists():
+        subprocess.run(list(map(str, command)), check=True, capture_output=True)
+    seconds, found = time.perf_counter() - start, []
+    for ids, wanted in zip(texts, expected, strict=True):
+        found.append(float((wanted.exp() * (wanted - llama_cpp.logits(path, ids).log_softmax(-1))).sum(-1).mean()))
+    shares = [f"{kl:.4f} ({kl / base:.2f})" for kl, base in zip(found, first or found, strict=True)]
+    row(label, f"{path.stat().st_size / 1e6:.1f}", f"{seconds:.0f}", *shares)
+    return found
+
+
+print(f"{given.model} on {machine()}. Shares are of llama.cpp's KL with an importance matrix.")
+header("file", "MB", "seconds", *(f"{path.name}: KL (share)" for path in given.texts))
+for kind in given.types:
+    name, program = THEIRS.get(kind, kind.upper()), llama_cpp.PREFIX / "bin/llama-quantize"
+    out = folder / f"{name}-importance.gguf"
+    best = measure(f"{name}, importance matrix", [program, "--imatrix", importance, plain, out, name], out, None)
+    out = folder / f"{name}-plain.gguf"
+    measure(name, [program, plain, out, name], out, best)
+    for flags in given.flags:
+        out = folder / f"ours-{kind}{flags.replace(' ', '')}.gguf"
+        command = [sys.executable, "-m", "hf_quant_ext", "quantize", given.model, out, "--gguf-type", kind]
+        measure(f"ours, {kind} {flags}".strip(), [*command, *flags.split()], out, best)

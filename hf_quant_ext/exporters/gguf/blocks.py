@@ -1,0 +1,150 @@
+"""GGUF's block types: which of them holds a weight, and its bytes there. Blocks run along a row."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hf_quant_kernels import QuantizedWeight
+
+from ...algorithms import ggml_grids
+from ...algorithms.ggml_grids import SIGNED_BYTE, SIX_BITS, SUPER_BLOCK, in_two_levels
+from ..base import matrices
+
+BLOCK = 32
+
+
+class BlockType(NamedTuple):
+    name: str  # in gguf.GGMLQuantizationType
+    holds: Callable[[QuantizedWeight], bool]  # its codes as they are; a scale or a minimum may round to float16
+    fields: Callable[[QuantizedWeight], list[Tensor]]  # a block's parts in order, each [N, blocks, ...]
+
+    def encode(self, weight: QuantizedWeight) -> Tensor:
+        """uint8 [N, bytes] for a matrix."""
+        return torch.cat([part.contiguous().view(torch.uint8) for part in self.fields(weight)], -1).flatten(1)
+
+
+def _for_blocks(values: Tensor, weight: QuantizedWeight) -> Tensor:
+    """One for each group to [N, blocks, 1]."""
+    return values.float().repeat_interleave(weight.in_features // BLOCK // values.shape[-1], -1)[..., None]
+
+
+def _blocks(weight: QuantizedWeight, size: int = BLOCK) -> Tensor:
+    return weight.plain_codes().unflatten(-1, (-1, size))
+
+
+def _side_by_side(fields: Tensor, bits: int, run: int) -> Tensor:
+    """Each byte takes the fields at one place of successive runs, lowest bits first."""
+    runs = fields.unflatten(-1, (-1, 8 // bits, run))
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8)[:, None]
+    return (runs << shifts).sum(-2, dtype=torch.uint8).flatten(-2)
+
+
+def _low_nibbles(codes: Tensor, run: int = BLOCK // 2) -> Tensor:
+    return _side_by_side(codes & 15, 4, run)
+
+
+def _code_bytes(codes: Tensor, bits: int) -> list[Tensor]:
+    return [*([_side_by_side(codes >> 4, 1, 1)] if bits == 5 else []), _low_nibbles(codes)]
+
+
+def _has_whole_blocks(weight: QuantizedWeight) -> bool:
+    scheme = weight.scheme
+    is_plain = scheme.is_integer and scheme.axis == 1 and not scheme.reordered
+    return is_plain and (scheme.group_size or weight.in_features) % BLOCK == 0
+
+
+def _symmetric(name: str, bits: int) -> BlockType:
+    """A value is d * (code - 2 ** (bits - 1))."""
+    middle = 1 << (bits - 1)
+
+    def holds(weight: QuantizedWeight) -> bool:
+        if not _has_whole_blocks(weight):
+            return False
+        zeros = weight.plain_zeros().float()
+        is_whole = torch.equal(zeros, zeros.round())
+        return is_whole and float(zeros.max()) <= middle and weight.scheme.qmax - float(zeros.min()) < middle
+
+    def fields(weight: QuantizedWeight) -> list[Tensor]:
+        steps = _blocks(weight).short() - _for_blocks(weight.plain_zeros(), weight).short()
+        codes = [steps.to(torch.int8)] if bits == 8 else _code_bytes((steps + middle).to(torch.uint8), bits)
+        return [_for_blocks(weight.scales, weight).half(), *codes]
+
+    return BlockType(name, holds, fields)
+
+
+def _with_minimum(name: str, bits: int) -> BlockType:
+    """A value is d * code + m."""
+
+    def fields(weight: QuantizedWeight) -> list[Tensor]:
+        scales = _for_blocks(weight.scales, weight)
+        minimums = -scales * _for_blocks(weight.plain_zeros(), weight)
+        return [scales.half(), minimums.half(), *_code_bytes(_blocks(weight), bits)]
+
+    return BlockType(name, lambda weight: _has_whole_blocks(weight) and weight.scheme.bits <= bits, fields)
+
+
+def _factors(weight: QuantizedWeight) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """For a K type's scales, and its minimums if it has any: their values, and the two factors nearest to them."""
+    scales, size = weight.scales.float(), weight.scheme.group_size or 0
+    if weight.zeros is None:
+        return [(scales, *in_two_levels(scales, SIGNED_BYTE, size))]
+    return [(values, *in_two_levels(values, SIX_BITS, size)) for values in (scales, scales * weight.zeros.float())]
+
+
+def _k_type(name: str, scheme: object, fields: Callable[[QuantizedWeight], list[Tensor]]) -> BlockType:
+    def holds(weight: QuantizedWeight) -> bool:
+        if weight.scheme != scheme or weight.in_features % SUPER_BLOCK:
+            return False
+        return all(
+            torch.allclose((unit * integers).flatten(-2), values, 1e-6, 0)
+            and (weight.zeros is None or bool(integers.min() >= 0))
+            for values, unit, integers in _factors(weight)
+        )
+
+    return BlockType(name, holds, fields)
+
+
+def _q4_k_or_q5_k(weight: QuantizedWeight) -> list[Tensor]:
+    (_, scale, scales), (_, minimum, minimums) = _factors(weight)
+    # [2, 4] of each: the first four have a byte each, whose spare bits top up the nibbles of the last four.
+    first, last = torch.stack([scales, minimums], -2).to(torch.uint8).chunk(2, -1)
+    six_bits = [(first | last >> 4 << 6).flatten(-2), _low_nibbles(last.flatten(-2), 4)]
+    codes = _blocks(weight, SUPER_BLOCK)
+    fifth_bits = [_side_by_side(codes >> 4, 1, BLOCK)] if weight.scheme.bits == 5 else []
+    return [scale.half(), minimum.half(), *six_bits, *fifth_bits, _low_nibbles(codes, BLOCK)]
+
+
+def _q6_k(weight: QuantizedWeight) -> list[Tensor]:
+    (_, scale, scales), codes = _factors(weight)[0], _blocks(weight, SUPER_BLOCK)
+    return [_low_nibbles(codes, 2 * BLOCK), _side_by_side(codes >> 4, 2, BLOCK), scales.to(torch.int8), scale.half()]
+
+
+def _mxfp4(weight: QuantizedWeight) -> list[Tensor]:
+    assert weight.block_scales is not None
+    return [weight.block_scales[..., None], _low_nibbles(_blocks(weight))]
+
+
+Q8_0 = _symmetric("Q8_0", 8)
+# From the smallest on.
+BLOCK_TYPES = (
+    BlockType("MXFP4", lambda weight: weight.scheme.number == "mxfp4" and bool((weight.scales == 1).all()), _mxfp4),
+    BlockType(
+        "IQ4_NL",
+        lambda weight: (weight.scheme.number, weight.scheme.group_size) == ("iq4_nl", BLOCK),
+        lambda weight: [_for_blocks(weight.scales, weight).half(), _low_nibbles(_blocks(weight))],
+    ),
+    _symmetric("Q4_0", 4),
+    _k_type("Q4_K", ggml_grids.Q4_K, _q4_k_or_q5_k),
+    _with_minimum("Q4_1", 4),
+    _symmetric("Q5_0", 5),
+    _k_type("Q5_K", ggml_grids.Q5_K, _q4_k_or_q5_k),
+    _with_minimum("Q5_1", 5),
+    _k_type("Q6_K", ggml_grids.Q6_K, _q6_k),
+    Q8_0,
+)
+
+
+def smallest_that_holds(weight: QuantizedWeight) -> BlockType | None:
+    return next((kind for kind in BLOCK_TYPES if all(map(kind.holds, matrices(weight)))), None)

@@ -1,0 +1,77 @@
+"""Our blocks, as the gguf package reads them."""
+
+import random
+
+import gguf
+import pytest
+import torch
+
+from hf_quant_ext.algorithms.ggml_grids import find_ggml_grid
+from hf_quant_ext.algorithms.solve import solve
+from hf_quant_ext.config.gguf import GGUF_TYPES
+from hf_quant_ext.exporters.gguf import blocks
+from hf_quant_ext.formats.fp4 import fp4_scheme
+from hf_quant_kernels import Scheme, dequantize
+
+
+def read_back(weight):
+    kind = blocks.smallest_that_holds(weight)
+    return kind.name, torch.tensor(gguf.dequantize(kind.encode(weight).numpy(), gguf.GGMLQuantizationType[kind.name]))
+
+
+def awkward(draw):
+    weight = torch.randn(draw.randint(6, 9), 256 * draw.randint(1, 3)) * 10 ** draw.uniform(-4, 1)
+    weight[0], weight[1, :32], weight[2, 64:96] = 0, weight[1, 0].abs(), weight[2, 64:96] * 1e-3
+    weight[3], weight[4], weight[5, 7] = weight[3].abs(), -weight[4].abs(), weight[5, 7] * 30
+    return weight
+
+
+@pytest.mark.parametrize("name", GGUF_TYPES)
+def test_the_solvers_grid_is_the_block_types_own(name):
+    draw = random.Random(0)
+    for _ in range(20):
+        weight = solve(awkward(draw), GGUF_TYPES[name], torch.bfloat16, find=find_ggml_grid)
+        kind, found = read_back(weight)
+        assert kind == name.upper()
+        torch.testing.assert_close(found, dequantize(weight), rtol=0, atol=5e-7 * float(found.abs().max()))
+
+
+@pytest.mark.parametrize(
+    ("name", "error"),
+    [("q4_0", 0.083), ("iq4_nl", 0.079), ("q4_k", 0.074), ("q5_k", 0.038), ("q6_k", 0.019), ("q8_0", 0.0055)],
+)
+def test_each_type_loses_what_its_bits_allow(name, error):
+    weight = torch.randn(64, 512) * 0.02
+    found = read_back(solve(weight, GGUF_TYPES[name], torch.float32, find=find_ggml_grid))[1]
+    assert (found - weight).norm() < error * weight.norm()
+
+
+@pytest.mark.parametrize(
+    ("scheme", "name", "is_exact"),
+    [
+        (Scheme(4, 64, 1, "none"), "Q4_0", True),
+        (Scheme(3, 128), "Q4_0", True),
+        (Scheme(2, None), "Q4_0", True),
+        (Scheme(4, 64), "Q4_1", False),
+        (Scheme(4, 32, 1, "float"), "Q4_1", False),
+        (Scheme(5, 64, 1, "none"), "Q5_0", True),
+        (Scheme(5, 64), "Q5_1", False),
+        (Scheme(6, 64), "Q8_0", True),
+        (Scheme(8, None, 1, "none"), "Q8_0", True),
+        (fp4_scheme("mxfp4"), "MXFP4", True),
+    ],
+    ids=str,
+)
+def test_a_checkpoints_codes_go_into_the_smallest_type(scheme, name, is_exact):
+    for seed in range(5):
+        weight = solve(torch.randn(24, 256 * (1 + seed % 2)) * 0.2, scheme, torch.bfloat16)
+        (kind, found), expected = read_back(weight), dequantize(weight, torch.float32)
+        assert kind == name and torch.equal(found, expected) == is_exact
+        assert (found - expected).abs().max() < 0.02 * weight.group_scales().abs().max()
+
+
+@pytest.mark.parametrize(
+    "scheme", [Scheme(4, 16), Scheme(4, 32, 0), Scheme(6, 64, 1, "float"), fp4_scheme("nvfp4")], ids=str
+)
+def test_no_type_claims_what_it_cannot_hold(scheme):
+    assert blocks.smallest_that_holds(solve(torch.randn(32, 256), scheme, torch.float32)) is None

@@ -1,0 +1,116 @@
+"""Tiny models with real kinds of tokenizer, whose logits depend on every setting that an export must carry."""
+
+import json
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import torch
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from transformers import PreTrainedTokenizerFast
+
+import tiny
+
+VOCABULARY = 768
+TEXTS = [
+    "Hello, world! It's what they'LL say: the naïve café in São Paulo, größer als Köln.",
+    "日本語のテキストと中文字符、한국어 🙂",
+    "In 1997, 3.14159 + 12345678 =  42;   x1  2",
+    "def f(x):\n\tif x:\n        return  x \r\n\n\n  end/\n ",
+    "<end>camelCaseWord and HTTPServer<end>",
+]
+CHAT = "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}"
+_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LLAMA3 = _CONTRACTIONS + r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_TEKKEN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
+    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_GPT_4O = _TEKKEN.replace("+|[^", f"+{_CONTRACTIONS}?|[^").replace(r"*|\p{N}|", f"*{_CONTRACTIONS}?" + r"|\p{N}{1,3}|")
+SPLITS = {
+    "llama-bpe": _LLAMA3,
+    "dbrx": _LLAMA3,
+    "qwen2": _LLAMA3.replace("{1,3}", ""),
+    "tekken": _TEKKEN,
+    "gpt-4o": _GPT_4O,
+}
+TOKENIZERS = ["gpt-2", "smollm", *SPLITS, "sentencepiece", "gemma"]
+_FOLDER = tempfile.TemporaryDirectory()
+_GEMMA = {"query_pre_attn_scalar": 16, "sliding_window": 8}
+_GRANITE = {"attention_multiplier": 0.4, "embedding_multiplier": 3.0, "residual_multiplier": 0.6, "logits_scaling": 2.0}
+_NO_WINDOW = {"sliding_window": None}
+SETTINGS = {
+    "llama": {},
+    "mistral": _NO_WINDOW | {"head_dim": 32},
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {"head_dim": 32},
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": _GEMMA | {"num_hidden_layers": 6},
+    "phi3": {},
+    "granite": _GRANITE,
+    "mixtral": _NO_WINDOW,
+    "qwen3_moe": {"norm_topk_prob": True},
+    "granitemoe": _GRANITE,
+}
+
+
+@cache
+def tokenizer(kind):
+    """Its merges are learnt from whole lines, so that they join what another splitter would part."""
+    learner, marks = Tokenizer(models.BPE()), ["<unk>", "<start>", "<end>"]
+    is_bytes = kind not in ("sentencepiece", "gemma")
+    if is_bytes:
+        learner.pre_tokenizer = as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        alphabet, texts = as_bytes.alphabet(), TEXTS
+    else:
+        learner.normalizer = normalizers.Replace(" ", "\u2581")
+        alphabet, texts = [], TEXTS[:1] + TEXTS[2:4]
+        marks += [f"<0x{byte:02X}>" for byte in range(256)]
+    pieces = [text[start : start + size] for text in texts for size in (2, 3, 5) for start in range(len(text))]
+    options = {"special_tokens": marks, "initial_alphabet": alphabet, "show_progress": False}
+    learner.train_from_iterator(pieces, trainers.BpeTrainer(vocab_size=VOCABULARY - 8, **options))
+    learnt = json.loads(learner.to_str())["model"]
+    options = {"byte_fallback": not is_bytes, "ignore_merges": kind in ("llama-bpe", "tekken")}
+    made = Tokenizer(models.BPE(learnt["vocab"], list(map(tuple, learnt["merges"])), **options))
+    if kind in SPLITS:
+        made.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(SPLITS[kind]), "isolated"), as_bytes])
+    elif is_bytes:
+        digits = [pre_tokenizers.Digits(individual_digits=True)] * (kind == "smollm")
+        made.pre_tokenizer = pre_tokenizers.Sequence([*digits, pre_tokenizers.ByteLevel(add_prefix_space=False)])
+    else:
+        prefix = [normalizers.Prepend("\u2581")] * (kind == "sentencepiece")
+        made.normalizer = normalizers.Sequence([*prefix, learner.normalizer])
+    made.decoder = decoders.ByteLevel() if is_bytes else decoders.ByteFallback()
+    if kind in ("llama-bpe", "sentencepiece", "gemma"):
+        made.post_processor = processors.TemplateProcessing("<start> $A", special_tokens=[("<start>", 1)])
+    names = {"unk_token": "<unk>", "bos_token": "<start>", "eos_token": "<end>"}
+    return PreTrainedTokenizerFast(tokenizer_object=made, chat_template=CHAT, **names)
+
+
+def source(family="llama", kind="gpt-2", **changes):
+    """With weights so large that attention is sharp, and a wrong rotation or window shows."""
+    settings = {"vocab_size": VOCABULARY, "initializer_range": 0.12, "max_position_embeddings": 512}
+    settings |= SETTINGS.get(family, {}) | changes
+    folder = tiny.edited(tiny.made(family, settings), Path(tempfile.mkdtemp(dir=_FOLDER.name)))
+    tokenizer(kind).save_pretrained(folder)
+    return folder
+
+
+def saved(config, folder, family="llama", kind="gpt-2", **changes):
+    """A quantized checkpoint, and its model on the reference kernels."""
+    config.backend = "reference"
+    model = tiny.load(config, family, source(family, kind, **changes))
+    model.save_pretrained(folder)
+    tokenizer(kind).save_pretrained(folder)
+    return model
+
+
+IDS = tiny.token_ids(2, 40)
+
+
+@torch.no_grad()
+def distance(found, model, ids=IDS):
+    """Of the usual token. Rounding may send a few to other experts."""
+    expected = model(ids).logits.float()
+    return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1)).median())
