@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from common import LARGE, WINDOW, Judge, header, linears, load, machine, row, windows
 from cpu_layer import bandwidth
-from hf_quant_ext import HqqExtConfig, W8A8ExtConfig, replay
+from hf_quant_ext import Fp4ExtConfig, HqqExtConfig, W8A8ExtConfig, replay
 from hf_quant_ext.tools.evaluation.language import decode_speed
 
 PREFILL, PROMPT, DECODED = 256, 16, 24
@@ -29,6 +29,8 @@ ALL = (
     "ours-no-replay",
     "ours-float-head",
     "ours-w8a8",
+    "ours-nvfp4",
+    "ours-mxfp4",
     "torch-int4",
     "bitsandbytes",
     "hqq",
@@ -84,6 +86,11 @@ def make(kind: str, name: str, folder: Path, length: int) -> Runner:
         model = load(str(folder / "ours"))
         if kind == "ours-no-replay":
             replay.remove(model)
+    elif kind.endswith("fp4"):
+        load(name, Fp4ExtConfig(kind.removeprefix("ours-"), lm_head_bits=8, effort="fast")).save_pretrained(
+            folder / kind
+        )
+        model = load(str(folder / kind))
     elif kind.startswith("ours"):
         model = load(name, W8A8ExtConfig() if kind == "ours-w8a8" else HqqExtConfig(effort="fast"))
     elif kind == "bitsandbytes":

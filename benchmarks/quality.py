@@ -18,7 +18,7 @@ from transformers import AutoTokenizer
 
 import hf_quant_ext
 from common import SMALL, Judge, header, hqq_library, load, machine, rounded_by, row, windows
-from hf_quant_ext import Fp8Cache, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig
+from hf_quant_ext import Fp4ExtConfig, Fp8Cache, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig
 
 
 class Case(NamedTuple):
@@ -31,6 +31,17 @@ def nf4(weight: Tensor) -> Tensor:
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
     return dequantize_4bit(*quantize_4bit(weight, blocksize=64, quant_type="nf4")).view_as(weight)
+
+
+def plain_nvfp4(weight: Tensor) -> Tensor:
+    """As llm-compressor's NVFP4A16 rounds with no data, by compressed-tensors' own functions."""
+    from compressed_tensors.quantization import fake_quantize, preset_name_to_scheme
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    arguments, groups = preset_name_to_scheme("NVFP4A16", []).weights, weight.unflatten(1, (-1, 16))
+    overall = generate_gparam(weight.min(), weight.max())
+    scales, zeros = calculate_qparams(groups.amin(-1), groups.amax(-1), arguments, global_scale=overall)
+    return fake_quantize(weight, scales, zeros, arguments, global_scale=overall)
 
 
 def peer_cases(given: argparse.Namespace, data: Tensor) -> dict[str, Case]:
@@ -59,6 +70,7 @@ def peer_cases(given: argparse.Namespace, data: Tensor) -> dict[str, Case]:
         "hqq": Case("hqq library", lambda: rounded_by(name, lambda weight: hqq_library(weight, 4)), 4.5),
         "hqq-3": Case("hqq library, 3 bits", lambda: rounded_by(name, lambda weight: hqq_library(weight, 3)), 3.7),
         "nf4": Case("bitsandbytes NF4", lambda: rounded_by(name, nf4), 4.5),
+        "plain-nvfp4": Case("round-to-nearest NVFP4", lambda: rounded_by(name, plain_nvfp4), 4.5),
         "gptq": Case("llm-compressor GPTQ", llm_compressor("gptq"), 4.3125),
         "plain-static": Case("llm-compressor W8A8, static", llm_compressor("static"), 8.0),
         "auto-round": Case("AutoRound", lambda: elsewhere(given.auto_round, "auto_round_peer.py"), 4.3125),
@@ -82,6 +94,9 @@ def our_cases(given: argparse.Namespace, data: Tensor) -> dict[str, Case]:
         "target-3.5": HqqExtConfig(target_bits=3.5, calibration_data=data),
         "fast-3": HqqExtConfig(3, effort="fast", calibration_data=data),
         "fast-3.5": HqqExtConfig(target_bits=3.5, effort="fast", calibration_data=data),
+        "nvfp4": Fp4ExtConfig(),
+        "nvfp4-fast": Fp4ExtConfig(effort="fast"),
+        "mxfp4": Fp4ExtConfig("mxfp4"),
         "w8a8": W8A8ExtConfig(),
         "w8a8-builtin": W8A8ExtConfig(calibration_data="builtin"),
         "w8a8-static": W8A8ExtConfig("static", calibration_data=data),
@@ -115,7 +130,9 @@ def runnable(model: Any) -> Any:
     if not hasattr(model, "hf_quantizer"):
         return model
     hf_quant_ext.set_backend(model.to(torch.float32), "reference")
-    rounds_activations = any(layer.scheme and layer.scheme.activations for layer in hf_quant_ext.summary(model).layers)
+    rounds_activations = any(
+        layer.scheme and layer.scheme.rounds_inputs for layer in hf_quant_ext.summary(model).layers
+    )
     return model if rounds_activations else model.dequantize(torch.float32)
 
 

@@ -362,10 +362,19 @@ class CompressedCodec(Writer):
         return None if is_marked else "it would take the codes for weights, as quantization_status is not compressed"
 
     @staticmethod
+    def stock_misreads(contents: Contents) -> str | None:
+        is_lost = any(matrix.role == "expert" and matrix.scheme.number == "nvfp4" for matrix in contents.matrices)
+        return "it leaves out the global scales of NVFP4 experts" if is_lost else None
+
+    @staticmethod
     def stock_fails(contents: Contents, initializer_reads: Callable[[list[str]], bool]) -> str | None:
         """As of transformers 5.17 to 5.27."""
         for scheme in {matrix.scheme for matrix in contents.matrices if matrix.role == "expert"}:
-            if (scheme.zero_point == "int" or scheme.activations) if scheme.is_integer else scheme.group_size:
+            if (
+                (scheme.zero_point == "int" or scheme.activations)
+                if scheme.is_integer
+                else scheme.number == "fp8" and scheme.group_size
+            ):
                 return "it unpacks only symmetric weight-only experts, and FP8 ones with a scale a row"
         packed = [m.names[-1] for m in contents.matrices if m.role != "expert" and _format(m.scheme).endswith(_PACKED)]
         if packed and initializer_reads(packed):

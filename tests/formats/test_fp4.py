@@ -26,7 +26,7 @@ def in_stock(family, folder, copy_to, **options):
     """Without our key, so that the import leaves it alone."""
     tiny.needs("compressed_tensors")
     model = tiny.load(None, family, tiny.edited(folder, copy_to, lambda config: config.pop("hf_quant_ext")), **options)
-    assert type(model.hf_quantizer).__module__.startswith("transformers")
+    assert not tiny.schemes(model)
     return model
 
 
@@ -57,8 +57,12 @@ def test_it_saves_what_stock_transformers_runs_alike(format, family, tmp_path):
     again = tiny.reload(model, tmp_path / "saved", family)
     assert saved_config(tmp_path / "saved")["format"] == f"{format}-pack-quantized"
     assert {row.kernel for row in summary(again).layers if row.scheme} == {"cpu"}
-    assert tiny.same_tensors(again.state_dict(), model.state_dict())
+    torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0, check_dtype=False)
     assert tiny.share_lost(again, tiny.load(None, family)) < 0.25
+    if (family, format) == ("mixtral", "nvfp4"):  # whose global scales it would leave out
+        with pytest.raises(ValueError, match="open_with_import_hf_quant_ext"):
+            in_stock(family, tmp_path / "saved", tmp_path / "stock")
+        return
     stock = in_stock(family, tmp_path / "saved", tmp_path / "stock")  # which expands FP4 to bfloat16 only
     assert torch.equal(tiny.output(stock), tiny.output(model.dequantize()))
 
@@ -104,9 +108,8 @@ def test_input_scales_suit_the_inputs_and_stock_rounds_with_them(tmp_path):
         <= float(tiny.stored(tmp_path / "saved")["model.layers.1.mlp.down_proj.input_global_scale"]) * peaks[0]
         <= 448 * 6
     )
-    assert (
-        0.02 < tiny.error(in_stock("llama", tmp_path / "saved", tmp_path / "stock", dtype=torch.bfloat16), model) < 0.2
-    )
+    stock = in_stock("llama", tmp_path / "saved", tmp_path / "stock", dtype=torch.bfloat16)
+    assert 2 * tiny.error(copy.deepcopy(model).bfloat16(), model) < tiny.error(stock, model) < 0.05
 
 
 def test_the_command_and_widths_that_do_not_fit(run, tmp_path):

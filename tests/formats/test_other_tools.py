@@ -124,7 +124,7 @@ def test_several_groups_with_patterns_and_class_names(tmp_path):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        (lambda config: config["config_groups"]["group_0"]["weights"].update(actorder="group"), "actorder"),
+        (lambda config: config["config_groups"]["group_0"].update(format="marlin-24"), "marlin-24"),
         (lambda config: config["config_groups"]["group_0"].update(format="nvfp4-pack-quantized"), "nvfp4"),
         (lambda config: config.update(sparsity_config={"format": "sparse-24-bitmask"}), "sparsity_config"),
         (lambda config: config.update(transform_config={"config_groups": {"u": {}}}), "transform_config"),
