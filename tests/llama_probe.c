@@ -21,7 +21,8 @@ static int tokenize(const struct llama_vocab *vocabulary) {
 
 static int predict(struct llama_model *model, int length, int threads) {
     struct llama_context_params settings = llama_context_default_params();
-    settings.n_ctx = settings.n_batch = settings.n_ubatch = (uint32_t)length;
+    settings.n_ctx = settings.n_batch = (uint32_t)length;
+    settings.n_ubatch = 24; /* from 32 on, a build with BLAS expands the weights, and its own kernels would not run */
     settings.n_threads = settings.n_threads_batch = threads;
     settings.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
     struct llama_context *context = llama_init_from_model(model, settings);

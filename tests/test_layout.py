@@ -46,7 +46,7 @@ def test_a_formats_name_is_only_in_its_own_file():
     assert not files_with(lambda node: compares(node, ["quant_method", "format", "writer", "codec"], codecs()))
     for codec in CODECS:
         # Some formats share their name with a method or a number format.
-        names = {codec.name, *codec.aliases} - {"awq", "fp8", "hqq"}
+        names = {codec.name, *codec.aliases} - {"awq", "fp8", "hqq", "mxfp4"}
         found = files_with(lambda node, names=names: isinstance(node, ast.Constant) and node.value in names)
         # `--help` shows its default without importing torch.
         assert found <= {f"formats/{codec.__module__.rpartition('.')[2]}.py", "cli/commands.py"}

@@ -73,8 +73,8 @@ def round_to_nearest(weight: Tensor, scheme: Scheme) -> Tensor:
     groups, qmax = weight.unflatten(-1, (-1, scheme.group_size or weight.shape[-1])), scheme.qmax
     if not scheme.is_integer:
         scale = (groups.abs().amax(-1, keepdim=True) / scheme.number_format.max_value).clamp(min=1e-30)
-        if scheme.number == "mxfp4":
-            scale = scale.log2().round().exp2()
+        if (block := scheme.number_format.block_scale) and scheme.shared_rows == 1:  # no other scale refines it
+            scale = block.decode(block.encode(scale))
         return scheme.number_format.nearest(groups / scale, scheme.bits).mul_(scale).flatten(-2)
     low, high = groups.amin(-1, keepdim=True).clamp(max=0), groups.amax(-1, keepdim=True).clamp(min=0)
     if scheme.zero_point == "none":

@@ -56,7 +56,7 @@ def _misfit(layers: list[Layer], schemes: dict[str, Scheme]) -> str | None:
             scheme, is_halved = schemes.get(layer.name), layer.name.endswith("gate_up_proj")
             rows = layer.shape[-2] // 2 if is_halved else layer.shape[-2]
             is_part = len(same) > 1 or is_halved or layer.name.endswith("qkv_proj")
-            if is_part and scheme and scheme.number == "fp8" and scheme.group_size and rows % scheme.group_size:
+            if is_part and scheme and scheme.has_short_groups and scheme.group_size and rows % scheme.group_size:
                 return f"its FP8 blocks need fused parts that {scheme.group_size} divides, unlike {family(layer.name)}"
     for layer in (layer for layer in layers if layer.is_experts and layer.name in schemes):
         if schemes[layer.name].group_size is None and not schemes[layer.name].activations:

@@ -40,6 +40,7 @@ _SHARED = (
 _NEVER_SAVED = ("calibration_data", "backend")
 # Release 0.1.0 refuses a setting that it does not know, so these are saved apart, and only where they were set.
 _LATER = ("effort", "fold_scales", "embedding_bits")
+ONLY_EXPERTS = "gpt-oss's mxfp4 format holds only experts"  # the reason for a skip that needs no warning
 
 if TYPE_CHECKING:
     from .selection import Selection

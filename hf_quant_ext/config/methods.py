@@ -1,7 +1,7 @@
 """The methods. Each config checks its arguments, and gives its layers' schemes and its recipe."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from hf_quant_kernels import Scheme
 from hf_quant_kernels.weight import ZERO_POINTS
@@ -12,12 +12,14 @@ from ..algorithms.recipe import CalibratedSolver, Recipe
 from ..algorithms.scaling import AWQ, SMOOTHQUANT
 from ..algorithms.solve import HQQ, RTN, SCALE_SEARCH
 from ..algorithms.yaqa import YAQA
-from ..formats import AwqCodec, Writer
+from ..formats import AwqCodec, Mxfp4Codec, Writer
 from ..formats.fp4 import fp4_scheme
 from ..utils.messages import format_names, warn
-from .base import ExtConfig, checked_group_size, checked_patterns, one_of, register_method
+from .base import ONLY_EXPERTS, ExtConfig, checked_group_size, checked_patterns, one_of, register_method
 from .data.sources import BUILTIN
-from .selection import ONLY_EXPERTS, Selection
+
+if TYPE_CHECKING:
+    from .selection import Selection
 
 FP8_BLOCK = 128
 
@@ -140,7 +142,7 @@ class AwqExtConfig(ExtConfig):
     def writer(self) -> type[Writer]:
         return AwqCodec
 
-    def fit(self, selection: Selection) -> None:
+    def fit(self, selection: "Selection") -> None:
         """The format has one group size for the whole model, and packs eight rows into a word."""
         odd = [layer for layer in selection.chosen() if layer.shape[-2] % (16 if layer.is_experts else 8)]
         if odd:
@@ -187,7 +189,7 @@ class _EightBitConfig(ExtConfig):
             granularity, activations = "channel", "dynamic"
         return Scheme(8, None, 1, "none", self.number, activations, None if granularity == "tensor" else 1)
 
-    def fit(self, selection: Selection) -> None:
+    def fit(self, selection: "Selection") -> None:
         has_experts = any(layer.is_experts for layer in selection.chosen())
         if has_experts and (self.activation_scheme == "static" or self.weight_granularity == "tensor"):
             warn("Experts get a weight scale a channel and dynamic activations, the form of them that vLLM runs.")
@@ -295,9 +297,9 @@ class Fp4ExtConfig(ExtConfig):
     def recipe(self) -> Recipe:
         return Recipe(SCALE_SEARCH, _gptq(self), AWQ, gains_from_text=True, row_solver=YAQA)
 
-    def fit(self, selection: Selection) -> None:
+    def fit(self, selection: "Selection") -> None:
         """Servers read MXFP4 experts with interleaved rows only in gpt-oss's own format, which holds nothing else."""
-        if self.format == "mxfp4" and any(layer.is_interleaved for layer in selection.chosen()):
+        if not Mxfp4Codec.scheme_refusal(self.scheme({})) and any(x.is_interleaved for x in selection.chosen()):
             for layer in selection.chosen():
                 if not layer.is_experts and not selection.changes[layer.name] and layer is not selection.head:
                     selection.skip(layer, ONLY_EXPERTS)

@@ -14,10 +14,9 @@ from ..model.naming import StoredNames, spellings
 from ..model.structure import HEAD, Layer, ancestors, default_skips, find_layers, fused_sets, kept_parts, obstacles
 from ..utils.messages import family, format_names, suggestion, warn
 from . import patterns
-from .base import ExtConfig
+from .base import ONLY_EXPERTS, ExtConfig
 
 ASKED = "modules_to_not_convert"
-ONLY_EXPERTS = "gpt-oss's mxfp4 format holds only experts"
 _USUAL_GROUPS = (256, 128, 64, 32, 16, 8)
 _MOST_LEFT_OUT = 0.1
 _MOST_SUGGESTIONS = 5

@@ -62,6 +62,7 @@ class Codec:
     """Reads one checkpoint format. It is made from a `quantization_config`."""
 
     name: ClassVar[str]  # its `quant_method`
+    registered_as: ClassVar[str | None] = None  # in transformers, if not by that name
     aliases: ClassVar[tuple[str, ...]] = ()  # older names, which only we still read
     marks: ClassVar[tuple[str, ...]]  # last segments of the tensors that only a quantized layer has
     methods: ClassVar[tuple[str, ...] | None] = None  # those of ours whose config may be passed beside it; None: any

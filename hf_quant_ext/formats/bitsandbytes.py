@@ -18,6 +18,7 @@ _GROUP, _NESTED_GROUP = 64, 256
 
 class BitsAndBytesCodec(Codec):
     name, methods, is_for_commands_only = "bitsandbytes", (), True
+    registered_as = "bitsandbytes_4bit"
     stock_note, stock_gets_unsupported = "with bitsandbytes installed", True
 
     def __init__(self, config: dict[str, Any]) -> None:

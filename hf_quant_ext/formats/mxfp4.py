@@ -50,10 +50,14 @@ class Mxfp4Codec(Writer):
     def decode(self, weight_key: str, tensors: dict[str, Tensor], scheme: Scheme, shape: Shape) -> QuantizedWeight:
         return fp4.decode(_keys(weight_key), tensors, scheme, shape)
 
+    @staticmethod
+    def scheme_refusal(scheme: Scheme) -> str | None:
+        return None if scheme.number == _SCHEME.number else "it holds only MXFP4 weights"
+
     @classmethod
     def refusal(cls, contents: Contents) -> str | None:
-        fits = all(matrix.is_interleaved and matrix.scheme.number == "mxfp4" for matrix in contents.matrices)
-        return None if fits and not contents.kv_cache else "it holds only gpt-oss's experts, in MXFP4"
+        fits = all(matrix.is_interleaved for matrix in contents.matrices) and not contents.kv_cache
+        return cls.refusal_of_schemes(contents) if fits else "it holds only gpt-oss's experts"
 
     @staticmethod
     def nearest_scheme(scheme: Scheme, width: int, common_group: int) -> Scheme:

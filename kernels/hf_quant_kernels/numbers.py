@@ -28,6 +28,7 @@ class NumberFormat(NamedTuple):
     is_integer: bool = False  # evenly spaced and unsigned, with a zero point. Other formats hold their own sign.
     dtype: torch.dtype | None = None  # torch's signed one-byte type for it, if there is one
     block_scale: BlockScale | None = None
+    has_short_groups: bool = False  # a row's last group may be short
     is_symmetric: bool = True  # otherwise a negative scale gives another grid
 
 
@@ -125,6 +126,7 @@ NUMBER_FORMATS = {
         encode=lambda values: values.to(torch.float8_e4m3fn).view(torch.uint8),
         decode=lambda codes: codes.view(torch.float8_e4m3fn).float(),
         dtype=torch.float8_e4m3fn,
+        has_short_groups=True,
     ),
     "nvfp4": _e2m1(_E4M3_SCALES),
     "mxfp4": _e2m1(_E8M0_SCALES),

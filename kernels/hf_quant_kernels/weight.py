@@ -62,8 +62,7 @@ class Scheme(NamedTuple):
 
     @property
     def has_short_groups(self) -> bool:
-        """Whether a row's last group may be short."""
-        return self.number == "fp8"
+        return self.number_format.has_short_groups
 
     @property
     def rounds_inputs(self) -> bool:

@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification
 import tiny
 from hf_quant_ext import HqqExtConfig, summary
 
-MOES = ["mixtral", "qwen2_moe", "qwen3_moe", "granitemoe", "olmoe", "deepseek_v3", "gpt_oss"]
+MOES = ["mixtral", "qwen2_moe", "qwen3_moe", "granitemoe", "olmoe", "deepseek_v3", "gpt_oss", "llama4_text"]
 TOWERS = {
     "llava": ("vision_tower", "multi_modal_projector"),
     "smolvlm": ("vision_model", "connector"),
@@ -19,7 +19,6 @@ TOWERS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:This model will be saved as hqq_ext")
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_quantize_run_save_and_reload(family, tmp_path):
     plain, model = tiny.load(None, family), tiny.load(HqqExtConfig(group_size=32), family)
@@ -36,7 +35,6 @@ def test_quantize_run_save_and_reload(family, tmp_path):
     assert tiny.same_tensors(tiny.stored(tmp_path / "again"), tiny.stored(tmp_path))
 
 
-@pytest.mark.filterwarnings("ignore:This model will be saved as hqq_ext")
 @pytest.mark.parametrize("family", MOES)
 def test_experts_are_quantized_and_routers_are_not(family):
     plain, model = tiny.load(None, family), tiny.load(HqqExtConfig(backend="reference"), family)

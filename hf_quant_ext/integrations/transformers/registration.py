@@ -14,7 +14,6 @@ from ...config import METHODS, ExtConfig, ImportedConfig
 from ...formats import OUR_KEY, UnsupportedCheckpoint, codec_for, codecs, reader_for
 from ..hooks import ENABLE
 
-_KNOWN_AS = {"bitsandbytes": "bitsandbytes_4bit"}  # to transformers
 _take_everything = os.environ.get(ENABLE) == "1"
 _for_a_command = False
 
@@ -97,8 +96,8 @@ def _merge(auto: Any, stock_merge: Any, stored: Any, given: Any) -> Any:
 
 def register(auto: Any) -> None:
     """`auto` is `transformers.quantizers.auto`."""
-    for method in codecs():
-        name = _KNOWN_AS.get(method, method)
+    for method, codec in codecs().items():
+        name = codec.registered_as or method
         stock = auto.AUTO_QUANTIZATION_CONFIG_MAPPING.get(name)
         members = {"from_dict": staticmethod(functools.partial(_config_from, stock))}
         auto.AUTO_QUANTIZATION_CONFIG_MAPPING[name] = type("Dispatcher", () if stock is None else (stock,), members)

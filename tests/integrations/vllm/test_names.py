@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.vllm, pytest.mark.filterwarnings("ignore"), pytest.mar
 LOCAL = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
 WAYS = ["default", "awq", "head", "skip", "awq skip", "mixed"]
 # gpt-oss is saved in our own format, whose plugin matches no names.
-CASES = [f"{family}, {way}" for family in tiny.FAMILIES if family != "gpt_oss" for way in WAYS]
+CASES = [f"{family}, {way}" for family in tiny.FAMILIES for way in WAYS]
 
 
 def quantized(family, way):
