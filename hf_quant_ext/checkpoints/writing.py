@@ -11,7 +11,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from hf_quant_kernels import QuantizedWeight, dequantize
+from hf_quant_kernels import QuantizedWeight, Scheme, dequantize
 
 from ..formats import CompressedCodec, Contents, HqqExtCodec, Mxfp4Codec, Writer
 from ..formats.base import Matrix, sibling_key
@@ -53,7 +53,14 @@ def choose_layout(model: PreTrainedModel, preferred: type[Writer]) -> Layout:
     raise AssertionError("our own format holds everything")
 
 
-def _contents(model: PreTrainedModel, layers: list[Layer], stacked: bool) -> Contents:
+def refusal_for(model: PreTrainedModel, writer: type[Writer], schemes: dict[str, Scheme]) -> str | None:
+    """Why the format could not hold the model, if its quantized layers had these schemes."""
+    return writer.refusal(_contents(model, find_layers(model), writer.stacks_experts, schemes))
+
+
+def _contents(
+    model: PreTrainedModel, layers: list[Layer], stacked: bool, schemes: dict[str, Scheme] | None = None
+) -> Contents:
     names, head, contents = StoredNames(used_transforms(model)), output_head(model), Contents()
     for layer in layers:
         if layer.is_experts and not stacked:
@@ -63,12 +70,13 @@ def _contents(model: PreTrainedModel, layers: list[Layer], stacked: bool) -> Con
         if (holder := layer.slot.holder) is None:
             contents.kept += spelled
             parents = [spelled[0][0].rsplit(".", 2)[0], layer.name.rpartition(".")[0]]
-            contents.kept_experts += parents if layer.is_experts and not stacked else []
+            contents.kept_experts += parents[stacked:] if layer.is_experts else []
             continue
         role = "expert" if layer.is_experts else "head" if layer.slot.module is head else "linear"
         role = "embedding" if layer.is_embedding else role
         rows = layer.shape[-2] // (parts_of(layer) if layer.is_experts else 1)
-        contents.matrices += [Matrix(spelling, holder.scheme, role, rows, layer.is_interleaved) for spelling in spelled]
+        scheme = schemes[layer.name] if schemes else holder.scheme
+        contents.matrices += [Matrix(spelling, scheme, role, rows, layer.is_interleaved) for spelling in spelled]
     # Servers build linear layers for some things that are bare matrices here, such as routers.
     known = {layer.slot.module for layer in layers}
     for name, module in model.named_modules():

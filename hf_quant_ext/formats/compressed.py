@@ -276,6 +276,8 @@ class CompressedCodec(Writer):
         interleaved = {matrix.scheme for matrix in contents.matrices if matrix.is_interleaved}
         if any(not scheme.is_weight_only_integer or scheme.zero_point != "none" for scheme in interleaved):
             return "it holds experts whose gate and up rows are interleaved only as symmetric weight-only integers"
+        if len(interleaved) > 1:
+            return "it needs one scheme for all experts whose gate and up rows are interleaved"
         return cls.refusal_of_schemes(contents)
 
     @staticmethod

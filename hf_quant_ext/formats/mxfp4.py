@@ -57,7 +57,11 @@ class Mxfp4Codec(Writer):
     @classmethod
     def refusal(cls, contents: Contents) -> str | None:
         fits = all(matrix.is_interleaved for matrix in contents.matrices) and not contents.kv_cache
-        return cls.refusal_of_schemes(contents) if fits else "it holds only gpt-oss's experts"
+        return (
+            cls.refusal_of_schemes(contents)
+            if fits and not contents.kept_experts
+            else "it holds only gpt-oss's experts, and all of them"
+        )
 
     @staticmethod
     def nearest_scheme(scheme: Scheme, width: int, common_group: int) -> Scheme:
@@ -71,11 +75,7 @@ class Mxfp4Codec(Writer):
 
     @classmethod
     def describe(cls, contents: Contents) -> dict[str, Any]:
-        # vLLM matches none of these, and transformers takes them for patterns.
-        return {
-            "quant_method": cls.name,
-            "modules_to_not_convert": [*contents.kept_experts, *(x[0] for x in contents.kept)],
-        }
+        return {"quant_method": cls.name, "modules_to_not_convert": [names[0] for names in contents.kept]}
 
     @classmethod
     def stock_opens(cls, config: dict[str, Any]) -> bool:

@@ -60,7 +60,7 @@ class StoredNames:
     def expert_keys(self, layer: Layer) -> list[str]:
         """The weight keys of each expert's parts in turn."""
         parent, patterns = layer.name.rpartition(".")[0], self._native_patterns(layer)
-        if layer.is_interleaved:
+        if layer.is_interleaved and layer.slot.holder is not None:
             patterns = [f"{parent}.*.{_WHOLE_EXPERTS[layer.slot.attribute]}"]
         elif patterns is None:
             patterns = [f"{parent}.*.{part}.weight" for part in EXPERT_PARTS[layer.slot.attribute]]

@@ -13,7 +13,7 @@ from hf_quant_kernels import QuantizedWeight, Scheme, dequantize
 from ..algorithms.solve import each_matrix, solve
 from ..checkpoints import modelfiles
 from ..checkpoints.qmodel import unpickle_to
-from ..checkpoints.writing import choose_layout
+from ..checkpoints.writing import refusal_for
 from ..exporters import EXPORTERS, Rounding
 from ..formats import CompressedCodec, HqqExtCodec, UnsupportedCheckpoint, Writer, writers
 from ..formats.section import MEASUREMENTS
@@ -112,6 +112,8 @@ def _to_format(model: PreTrainedModel, writer: type[Writer], requantize: bool) -
     wanted = {
         name: writer.nearest_scheme(module.scheme, module.packed_width, common) for name, module in modules.items()
     }
+    if refusal := refusal_for(model, writer, wanted):
+        raise UnsupportedCheckpoint(f"Cannot convert: the {writer.name} format does not fit, as {refusal}.")
     exact = {name: _exactly(module.packed, wanted[name]) for name, module in modules.items()}
     if (inexact := [name for name in modules if exact[name] is None]) and not requantize:
         raise UnsupportedCheckpoint(
@@ -127,9 +129,6 @@ def _to_format(model: PreTrainedModel, writer: type[Writer], requantize: bool) -
         rounding.add(name, before, dequantize(weight, torch.float32))
         first = made.setdefault(module.packed.codes, module)  # an embedding and its head go on sharing
         module.store(weight if first is module else first.packed, module.dtype, module.backend)
-    layout = choose_layout(model, writer)
-    if layout.writer is not writer:
-        raise UnsupportedCheckpoint(f"Cannot convert: {layout.passed_over}.")
     model.hf_quantizer.format = writer.name
     for name in MEASUREMENTS if inexact else ():
         model.hf_quantizer.facts.pop(name, None)

@@ -5,6 +5,7 @@ import json
 import gguf
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import exporting
@@ -198,3 +199,14 @@ def test_a_model_that_sees_gives_its_language_model(run, tmp_path):
     printed = run("quantize", source, tmp_path / "out.gguf", "--gguf-type", "q8_0", "--effort", "fast")
     assert "cannot read pictures" in printed.err
     assert distance(llama_cpp.logits(tmp_path / "out.gguf", IDS), tiny.load(None, "gemma3", source)) < 2 * ITS_ROUNDING
+
+
+def test_an_adapter_is_merged_on_the_way_at_the_best_effort(run, tmp_path):
+    base = tiny.load(None, folder=exporting.source(**WIDE, attention_bias=False, mlp_bias=False))
+    before = base(IDS).logits.detach()
+    tuned = get_peft_model(base, LoraConfig(r=4, lora_alpha=2, target_modules="all-linear", init_lora_weights=False))
+    tuned.save_pretrained(tmp_path / "adapter")
+    (tmp_path / "data.txt").write_text(" ".join(exporting.TEXTS) * 4, "utf-8")
+    flags = ["--gguf-type", "q5_k", "--effort", "best", "--calibration-data", tmp_path / "data.txt"]
+    run("quantize", tmp_path / "adapter", tmp_path / "out.gguf", *flags)
+    assert distance(in_transformers(tmp_path / "out.gguf")(IDS).logits.detach(), tuned) < 0.5 * distance(before, tuned)

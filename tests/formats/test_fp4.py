@@ -8,7 +8,16 @@ import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import tiny
-from hf_quant_ext import CheckpointError, Fp4ExtConfig, Fp8ExtConfig, HqqExtConfig, quantize, set_backend, summary
+from hf_quant_ext import (
+    CheckpointError,
+    Fp4ExtConfig,
+    Fp8ExtConfig,
+    HqqExtConfig,
+    convert,
+    quantize,
+    set_backend,
+    summary,
+)
 from hf_quant_ext.algorithms.solve import round_to_nearest, solve
 from hf_quant_ext.formats.fp4 import fp4_scheme
 from hf_quant_ext.integrations.transformers.registration import enabled
@@ -176,3 +185,16 @@ def test_llama_4s_experts_are_packed(config, tmp_path):
     if config.method != "fp8":
         set_backend(again, "reference")
         assert tiny.error(again, copy.deepcopy(again).dequantize()) < 1e-5
+
+
+def test_gpt_oss_with_some_float_experts_keeps_names_that_vllm_matches(tmp_path):
+    skip = {"effort": "fast", "modules_to_not_convert": "layers.0.mlp.experts"}
+    tiny.load(HqqExtConfig(**skip), "gpt_oss").save_pretrained(tmp_path)
+    assert "model.layers.0.mlp.experts.0.gate_proj" in saved_config(tmp_path)["ignore"]
+    with pytest.warns(UserWarning, match="saved as hqq_ext"):
+        tiny.load(Fp4ExtConfig("mxfp4", **skip), "gpt_oss")
+
+
+def test_convert_does_not_ask_to_requantize_where_that_would_not_help(tmp_path):
+    with pytest.raises(CheckpointError, match="Cannot convert: the mxfp4 format does not fit"):
+        convert(tiny.DATA / "other_tools/gptq-sym", tmp_path, "mxfp4")

@@ -8,7 +8,7 @@ import torch
 
 import hf_quant_ext
 import tiny
-from hf_quant_ext import AwqExtConfig, Fp8Cache, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig
+from hf_quant_ext import AwqExtConfig, Fp4ExtConfig, Fp8Cache, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig
 from hf_quant_ext.calibration import folding
 from hf_quant_ext.calibration.engine import Calibration
 from hf_quant_ext.cli.commands import app
@@ -27,6 +27,7 @@ METHODS = {
     "w8a8 static": lambda **more: W8A8ExtConfig("static", **DATA, **more),
     "fp8 per tensor": lambda **more: Fp8ExtConfig(weight_granularity="tensor", **more),
     "fp8 static": lambda **more: Fp8ExtConfig("static", kv_cache_quant_targets=["k_proj", "v_proj"], **DATA, **more),
+    "nvfp4": lambda **more: Fp4ExtConfig(quantize_activations=True, **DATA, **more),
 }
 PARTS = ["model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.layers.1", "model.norm", "lm_head"]
 

@@ -18,7 +18,7 @@ from transformers.models.llama import modeling_llama
 
 import tiny
 from decoding import REPLAYED, as_written, block, decode, note, sharp
-from hf_quant_ext import Fp8Cache, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig, set_backend, summary
+from hf_quant_ext import Fp4ExtConfig, Fp8Cache, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig, set_backend, summary
 from hf_quant_kernels.replay.assembler import Assembler
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
@@ -70,6 +70,13 @@ def test_models_that_see(family):
             0.08,
         ),
         (Fp8ExtConfig(), "llama", torch.float32, 0.02),
+        (
+            Fp4ExtConfig(quantize_activations=True, calibration_data=tiny.token_ids(8, 64)),
+            "mixtral",
+            torch.float32,
+            0.02,
+        ),
+        (Fp4ExtConfig("mxfp4"), "llama", torch.float32, 0.02),
     ],
 )
 @pytest.mark.filterwarnings("ignore::UserWarning")
