@@ -45,7 +45,7 @@ if not (importance := folder / "importance.gguf").exists():
     (folder / "text").write_text(text, "utf-8")
     options = ["-c", WINDOW, "-t", threads, "--no-ppl"]
     llama_cpp.run("llama-imatrix", "-m", plain, "-f", folder / "text", "-o", importance, *options)
-expected = [llama_cpp.logits(plain, ids).log_softmax(-1) for ids in texts]
+expected = [llama_cpp.logits(plain, ids, WINDOW).log_softmax(-1) for ids in texts]
 
 
 def measure(label: str, command: list[object], path: Path, first: list[float] | None) -> list[float]:
@@ -54,7 +54,8 @@ def measure(label: str, command: list[object], path: Path, first: list[float] | 
         subprocess.run(list(map(str, command)), check=True, capture_output=True)
     seconds, found = time.perf_counter() - start, []
     for ids, wanted in zip(texts, expected, strict=True):
-        found.append(float((wanted.exp() * (wanted - llama_cpp.logits(path, ids).log_softmax(-1))).sum(-1).mean()))
+        got = llama_cpp.logits(path, ids, WINDOW).log_softmax(-1)
+        found.append(float((wanted.exp() * (wanted - got)).sum(-1).mean()))
     shares = [f"{kl:.4f} ({kl / base:.2f})" for kl, base in zip(found, first or found, strict=True)]
     row(label, f"{path.stat().st_size / 1e6:.1f}", f"{seconds:.0f}", *shares)
     return found

@@ -1,5 +1,7 @@
 """Makes Triton's interpreter right for bfloat16, which it computes on as if it were uint16, and quicker."""
 
+import dataclasses
+import functools
 import types
 
 import numpy as np
@@ -45,8 +47,17 @@ def _patch_once_a_launch():
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_lang, launch_and_restore
 
 
+def _skip_idle_work():
+    # It redoes each integer operation in 64 bits, for an assertion that it drops outside debug mode.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    numpy_dtype, remembered = interpreter._get_np_dtype, functools.cache(interpreter._get_np_dtype)
+    interpreter._get_np_dtype = lambda kind: (numpy_dtype if kind.scalar.is_ptr() else remembered)(kind.scalar)
+
+
 def install():
     _patch_once_a_launch()
+    _skip_idle_work()
     cast, binary, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op, InterpreterBuilder.create_dot
 
     def cast_impl(self, source, kind):

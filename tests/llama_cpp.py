@@ -32,8 +32,9 @@ def run(program, *arguments):
     return _ask([PREFIX / "bin" / program, *arguments]).decode(errors="replace")
 
 
-def logits(path, ids):
-    found = _ask([_probe(), path, "logits", ids.shape[1]], ids.int().numpy().tobytes())
+def logits(path, ids, step=24):
+    """From a step of 32 tokens on, a build with BLAS expands the weights, and its own kernels do not run."""
+    found = _ask([_probe(), path, "logits", ids.shape[1], step], ids.int().numpy().tobytes())
     return torch.tensor(numpy.frombuffer(found, numpy.float32)).view(*ids.shape, -1)
 
 

@@ -1,6 +1,6 @@
 /* Asks llama.cpp's own library what it makes of a GGUF file. It answers on standard output, in raw 32-bit numbers.
- *   llama_probe FILE tokens           reads texts that each end in a 0 byte; gives each one's count and tokens
- *   llama_probe FILE logits LENGTH    reads sequences of so many tokens; gives every position's logits */
+ *   llama_probe FILE tokens               reads texts that each end in a 0 byte; gives each one's count and tokens
+ *   llama_probe FILE logits LENGTH STEP   reads sequences of LENGTH tokens, runs STEP at a time; gives all their logits */
 #include <llama.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -19,10 +19,10 @@ static int tokenize(const struct llama_vocab *vocabulary) {
     return 0;
 }
 
-static int predict(struct llama_model *model, int length, int threads) {
+static int predict(struct llama_model *model, int length, int step, int threads) {
     struct llama_context_params settings = llama_context_default_params();
     settings.n_ctx = settings.n_batch = (uint32_t)length;
-    settings.n_ubatch = 24; /* from 32 on, a build with BLAS expands the weights, and its own kernels would not run */
+    settings.n_ubatch = (uint32_t)step;
     settings.n_threads = settings.n_threads_batch = threads;
     settings.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
     struct llama_context *context = llama_init_from_model(model, settings);
@@ -48,5 +48,6 @@ int main(int count, char **arguments) {
     struct llama_model *model = llama_model_load_from_file(arguments[1], settings);
     if (!model) return 1;
     const char *threads = getenv("OMP_NUM_THREADS");
-    return settings.vocab_only ? tokenize(llama_model_get_vocab(model)) : predict(model, atoi(arguments[3]), threads ? atoi(threads) : 2);
+    if (settings.vocab_only) return tokenize(llama_model_get_vocab(model));
+    return predict(model, atoi(arguments[3]), atoi(arguments[4]), threads ? atoi(threads) : 2);
 }

@@ -364,3 +364,8 @@ def edited(source, folder, config=None, tensors=None):
         tensors(found)
         save_file({key: tensor.contiguous() for key, tensor in found.items()}, folder / "model.safetensors")
     return folder
+
+
+def slow(*arguments):
+    """A case of a long test, that only `pytest -m slow` runs."""
+    return pytest.param(*arguments, marks=pytest.mark.slow)

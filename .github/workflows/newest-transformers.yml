@@ -22,7 +22,7 @@ jobs:
       - run: pip install -e ".[test]"
       - name: Take the newest release, even past our upper bound
         run: pip install --upgrade transformers
-      - name: Run all but the kernels' tests, which do not depend on it
-        run: pytest -n 2 --ignore tests/kernels
+      - name: Run all but the kernels' tests, which do not depend on it, and then the slow cases
+        run: pytest -n 2 --ignore tests/kernels && pytest -n 2 -m slow
         env:
           CI: "1"

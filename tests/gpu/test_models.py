@@ -77,20 +77,22 @@ def test_every_method(gpus, method, tmp_path):
             assert generates_what_it_predicts(model, past_key_values=Fp8Cache(model))
 
 
-@pytest.mark.parametrize("method", ["hqq", "awq", "w8a8"])
+@pytest.mark.parametrize("method", ["hqq", tiny.slow("awq"), "w8a8"])
 def test_experts(gpus, method, tmp_path):
     with gpus():
         run_job(method, "mixtral", tmp_path, "cuda", torch.float16)
 
 
-@pytest.mark.parametrize(("method", "family"), [("hqq", "llama"), ("target_bits", "llama"), ("awq", "mixtral")])
+@pytest.mark.parametrize(
+    ("method", "family"), [("hqq", "llama"), tiny.slow("target_bits", "llama"), ("awq", "mixtral")]
+)
 def test_two_devices(gpus, method, family, tmp_path):
     with gpus(2):
         model = run_job(method, family, tmp_path, dict(zip(PARTS, [0, 0, 0, 1, 1, 1], strict=True)))
         assert [layer.self_attn.o_proj.weight_packed.device.index for layer in model.model.layers] == [0, 1]
 
 
-@pytest.mark.parametrize(("place", "family"), [("cpu", "llama"), ("disk", "llama"), ("cpu", "mixtral")])
+@pytest.mark.parametrize(("place", "family"), [tiny.slow("cpu", "llama"), ("disk", "llama"), ("cpu", "mixtral")])
 def test_offloaded_layers(gpus, place, family, tmp_path):
     with gpus():
         run_job("hqq", family, tmp_path, dict.fromkeys(PARTS, 0) | {"model.layers.1": place}, offloads=True)
@@ -167,7 +169,7 @@ def _ieee_afterwards():
 
 
 @pytest.mark.usefixtures("_ieee_afterwards")
-@pytest.mark.parametrize("setting", TF32)
+@pytest.mark.parametrize("setting", ["high", tiny.slow("medium"), tiny.slow("allow_tf32"), "fp32_precision"])
 def test_tf32_changes_no_checkpoint_and_is_restored(gpus, folds, setting, tmp_path):
     with gpus():
         tiny.load(METHODS["awq"](), device_map="cuda").save_pretrained(tmp_path / "ieee")
