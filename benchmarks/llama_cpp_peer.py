@@ -5,11 +5,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-import llama_cpp
 import numpy as np
 import torch
 from torch import Tensor
 
+import llama_cpp
 from llama_cpp_files import write_float
 
 
