@@ -5,14 +5,17 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from ..config.data.sources import BUILTIN
 from ..config.gguf import GgufConfig, fitted
 from ..exporters import GgufExporter
 from ..exporters.base import is_tied
 from ..exporters.gguf.blocks import BLOCK
 from ..nn import Slot, float_weight, make_packed
+from ..tools.advice import Advice
 from ..tools.summary import summary
 from ..utils.messages import format_names, printable, size
 from ..utils.tables import print_table
+from .common import print_advice
 
 _EMBEDDING = "embed_tokens"
 _INSTEAD = {
@@ -42,9 +45,13 @@ def write(model: PreTrainedModel, config: GgufConfig, exporter: GgufExporter, pa
     exporter.write(model, path, name, requantize=False)
 
 
-def report(model: PreTrainedModel, exporter: GgufExporter, out: Path, source_bytes: int) -> None:
+def report(model: PreTrainedModel, config: GgufConfig, exporter: GgufExporter, out: Path, source_bytes: int) -> None:
     print_table([(kind, format_names(names, 8)) for kind, names in exporter.types.items()], ["stored as", "tensors"])
     for note in summary(model).notes:
         print(printable(note))
     out_bytes = out.stat().st_size
     print(f"Wrote {out}: {size(source_bytes)} to {size(out_bytes)} ({out_bytes / source_bytes:.0%}).")
+    cannot_calibrate = "uncalibrated" in model.hf_quantizer.facts
+    if not (config.needs_data or config.effort == "best" or config.gguf_type == "q8_0" or cannot_calibrate):
+        more_text = Advice({"calibration_data": BUILTIN}, "loses less, in several times the time")
+        print_advice("What would improve it:", [more_text])

@@ -241,8 +241,8 @@ def run(
         else:
             _save(quantized, source, stage, max_shard_size, properties)
     source_bytes = sum(header.nbytes for header in source.examination.files.headers.values())
-    if exporter is not None:
-        gguf.report(quantized, exporter, out, source_bytes)
+    if exporter is not None and isinstance(config, GgufConfig):
+        gguf.report(quantized, config, exporter, out, source_bytes)
     else:
         allowed = set((config if properties is None else ExtConfig).arguments())
         _report(quantized, source, out, source_bytes, allowed)

@@ -116,6 +116,7 @@ def test_the_command_writes_what_it_solved(name, run, tmp_path, monkeypatch):
     found = types_in(out)
     assert found["blk.0.attn_q.weight"] == found["token_embd.weight"] == name.upper() and "warning" not in printed.err
     assert found["blk.0.ffn_down.weight"] == narrow and narrow in printed.out
+    assert ("--calibration-data builtin" in printed.out) == (name != "q8_0")
     assert found["output.weight"] == ("Q8_0" if name == "q8_0" else "Q6_K") and list(tmp_path.iterdir()) == [out]
     read = in_transformers(out)
     assert_same_weights(read, models[0])
@@ -132,6 +133,13 @@ def test_the_command_takes_experts_and_other_types_for_some_layers(run, tmp_path
     assert [found[f"blk.0.{x}.weight"] for x in ("ffn_up_exps", "ffn_down_exps", "attn_v")] == ["Q5_K", "Q5_0", "Q8_0"]
     assert found["token_embd.weight"] == "Q6_K" and "output.weight" not in found
     assert distance(llama_cpp.logits(out, IDS), tiny.load(None, folder=source)) < 0.1
+
+
+def test_the_advice_can_be_followed(run, tmp_path):
+    command = ["quantize", exporting.source(), tmp_path / "out.gguf", "--effort", "fast", "--overwrite"]
+    advice = run(*command).out.splitlines()[-1].partition("#")[0].split()
+    printed = run(*command, *advice).out
+    assert "Calibrated on" in printed and "What would improve it" not in printed
 
 
 def test_what_no_type_holds_is_rounded_only_when_asked(tmp_path):
