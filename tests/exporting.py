@@ -100,7 +100,8 @@ def source(family="llama", kind="gpt-2", **changes):
 def saved(config, folder, family="llama", kind="gpt-2", **changes):
     """A quantized checkpoint, and its model on the reference kernels."""
     config.backend = "reference"
-    model = tiny.load(config, family, source(family, kind, **changes))
+    # Under SDPA, transformers 5.17 leaves out Gemma 2's cap on attention scores.
+    model = tiny.load(config, family, source(family, kind, **changes), attn_implementation="eager")
     model.save_pretrained(folder)
     tokenizer(kind).save_pretrained(folder)
     return model
