@@ -1,6 +1,7 @@
 """An adapter folder, merged into its base as a float checkpoint."""
 
 import json
+import math
 import shutil
 import tempfile
 from pathlib import Path
@@ -42,9 +43,26 @@ class Adapter(NamedTuple):
         return carried | {name: self.folder for name in own if name != Path("config.json")}
 
 
+def _check_settings(settings: dict[str, Any], path: Path) -> None:
+    """PEFT takes these unchecked, and fails later without naming them."""
+    from peft import PeftType
+
+    if (kind := settings.get("peft_type")) not in list(PeftType):
+        raise ValueError(f"{path} has peft_type = {kind!r}. It should be one that this PEFT knows, such as 'LORA'.")
+    if kind != PeftType.LORA:
+        return
+    if not isinstance(rank := settings.get("r", 0), int):
+        raise ValueError(f"{path} has r = {rank!r}. It should be an integer.")
+    for key in ("lora_alpha", "lora_dropout"):
+        value = settings.get(key, 0)
+        if not (isinstance(value, int | float) and math.isfinite(value)):
+            raise ValueError(f"{path} has {key} = {value!r}. It should be a finite number.")
+
+
 def find_adapter(name: str, folder: Path, base: str | None, variant: str | None) -> Adapter:
     require("peft", "peft", "Merging an adapter")
     settings = modelfiles.read_json(folder / modelfiles.ADAPTER_CONFIG)
+    _check_settings(settings, folder / modelfiles.ADAPTER_CONFIG)
     if not any(folder.glob("adapter_model.*")):
         raise FileNotFoundError(f"{name} has an {modelfiles.ADAPTER_CONFIG}, but no adapter_model.safetensors")
     named = base or settings.get("base_model_name_or_path")

@@ -204,6 +204,26 @@ def test_the_command_takes_a_quantized_base_and_refuses_one_that_does_not_fit(ru
     assert not (tmp_path / "no").exists()
 
 
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("peft_type", "lora"),
+        ("peft_type", None),
+        ("r", 4.0),
+        ("r", "4"),
+        ("lora_alpha", float("nan")),
+        ("lora_dropout", None),
+    ],
+)
+def test_a_bad_setting_of_an_adapter_is_named(run, tmp_path, key, value):
+    tuned(tiny.load(folder=tiny.source("llama"))).save_pretrained(tmp_path / "lesson")
+    path = tmp_path / "lesson/adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {key: value}))
+    error = run("quantize", path.parent, tmp_path / "no", status=1).err
+    assert f"adapter_config.json has {key} = {value!r}" in error
+    assert not (tmp_path / "no").exists()
+
+
 def test_whole_steps_are_each_layers_own(tmp_path):
     """Here the main scheme is coarser than the old one, which needs no rounding, and the override is the old one."""
     base = tiny.reload(tiny.load(FAST), tmp_path)
