@@ -14,8 +14,8 @@ from ..model.structure import Layer
 _BALANCED_WIDTH = 4096
 # Of the built-in text, it takes so many tokens for each column of the usual layer, up to a limit.
 _TOKENS_A_COLUMN, _MOST_TOKENS = 3, 4096
-# Up to this width, it takes few. Such models stay in a CPU's cache, where the peers are quickest.
-_NARROW, _FEWEST_TOKENS = 768, 1728
+# Up to this width, it takes one sample of each length. The peers are quickest on such models.
+_NARROW, _FEWEST_TOKENS = 768, 2048
 # A weight's cost in multiplications: this many for each token, and this many to search its range and round it.
 _PASSES, _SOLVING = 6, 8000
 _WITH_GRADIENTS = 3
