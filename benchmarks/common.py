@@ -12,8 +12,10 @@ import transformers
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from hf_quant_ext.exporters import GgufExporter
 from hf_quant_ext.model.structure import find_layers
 from hf_quant_ext.nn import float_weight
+from hf_quant_ext.tools.folders import find_folder
 
 SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 WINDOW = 512
@@ -24,6 +26,11 @@ transformers.utils.logging.disable_progress_bar()
 
 def load(name: str, config: Any = None, **options: Any) -> Any:
     return AutoModelForCausalLM.from_pretrained(name, **({"quantization_config": config} if config else {}), **options)
+
+
+def write_float_gguf(name: str, path: Path) -> None:
+    model = load(name, dtype=torch.float16)
+    GgufExporter(model, find_folder(name), False).write(model, path, "float", requantize=False)
 
 
 def _chats(path: Path, tokenizer: Any) -> str:

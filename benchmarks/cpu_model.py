@@ -69,16 +69,16 @@ def hqq_layer(layer: nn.Linear) -> nn.Module:
     return HQQLinear(layer, config, compute_dtype=torch.bfloat16, device="cpu")
 
 
-def make(kind: str, name: str, folder: Path, length: int) -> Runner:
+def make(kind: str, name: str, folder: Path, length: int, sequences: int = 1) -> Runner:
     if kind == "llama.cpp":
         from llama_cpp_peer import Peer
 
-        peer = Peer(load(name), folder, max(length, WINDOW))
+        peer = Peer(name, folder, max(length, WINDOW), sequences)
         return Runner(
             peer.bytes,
             peer.decode_speed,
-            lambda ids: peer.logits(ids.tolist()),
-            lambda ids: torch.tensor(peer.logits(ids.tolist(), every=True)),
+            lambda ids: peer.logits([ids.tolist()]),
+            lambda ids: torch.tensor(peer.logits([ids.tolist()], every=True)),
         )
     if kind in ("ours", "ours-compiled", "ours-no-replay"):
         if not (folder / "ours").exists():
@@ -129,6 +129,7 @@ def main() -> None:
     parser.add_argument("--model", default=LARGE)
     parser.add_argument("--only", nargs="+", choices=ALL, default=ALL)
     parser.add_argument("--prompt", type=int, default=PROMPT, help="tokens before those whose decoding is timed")
+    parser.add_argument("--sequences", type=int, default=1, help="decoded at once, each after a prompt of its own")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plot", type=Path)
     given = parser.parse_args()
@@ -137,18 +138,19 @@ def main() -> None:
         bandwidth(),
         load(given.model).num_parameters(),
     )
-    ids, prompt = judge.ids[0], windows(given.model, given.text, -(-given.prompt // WINDOW)).flatten()[: given.prompt]
+    ids, total = judge.ids[0], given.sequences * given.prompt
+    prompts = windows(given.model, given.text, -(-total // WINDOW)).flatten()[:total].view(given.sequences, -1)
     figures: dict[str, tuple[list[float], list[float]]] = {kind: ([], []) for kind in given.only}
     facts = {}
 
     def measure(kind: str, runner: Runner) -> None:
-        figures[kind][0].append(runner.decode(prompt, 3 if kind in SLOW else DECODED))
+        figures[kind][0].append(runner.decode(prompts, 3 if kind in SLOW else DECODED))
         figures[kind][1].append(PREFILL / seconds(runner.prefill, ids[:PREFILL]))
 
     with tempfile.TemporaryDirectory() as folder:
         runners = {}
         for kind in given.only:
-            runner = make(kind, given.model, Path(folder), given.prompt + 2 * DECODED)
+            runner = make(kind, given.model, Path(folder), given.prompt + 2 * DECODED, given.sequences)
             facts[kind] = runner.bytes, judge.score([runner.logits(ids)])[0]  # which also warms it up
             if kind in SLOW:
                 measure(kind, runner)
@@ -163,7 +165,8 @@ def main() -> None:
         medians = {kind: [statistics.median(found) for found in pair] for kind, pair in figures.items()}
         for kind, (decode, prefill) in medians.items():
             size, kl = facts[kind]
-            row(kind, size / weights, f"{kl:.3f}", decode, f"{size * decode / 1e9 / speed:.0%}", f"{prefill:.0f}")
+            share = f"{size * decode / 1e9 / speed:.0%}"
+            row(kind, size / weights, f"{kl:.3f}", decode * given.sequences, share, f"{prefill:.0f}")
         for label, source in {"bf16": given.model, "ours": f"{folder}/ours"}.items() if "ours" in runners else ():
             times = [seconds(lambda s: load(s)(ids[None, :PROMPT], logits_to_keep=1), source) for _ in range(3)]
             print(f"Loading {label} to its first token: {statistics.median(times):.2f} s")

@@ -13,9 +13,7 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer
 
-from common import SMALL, WINDOW, header, load, machine, row, windows
-from hf_quant_ext.exporters import GgufExporter
-from hf_quant_ext.tools.folders import find_folder
+from common import SMALL, WINDOW, header, machine, row, windows, write_float_gguf
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import llama_cpp
@@ -37,9 +35,7 @@ folder, threads = given.folder or Path(scratch.name), torch.get_num_threads()
 texts = [windows(given.model, path, given.windows) for path in given.texts]
 
 if not (plain := folder / "float.gguf").exists():
-    model = load(given.model, dtype=torch.float16)
-    GgufExporter(model, find_folder(given.model), False).write(model, plain, "float", requantize=False)
-    del model
+    write_float_gguf(given.model, plain)
 if not (importance := folder / "importance.gguf").exists():
     text = AutoTokenizer.from_pretrained(given.model).decode(windows(given.model, given.calibration, 16).flatten())
     (folder / "text").write_text(text, "utf-8")

@@ -27,7 +27,7 @@ def _add_smollm_vocabulary(writer: gguf.GGUFWriter, tokenizer: Any) -> None:
     writer.add_add_bos_token(False)
 
 
-def write_float(model: Any, path: Path, tokenizer: Any = None) -> None:
+def write_float(model: Any, path: Path, tokenizer: Any) -> None:
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
     writer.add_context_length(config.max_position_embeddings)
     writer.add_vocab_size(config.vocab_size)
@@ -38,10 +38,7 @@ def write_float(model: Any, path: Path, tokenizer: Any = None) -> None:
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(float(config.rope_parameters["rope_theta"]))
-    if tokenizer is None:
-        writer.add_tokenizer_model("no_vocab")
-    else:
-        _add_smollm_vocabulary(writer, tokenizer)
+    _add_smollm_vocabulary(writer, tokenizer)
     for name, weight in model.named_parameters():
         if name.endswith(_ROTATED):
             weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)

@@ -1,4 +1,4 @@
-"""Decoding on a CPU: each block's step for one token is recorded once, and then repeated in C.
+"""Decoding on a CPU: each block's step is recorded once, and then repeated in C.
 
 The recording follows torch's operations, so it knows no architecture. Whatever it cannot repeat runs as it was written.
 It rests on private names of torch and transformers, so nothing else imports its modules: without them, it is only off.

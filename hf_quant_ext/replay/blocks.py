@@ -14,7 +14,6 @@ from hf_quant_kernels.cpu import native
 
 from ..nn import packed_modules
 from ..nn.linear import change_class
-from .calls import take_apart
 from .replayer import Replayer, is_plain_decoding
 
 _CACHE_NAMES = {"cache", "past_key_values", "layer_past"}
@@ -57,7 +56,7 @@ def _replayed_class(plain: Any) -> type[nn.Module]:
         result = None
         # A tracer would not see the C call, so a compiled graph holds the block's own operations.
         if not kernels.is_recorded() and is_plain_decoding(args[0] if args else kwargs.get(names[0])):
-            result = self._replayer.step(self, take_apart(names, args, kwargs))
+            result = self._replayer.step(self, names, args, kwargs)
         return plain.forward(self, *args, **kwargs) if result is None else result
 
     members = {"forward": forward, "plain_class": plain, "__module__": plain.__module__}
@@ -93,8 +92,7 @@ def remove(model: nn.Module) -> None:
 def notes(model: nn.Module) -> list[str]:
     outcomes = Counter(block._replayer.outcome for block in _blocks(model))
     return [
-        f"For the last token, {count} of {outcomes.total()} blocks "
-        + (f"ran in Python, which is slower. For each, {reason}." if reason else "were replayed in C.")
-        for reason, count in outcomes.items()
-        if reason is not None
+        f"For the last token, {count} of {outcomes.total()} blocks {outcome}."
+        for outcome, count in outcomes.items()
+        if outcome is not None
     ]

@@ -6,10 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
+from transformers.generation.continuous_batching.cache import PagedAttentionCache
 
-from hf_quant_kernels.replay.program import Heads, History, Past
+from hf_quant_kernels.replay.history import Heads, History
+from hf_quant_kernels.replay.program import Update
 
+from .calls import UNREAD, BlockCall, is_plain_cache, names_of
 from .origins import is_known
 
 # Several threads may read one cache.
@@ -72,7 +75,7 @@ class _Growing(DynamicLayer):
 class GrowingLayer(_Growing):
     def get_seq_length(self) -> int:
         history = getattr(self, "history", None)
-        return len(history) if isinstance(history, History) else DynamicLayer.get_seq_length(self)
+        return history.length if isinstance(history, History) else DynamicLayer.get_seq_length(self)
 
 
 class GrowingWindowLayer(_Growing, DynamicSlidingWindowLayer):
@@ -88,11 +91,39 @@ def _is_own_update(function: Any, owner: type) -> bool:
     return is_known(function) and getattr(function, "__qualname__", None) == f"{owner.__name__}.update"
 
 
-def past_of(cache: Cache, index: int, heads: Heads) -> Past | None:
-    """What a program's `run` takes as its cache, or None for a cache that may want more than keys and values."""
-    layer: Any = cache.layers[index] if index < len(cache.layers) else None
-    if "update" in vars(cache) or not _is_own_update(Cache.update, Cache):
+def _own_cache(call: BlockCall) -> Any:
+    cache = call.cache
+    return cache.self_attention_cache if type(cache) is EncoderDecoderCache else cache
+
+
+def is_empty(call: BlockCall) -> bool:
+    """But for this call's own tokens, which the first layer may have taken already."""
+    return type(call.cache) is not PagedAttentionCache and call.cache.get_seq_length() <= call.inputs[0].shape[1]
+
+
+def cross_past_of(call: BlockCall, index: int, heads: Heads) -> tuple[Tensor, Tensor] | None:
+    layers = call.cache.cross_attention_cache.layers
+    if not (index < len(layers) and call.cache.is_updated.get(index)):
         return None
+    keys, values = layers[index].keys, layers[index].values
+    return (keys, values) if Heads.of(keys, values) == heads and keys.numel() else None
+
+
+def _paged_update(call: BlockCall, index: int) -> Update | None:
+    cache = call.cache
+    if "update" in vars(cache) or not is_known(type(cache).update):
+        return None
+    paging = dict(zip(names_of(call.signature, UNREAD), call.unread, strict=True))
+    return lambda keys, values: cache.update(keys, values, index, kwargs=paging)
+
+
+def past_of(call: BlockCall, index: int, heads: Heads) -> History | Update | None:
+    """What a program takes as its own past, or None for a cache that may want more than keys and values."""
+    if type(cache := _own_cache(call)) is PagedAttentionCache:
+        return _paged_update(call, index)
+    if not is_plain_cache(type(cache)) or "update" in vars(cache) or not _is_own_update(Cache.update, Cache):
+        return None
+    layer: Any = cache.layers[index] if index < len(cache.layers) else None
     if isinstance(layer, _Growing) and type(layer.history) is list:
         _settle(layer)
     kind = type(layer)
@@ -118,9 +149,14 @@ def _may_grow(layer: DynamicLayer) -> bool:
     )
 
 
-def count_token(cache: Cache, index: int, past: Past) -> None:
-    """The rest of a window's update, after a program has added to its history."""
-    layer: Any = cache.layers[index]
-    if isinstance(past, History) and layer.is_sliding:
-        layer.cumulative_length += 1
-        past.keep_last(layer.sliding_window - 1)
+def holds_history(call: BlockCall, index: int, history: History, length: int) -> bool:
+    return vars(_own_cache(call).layers[index]).get("history") is history and history.length == length
+
+
+def count_tokens(call: BlockCall, index: int, history: History) -> None:
+    """The rest of an update, after a program has written the new keys and values."""
+    layer, tokens = _own_cache(call).layers[index], call.inputs[0].shape[1]
+    history.length += tokens
+    if layer.is_sliding:
+        layer.cumulative_length += tokens
+        history.keep_last(layer.sliding_window - 1)

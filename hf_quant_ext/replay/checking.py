@@ -1,43 +1,46 @@
 """Compares a recording with the block itself, on random inputs and the cache that decoding uses."""
 
+import sys
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from transformers.cache_utils import DynamicLayer
 
 from hf_quant_kernels.faults import relative_error
 from hf_quant_kernels.replay.assembler import NotRecordable
-from hf_quant_kernels.replay.program import History, Program
+from hf_quant_kernels.replay.history import Heads, History
+from hf_quant_kernels.replay.program import Attention, Context
 
-from .calls import BlockCall, put_together
+from .calls import MASK, BlockCall, cross_heads, names_of, put_together
+from .recording import Recording
+from .stand_ins import TwoCaches
 
 _PAST = 7  # positions in the cache
 # How far their attention scores lie apart. If all were alike, or one far ahead, a wrong scale would not show.
 _SPREAD = 1.5
+# A soft cap shows only on scores far above it.
+_LOUD_SPREAD = 500
 # Rounding costs up to a third of this, as where an activation falls on the other side of an int8 step.
 _OUTPUT_TOLERANCE = 0.05
 # Less has been rounded by then. A scale that is a tenth off costs twice this.
 _ATTENTION_TOLERANCE = 0.02
+_LOUD_TOLERANCE = 0.2
+
+_Pair = tuple[Tensor, Tensor]
 
 
-class _Attention(TorchFunctionMode):
-    """Notes what torch's attention is given, and what it gives."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        if func is F.scaled_dot_product_attention:
-            self.query, self.result = args[0], result
-            self.scale = (kwargs or {}).get("scale") or args[0].shape[-1] ** -0.5
-        return result
+class _Attended(NamedTuple):
+    query: Tensor
+    scale: float
+    result: Tensor
 
 
 class _OneLayer:
     """A cache of transformers' own layer."""
 
-    def __init__(self, past: list[Tensor]) -> None:
+    def __init__(self, past: _Pair | None) -> None:
         self.layer = DynamicLayer()
         if past:
             self.layer.update(*past)
@@ -51,31 +54,89 @@ class _OneLayer:
 
 class _Step(NamedTuple):
     output: Tensor
-    cached: list[Tensor]
-    attention: _Attention
+    cached: _Pair
+    attended: list[_Attended]
 
 
-def _as_written(twin: nn.Module, call: BlockCall, past: list[Tensor]) -> _Step:
-    args, kwargs = put_together(call._replace(cache=(cache := _OneLayer(past))))
-    with _Attention() as attention:
-        result = type(twin).forward(twin, *args, **kwargs)
-    output = result[0] if type(result) is tuple else result
+def _noise(heads: Heads, generator: torch.Generator) -> _Pair:
+    keys, values = (
+        torch.randn(heads.batch, heads.number, _PAST, size, generator=generator, dtype=torch.float32, device="cpu")
+        for size in (heads.key_size, heads.value_size)
+    )
+    return keys, values
+
+
+def _first_call(call: BlockCall) -> BlockCall:
+    """With no mask, and nothing in the cache but an encoder's keys."""
+    cache: Any = _OneLayer(None)
+    if heads := cross_heads(call.signature):
+        cache = TwoCaches(cache, *(part.to(heads.dtype) for part in _noise(heads, torch.Generator().manual_seed(0))))
+    no_bias = call.inputs[0].new_zeros(1, 1, 1, 1)
+    masks = [None if name.endswith("mask") else no_bias for name in names_of(call.signature, MASK)]
+    return call._replace(masks=masks, cache=cache)
+
+
+def _run(twin: nn.Module, call: BlockCall) -> Tensor:
+    args, kwargs = put_together(call)
+    result = type(twin).forward(twin, *args, **kwargs)
+    return result[0] if type(result) is tuple else result
+
+
+def run_once(twin: nn.Module, call: BlockCall) -> None:
+    _run(twin, _first_call(call))
+
+
+def _as_written(twin: nn.Module, call: BlockCall) -> _Step:
+    """It looks on from outside, since a block may act otherwise under another attention function's name."""
+    queries: list[Tensor] = []
+    attended: list[_Attended] = []
+
+    def note(frame: FrameType, event: str, result: Any) -> None:
+        if frame.f_code.co_name in ("sdpa_attention_forward", "eager_attention_forward"):
+            if event == "call":
+                queries.append(frame.f_locals["query"])
+            elif event == "return" and result is not None:
+                scale = frame.f_locals["scaling"] or queries[-1].shape[-1] ** -0.5
+                attended.append(_Attended(queries[-1], scale, result[0]))
+
+    sys.setprofile(note)
+    try:
+        output = _run(twin, call)
+    finally:
+        sys.setprofile(None)
     if not output.isfinite().all():
         raise NotRecordable("it gives values that are not finite")
-    return _Step(output, [cache.layer.keys, cache.layer.values], attention)
+    layer = (call.cache.self_attention_cache if cross_heads(call.signature) else call.cache).layer
+    return _Step(output, (layer.keys, layer.values), attended)
 
 
-def _telling_past(first: _Step, program: Program, generator: torch.Generator) -> list[Tensor]:
+def _telling_past(first: _Step, at: int, attention: Attention, spread: float, generator: torch.Generator) -> _Pair:
     """Keys that compete with the new one, and values as large as its own."""
-    (keys, values), (batch, count, key_size, value_size, dtype) = first.cached, program.heads
-    queries = first.attention.query.float().reshape(batch, count, -1, key_size)
-    reach = queries.square().sum(-1).mean(-1).sqrt()[..., None, None] * abs(first.attention.scale)
-    noise = [
-        torch.randn(batch, count, _PAST, size, generator=generator, dtype=torch.float32)
-        for size in (key_size, value_size)
-    ]
-    past = keys + noise[0] * _SPREAD / reach.clamp(min=1e-3), noise[1] * values.float().square().mean().sqrt()
-    return [part.to(dtype) for part in past]
+    heads, attended = attention.heads, first.attended[at]
+    queries = attended.query.float().reshape(heads.batch, heads.number, -1, heads.key_size)
+    reach = queries.square().sum(-1).mean(-1).sqrt()[..., None, None] * abs(attended.scale)
+    keys, values = _noise(heads, generator)
+    if spread == _LOUD_SPREAD:  # so that each query has several such scores, and a clear winner among them
+        keys = keys[:, :, :1] * torch.linspace(-2, 2, _PAST, dtype=torch.float32)[:, None]
+    keys *= spread / reach.clamp(min=1e-3 * spread)
+    if attention.new:
+        keys, values = keys + first.cached[0][:, :, :1], values * first.cached[1].float().square().mean().sqrt()
+    return keys.to(heads.dtype), values.to(heads.dtype)
+
+
+def _masks(recording: Recording, call: BlockCall, generator: torch.Generator) -> list[Any]:
+    """Each hides one position of the past, and from each new token those after it."""
+    masks = list(call.masks)
+    for attention, source in zip(recording.program.attentions, recording.sources, strict=True):
+        dtype, length = attention.heads.dtype, _PAST + (attention.tokens if attention.new else 0)
+        if source.mask is not None:
+            shown = torch.ones(attention.heads.batch, 1, attention.tokens, length, dtype=torch.bool).tril(_PAST)
+            shown[..., 1] = False
+            masks[source.mask] = (~shown).to(dtype) * torch.finfo(dtype).min if recording.is_eager else shown
+        if source.bias is not None:
+            shape = 1, attention.query_heads, attention.tokens, length
+            masks[source.bias] = torch.randn(shape, generator=generator).to(dtype)
+    return masks
 
 
 def _error(found: Tensor, expected: Tensor, start: Tensor | float = 0.0) -> float:
@@ -83,28 +144,35 @@ def _error(found: Tensor, expected: Tensor, start: Tensor | float = 0.0) -> floa
     return float(relative_error(found.float().reshape(expected.shape) - start, expected.float() - start, -1).median())
 
 
-def errors(twin: nn.Module, program: Program, call: BlockCall, generator: torch.Generator) -> list[float]:
+def _errors(
+    twin: nn.Module, recording: Recording, call: BlockCall, first: _Step, spread: float, generator: torch.Generator
+) -> list[float]:
     """Of the block's output, its attention, and its new keys and values. Each is hardly seen in the others."""
-    past = _telling_past(_as_written(twin, call._replace(mask=None), []), program, generator)
-    if call.mask is not None:
-        call = call._replace(mask=(torch.arange(_PAST + 1) != 1).expand(program.heads.batch, 1, 1, -1))
-    expected, history = _as_written(twin, call, past), History(program.heads, *past)
-    output = program.run(call.inputs, call.mask, history)[0]
-    attended = program.attend(call.inputs, call.mask, History(program.heads, *past))
-    new = [[part[:, :, -1] for part in pair] for pair in zip(history.tensors(), expected.cached, strict=True)]
-    return [
-        _error(output, expected.output, call.inputs[0]),
-        _error(attended, expected.attention.result),
-        *(_error(*pair) for pair in new),
+    program, masks = recording.program, _masks(recording, call, generator)
+    own, *cross = (_telling_past(first, at, each, spread, generator) for at, each in enumerate(program.attentions))
+    cache: Any = _OneLayer(own)
+    if cross_heads(call.signature):
+        cache = TwoCaches(cache, *(cross[0] if cross else own))
+    expected = _as_written(twin, call._replace(masks=masks, cache=cache))
+    history = History(program.attentions[0].heads, *own)
+    pasts: list[Any] = [history, *cross]
+    contexts = [
+        Context(past, *(None if at is None else masks[at] for at in (source.mask, source.bias)))
+        for past, source in zip(pasts, recording.sources, strict=True)
     ]
+    output, attended = program.run(call.inputs, contexts)[0], program.attend(call.inputs, contexts)
+    history.length += program.attentions[0].tokens
+    pairs = [(found, written.result) for found, written in zip(attended, expected.attended, strict=True)]
+    pairs += [(a[:, :, _PAST:], b[:, :, _PAST:]) for a, b in zip(history.tensors(), expected.cached, strict=True)]
+    return [_error(output, expected.output, call.inputs[0]), *(_error(*pair) for pair in pairs)]
 
 
-def agrees(twin: nn.Module, program: Program, call: BlockCall, generator: torch.Generator) -> bool:
-    output, *attention = errors(twin, program, call, generator)
-    return output < _OUTPUT_TOLERANCE and all(error < _ATTENTION_TOLERANCE for error in attention)
-
-
-def run_once(twin: nn.Module, call: BlockCall) -> None:
-    """With nothing in the cache."""
-    args, kwargs = put_together(call._replace(mask=None, cache=_OneLayer([])))
-    type(twin).forward(twin, *args, **kwargs)
+def agrees(twin: nn.Module, recording: Recording, call: BlockCall, generator: torch.Generator) -> bool:
+    first = _as_written(twin, _first_call(call))
+    if recording.delegate:
+        output = recording.delegate.run(twin, recording.program, _first_call(call))[0]
+        return _error(output, first.output, call.inputs[0]) < _OUTPUT_TOLERANCE
+    if recording.is_eager and not _errors(twin, recording, call, first, _LOUD_SPREAD, generator)[1] < _LOUD_TOLERANCE:
+        return False
+    error, *others = _errors(twin, recording, call, first, _SPREAD, generator)
+    return error < _OUTPUT_TOLERANCE and all(other < _ATTENTION_TOLERANCE for other in others)

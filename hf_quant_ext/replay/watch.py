@@ -48,6 +48,49 @@ class Snapshot:
         return native.extension.unchanged(self._containers, self._contents)
 
 
+class Facts:
+    """The contents of containers, the classes of modules, and the layouts of tensors, as they are now."""
+
+    def __init__(self, containers: list[Any], modules: list[nn.Module], packed: list[Tensor], floats: list[Tensor]):
+        self._containers, self._modules, self._packed, self._floats = containers, modules, packed, floats
+        self._snapshot, self._classes = Snapshot(containers), list(map(type, modules))
+        self._recorded_layouts = self._layouts()
+
+    def _layouts(self) -> list[Any]:
+        """Assigning to `.data` can change any of these and keep the rest. A packed layer itself checks no more."""
+        return [
+            *map(Tensor.data_ptr, self._packed),
+            *map(_BYTES, self._packed),
+            *map(Tensor.data_ptr, self._floats),
+            *map(Tensor.stride, self._floats),
+            *map(_SHAPE_AND_DTYPE, self._floats),
+        ]
+
+    def hold(self) -> bool:
+        return (
+            self._snapshot.holds()
+            and list(map(type, self._modules)) == self._classes
+            and self._layouts() == self._recorded_layouts
+        )
+
+    @classmethod
+    def of_all(cls, watches: list["Watch"]) -> "Facts | None":
+        """What blocks share is checked once. It also covers their own hooks. None if a watch no longer holds."""
+        parts = [watch.facts for watch in watches]
+        hooks = [watch.root[name] for watch in watches for name in _HOOKS]
+        together = cls(
+            [*hooks, *(each for watch in watches for each in (*watch.facts._containers, *watch.bindings))],
+            [module for part in parts for module in part._modules],
+            [tensor for part in parts for tensor in part._packed],
+            [tensor for part in parts for tensor in part._floats],
+        )
+        return together if all(watch.is_unchanged() and watch.is_called_plainly() for watch in watches) else None
+
+
+def _is_capturing_hook(hook: Any) -> bool:
+    return is_known(hook) and _name(hook).rpartition(".")[2] == "output_capturing_hook"
+
+
 class Watch:
     """Covers a block's modules: their attributes, hooks, tensors, configs, classes and the functions that they name."""
 
@@ -55,13 +98,12 @@ class Watch:
         self.obstacle: str | None = None  # why the block cannot be recorded
         self.captures = False  # transformers has put its hooks for `output_*` inside the block
         self.tensors: list[Tensor] = []
-        self._root = vars(block)  # a shallow copy of the block has another
+        self.root = vars(block)  # a shallow copy of the block has another
         self._containers: list[Any] = []
-        self._inner = [module for module in block.modules() if module is not block]
-        self._classes = list(map(type, self._inner))
+        inner = [module for module in block.modules() if module is not block]
         for name, module in block.named_modules():
             self._add_module(name, module)
-        for kind in {type(block), *self._classes}:
+        for kind in {type(block), *map(type, inner)}:
             self._add_class(kind)
         if not all(
             type(t) in (Tensor, nn.Parameter) and t.is_cpu and (t.data_ptr() or not t.numel()) for t in self.tensors
@@ -70,36 +112,29 @@ class Watch:
         self._containers.append((vars(F), "scaled_dot_product_attention"))
         if F.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention:
             self.obstacle = "torch's scaled_dot_product_attention was replaced"
-        packed = {id(t) for _, layer in packed_modules(block) for t in layer.packed.tensors().values()}
-        self._packed = [tensor for tensor in self.tensors if id(tensor) in packed]
-        self._floats = [tensor for tensor in self.tensors if id(tensor) not in packed]
-        self._recorded_layouts = self._layouts()
-        self._snapshot, self._called = Snapshot(self._containers), Snapshot([])
-        self._bindings: list[Binding] = []
-
-    def _layouts(self) -> list[Any]:
-        """Assigning to `.data` can change any of these and keep the rest. A packed layer itself checks no more."""
-        return [
-            *map(Tensor.data_ptr, self.tensors),
-            *map(_BYTES, self._packed),
-            *map(Tensor.stride, self._floats),
-            *map(_SHAPE_AND_DTYPE, self._floats),
-        ]
+        packed_ids = {id(t) for _, layer in packed_modules(block) for t in layer.packed.tensors().values()}
+        packed = [tensor for tensor in self.tensors if id(tensor) in packed_ids]
+        floats = [tensor for tensor in self.tensors if id(tensor) not in packed_ids]
+        self.facts, self._called = Facts(self._containers, inner, packed, floats), Snapshot([])
+        self.bindings: list[Binding] = []
 
     def cover(self, bindings: list[Binding]) -> None:
         """Also watch the functions that a run of the block has called."""
         whole = set(map(id, self._containers))
-        self._bindings = [*self._bindings, *(binding for binding in bindings if id(binding[0]) not in whole)]
-        self._called = Snapshot(self._bindings)
+        self.bindings = [*self.bindings, *(binding for binding in bindings if id(binding[0]) not in whole)]
+        self._called = Snapshot(self.bindings)
+
+    def is_unchanged(self) -> bool:
+        return self.facts.hold() and self._called.holds()
 
     def holds(self, block: nn.Module) -> bool:
-        return (
-            self._root is block.__dict__
-            and self._snapshot.holds()
-            and list(map(type, self._inner)) == self._classes
-            and self._called.holds()
-            and self._layouts() == self._recorded_layouts
-        )
+        return self.root is block.__dict__ and self.is_unchanged()
+
+    def is_called_plainly(self) -> bool:
+        """Whether nothing runs around the block's forward that could change anything."""
+        root = self.root
+        hooks = (*root["_forward_hooks"].values(), *root["_forward_pre_hooks"].values())
+        return "forward" not in root and root.get("_compiled_call_impl") is None and all(map(_is_capturing_hook, hooks))
 
     def _add_module(self, name: str, module: nn.Module) -> None:
         state = vars(module)
@@ -119,9 +154,7 @@ class Watch:
         elif name:  # the block's own hooks run around the recording
             self._containers += [state[part] for part in _HOOKS]
             hooks = [hook for part in _HOOKS for hook in state[part].values()]
-            theirs = [
-                hook for hook in hooks if is_known(hook) and _name(hook).rpartition(".")[2] == "output_capturing_hook"
-            ]
+            theirs = list(filter(_is_capturing_hook, hooks))
             self.captures |= bool(theirs)
             if len(theirs) < len(hooks) or "forward" in state or module._compiled_call_impl is not None:
                 self.obstacle = f"{name} has a hook, or a forward of its own"

@@ -34,7 +34,7 @@ def _version(package: str) -> str | None:
 def _describe(device: torch.device) -> dict[str, Any]:
     if device.type == "cpu":
         instructions = native.instruction_sets()[0] if native.extension else None
-        return {"name": platform.machine(), "instructions": instructions, "threads": torch.get_num_threads()}
+        return {"name": platform.machine(), "instructions": instructions, "threads": native.thread_count()}
     if device.type == "mps":
         return {"name": "Apple GPU", "memory": total_memory(device)}
     found = torch.get_device_module(device).get_device_properties(device)

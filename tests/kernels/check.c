@@ -94,15 +94,22 @@ static int matmul_passes(const Isa *isa) {
     };
     p.x = buffers[0], p.codes = buffers[1], p.scales = buffers[2], p.zeros = buffers[3];
     p.input_scales = buffers[4], p.bias = buffers[5], p.ids = ids, p.out = buffers[7];
-    int good = !hfq_matmul(&p, 1, isa, 1) && error_of(&p) < (is_fp8(&p) && p.rounds ? 0.06 : 0.015);
+    int good = !hfq_matmul(&p, 1, isa, 1 + (int)draw(40)) && error_of(&p) < (is_fp8(&p) && p.rounds ? 0.06 : 0.015);
     if (!good) printf("%s is off by %g at kind %d, %d bits\n", isa->name, error_of(&p), kind, (int)p.bits);
     for (size_t i = 0; i < sizeof buffers / sizeof *buffers; i++) free(buffers[i]);
     return good;
 }
 
+/* Threads may run in any order, and one may do the work of several. */
+static int32_t backwards(int64_t begin, int64_t end, int64_t grain, void (*run)(int64_t, int64_t, void *), void *context) {
+    for (int64_t first; end > begin; end = first) run(first = end - smaller(grain + draw(2), end - begin), end, context);
+    return 0;
+}
+
 /* An argument names the one instruction set to run. */
 int main(int given, char **arguments) {
     const Isa *isas[MOST_ISAS];
+    hfq_parallel_for = backwards;
     for (int i = 0, count = hfq_supported_isas(isas); i < count; i++) {
         if (given > 1 && strcmp(arguments[1], isas[i]->name)) continue;
         for (int trial = 0; trial < 200; trial++)

@@ -46,6 +46,45 @@ def test_no_overrun_and_no_undefined_behaviour(tmp_path):
     assert paths_that_pass(program) == instruction_sets()
 
 
+CLANG = shutil.which("clang-19") or shutil.which("clang") or "clang-19"
+# All that the kernels may need of a C library. Windows and macOS have these too.
+LIBRARY = {
+    "stdlib.h": "void *malloc(size_t), *calloc(size_t, size_t), free(void *);",
+    "string.h": "void *memcpy(void *, const void *, size_t), *memmove(void *, const void *, size_t);"
+    "void *memset(void *, int, size_t);",
+    "math.h": 'float sqrtf(float);\n#define INFINITY __builtin_inff()\n#define NAN __builtin_nanf("")',
+    "malloc.h": "void *_aligned_malloc(size_t, size_t), _aligned_free(void *);",  # for clang's own headers
+}
+
+
+def test_built_with_clang(tmp_path):
+    assert paths_that_pass(build(CLANG, ["-O1"], tmp_path)) == instruction_sets()
+
+
+@pytest.mark.parametrize(
+    ("flags", "fast_path"),
+    [
+        (["--driver-mode=cl", "--target=x86_64-pc-windows-msvc", "/GS-", "/clang:-std=gnu11"], "hfq_avx512_vnni"),
+        (["--target=arm64-apple-macos11", "-std=gnu11", "-fno-stack-protector", "-nostdlibinc"], "hfq_neon_dot"),
+    ],
+)
+def test_it_compiles_for_windows_and_macos_and_needs_no_runtime(flags, fast_path, tmp_path):
+    """Their own headers cannot be had here, so module.c is left out, and nothing is linked."""
+    require(shutil.which(CLANG), "clang 19")
+    for name, declarations in LIBRARY.items():
+        (tmp_path / name).write_text(f"#include <stddef.h>\n{declarations}\n")
+    files = [path for path in SOURCES.glob("*.c") if path.name != "module.c"]
+    subprocess.run([CLANG, *flags, "-Werror", "-I.", "-c", "--", *files], cwd=tmp_path, check=True)
+    lister = Path(shutil.which(CLANG)).resolve().with_name("llvm-nm")
+    listed = subprocess.check_output([lister, "--extern-only", *tmp_path.glob("*.o*")], text=True)
+    needed, defined = (
+        {name.lstrip("_") for name in re.findall(rf" {kinds} (\S+)", listed)} for kinds in ("U", "[^U ]")
+    )
+    assert fast_path in defined
+    systems_own = {"chkstk", "fltused", "bzero"}  # which the compiler itself calls there
+    assert needed - defined - systems_own <= {"malloc", "calloc", "free", "memcpy", "memmove", "memset", "sqrtf"}
+
+
 SANITIZED = """
 import importlib.util, itertools, sys
 
@@ -63,8 +102,10 @@ for rows in (1, 33):
     targets, weights, scales, zeros = torch.rand(4, 1, 64, rows)
     gptq.round_block(targets.clone(), weights.clone(), torch.rand(1, 64, 64), scales, zeros, Scheme(4, 64), True)
 calls = [(extension.unchanged, pair) for pair in itertools.product(junk, junk)]
-calls += [(extension.sweep, [bad]) for bad in junk]
-for function, sound in ((extension.run, [b"", (), 0, (), 1, 0]), (extension.matmul, [0] * 22)):
+calls += [(function, [bad]) for function in (extension.sweep, extension.count_threads) for bad in junk]
+run_one = lambda *call: extension.run((call,), 1, 0)
+sounds = {run_one: [b"", (), 0, ()], extension.run: [((b"", (), 0, ()),), 1, 0], extension.matmul: [0] * 22}
+for function, sound in sounds.items():
     calls += [(function, [*sound[:at], bad, *sound[at + 1 :]]) for at in range(len(sound) + 1) for bad in junk]
 for function, arguments in calls:
     try:
@@ -98,11 +139,7 @@ def test_avx512_on_portable_intrinsics(tmp_path):
     require(Path("/usr/include/simde").exists(), "libsimde-dev")
     sources = shutil.copytree(SOURCES, tmp_path / "csrc")
     text = (sources / "avx512.c").read_text().replace("<immintrin.h>", f'"{HERE / "portable_avx512.h"}"')
-    for pattern, replacement in {
-        r"#pragma GCC target.*": "",
-        r"__builtin_cpu_supports": "!!",
-        r"__asm__.*": "",
-    }.items():
+    for pattern, replacement in {r"#pragma GCC target.*": "", r"x86_has\(.*\)": "1", r"__asm__.*": ""}.items():
         text = re.sub(pattern, replacement, text)
     (sources / "avx512.c").write_text(text)
     program = build("gcc", ["-O1", "-fsanitize=address", "-Wno-psabi", "-Wno-error"], tmp_path, sources)

@@ -14,6 +14,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import save
 from transformers import DynamicCache, StaticCache
 from transformers.cache_utils import DynamicLayer
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.llama import modeling_llama
 
 import tiny
@@ -241,7 +242,7 @@ class OwnLayer(DynamicLayer):
         return super().update(*args, **kwargs)
 
 
-def test_what_cannot_be_replayed_runs_as_written_and_says_why():
+def test_what_cannot_be_replayed_runs_as_written_and_says_why(monkeypatch):
     def said(model, **options):
         assert torch.equal(decode(model, **copy.deepcopy(options)), decode(as_written(model), **options))
         return note(model)
@@ -254,8 +255,9 @@ def test_what_cannot_be_replayed_runs_as_written_and_says_why():
     assert "it uses aten.mish" in said(model)
     set_backend(model, "reference")
     assert "cpu kernel" in said(model)
-    model.set_attn_implementation("eager")
-    assert "its attention is eager" in said(model)
+    model.config._attn_implementation = "other"
+    monkeypatch.setitem(modeling_llama.ALL_ATTENTION_FUNCTIONS._global_mapping, "other", sdpa_attention_forward)
+    assert "its attention is other" in said(model)
 
 
 def test_gradients_and_autocast_take_the_ordinary_way():

@@ -96,10 +96,10 @@ def test_a_wrong_attention_scale_passes_in_no_block(factor, spread, dtype, monke
 
 
 def test_the_check_fills_a_cache_as_decoding_does(monkeypatch):
-    from hf_quant_kernels.replay.program import History
+    from hf_quant_kernels.replay.history import History
 
-    take, model = History.take_position, sharp()
-    monkeypatch.setattr(History, "take_position", lambda self: (take(self)[0], len(self) - 2))
+    make_room, model = History.make_room, sharp()
+    monkeypatch.setattr(History, "make_room", lambda self, tokens: (make_room(self, tokens)[0], self.length - 1))
     with pytest.warns(UserWarning, match="differs from the block itself"):
         assert torch.equal(decode(model), decode(as_written(model)))
 
@@ -118,7 +118,7 @@ def test_a_window_of_one_token():
 
 def test_c_refuses_a_cache_with_no_memory():
     with pytest.raises(ValueError, match="nothing to attend to"):
-        native.extension.run(b"", (), 0, (0,) * 19 + (1, 0), 1, 0)
+        native.extension.run(((b"", (), 0, (0,) * 24 + (1, 0)),), 1, 0)
 
 
 def test_random_configs_and_changes_to_the_cache():

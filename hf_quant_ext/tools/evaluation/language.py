@@ -35,10 +35,10 @@ def compare(model: PreTrainedModel, base: PreTrainedModel, windows: list[Tensor]
 
 
 def decode_speed(model: PreTrainedModel, prompt: Tensor, tokens: int = 32) -> float:
-    """Tokens a second through `generate`, from the first new token to the last."""
+    """Steps a second through `generate`, from the first new token to the last. `prompt` is one sequence, or a batch."""
     times: list[float] = []
     clock = OnTokens(lambda _: times.append(time.perf_counter()))
-    ids = prompt[None].to(model.device)
+    ids = torch.atleast_2d(prompt).to(model.device)
     for count in (3, tokens + 1):  # the first run warms up
         times.clear()
         # No token ends the run. `min_new_tokens` would do that too, but takes a millisecond for each token.

@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,12 +13,21 @@ from ..weight import QuantizedWeight
 _SOFT_PAUSE = 1  # omp_pause_soft, which keeps all settings
 
 
+def _parallel_for() -> int | None:
+    """The address of the function in torch's stable C interface that runs work on its threads."""
+    # On Unix, a search of torch's extension goes on into the libraries that it needs, wherever they are installed.
+    library = Path(torch.__file__).with_name("lib") / "torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__
+    return ctypes.cast(ctypes.CDLL(str(library)).torch_parallel_for, ctypes.c_void_p).value
+
+
 def _load() -> tuple[Any, str]:
     try:
-        return importlib.import_module("._native", __package__), ""
+        module = importlib.import_module("._native", __package__)
+        module.use_threads(_parallel_for())
+        return module, ""
     except ModuleNotFoundError:
         return None, "its C extension was not built (install a C compiler, then reinstall hf-quant-ext)"
-    except ImportError as error:
+    except (ImportError, OSError, AttributeError) as error:
         return None, f"its C extension does not load ({error})"
 
 
@@ -31,6 +41,8 @@ def _enum(prefix: str) -> dict[str, int]:
 
 OPS, NUMBERS, ZEROS = _enum("OP_"), _enum("NUMBER_"), _enum("ZEROS_")
 DTYPES = {torch.float32: extension.F32, torch.float16: extension.F16, torch.bfloat16: extension.BF16} if OPS else {}
+# A program's small steps also compute on indices and masks.
+STEP_DTYPES = DTYPES | {torch.int64: extension.I64, torch.bool: extension.BOOL8} if OPS else {}
 # Weights can share a step if their descriptions agree from this word on.
 JOINED_FROM = 6
 
@@ -47,6 +59,12 @@ def describe(weight: QuantizedWeight) -> list[int]:
 def instruction_sets() -> tuple[str, ...]:
     """The instruction sets that this processor can run, fastest first."""
     return extension.instruction_sets() if extension else ()
+
+
+def thread_count() -> int:
+    """How many threads run the kernels, as counted by a trial."""
+    wanted = torch.get_num_threads()
+    return extension.count_threads(wanted) if extension else wanted
 
 
 def release_threads() -> None:

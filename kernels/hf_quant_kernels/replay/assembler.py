@@ -1,8 +1,9 @@
 """Writes the steps of csrc/program.h. Tensors stand for places in memory, so a view needs no step of its own."""
 
+import itertools
 import struct
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from ..cpu import native
 from ..weight import QuantizedWeight
-from .program import Heads, Place, Program
+from .history import Heads
+from .program import Attention, Place, Program
 
 # The first two bases of a call: none, for constants, and the working memory. Inputs and then outputs follow.
 _CONSTANT, _WORKING = 0, 1
@@ -18,6 +20,9 @@ _CONSTANT, _WORKING = 0, 1
 _MOST_DENSE_WORK = 1 << 22
 
 Words = Sequence[int]
+_INDICES = (torch.int64,)
+# The steps that may give something other than floats.
+_ON_INDICES, _ON_MASKS = ("copy", "larger", "smaller"), ("copy", "subtract")
 
 
 class NotRecordable(Exception):
@@ -38,12 +43,10 @@ def _padded(values: Iterable[int], filler: int) -> list[int]:
     return [filler] * (native.extension.DIMS - len(values)) + values
 
 
-def _encode(steps: list[_Step]) -> bytes:
-    words = array("Q")
-    for op, shape, operands, numbers in steps:
-        for part in ((native.OPS[op], len(operands), len(numbers)), shape, *operands, numbers):
-            words.extend(part)
-    return words.tobytes()
+def _encode(step: _Step) -> bytes:
+    op, shape, operands, numbers = step
+    words = itertools.chain((native.OPS[op], len(operands), len(numbers)), shape, *operands, numbers)
+    return array("Q", words).tobytes()
 
 
 def _storage(tensor: Tensor) -> int:
@@ -59,7 +62,8 @@ class Assembler:
         self._alive: list[Tensor] = []  # a freed tensor's address could come to name another
         self._constants: list[Tensor] = []
         self._joinable: dict[object, _Step] = {}
-        self._attention: tuple[int, Heads, Place, Place, Place] | None = None
+        self._attentions: list[Attention] = []  # until `finish`, their `end` counts steps
+        self._pause: int | None = None
 
     def new(self, tensor: Tensor) -> Tensor:
         """Give a result its place in the working memory."""
@@ -88,12 +92,16 @@ class Assembler:
             self._constants.append(tensor.detach())
         return base, offset + tensor.data_ptr() - _storage(tensor)
 
-    def _operand(self, tensor: Tensor | None, strides: Iterable[int] = (), integers: bool = False) -> Words:
+    def _operand(
+        self, tensor: Tensor | None, strides: Iterable[int] = (), dtypes: Container[torch.dtype] = native.DTYPES
+    ) -> Words:
         if tensor is None:
             return [0] * (3 + native.extension.DIMS)
-        if not (tensor.dtype == torch.int64 if integers else tensor.dtype in native.DTYPES):
+        base, offset = self._locate(tensor)
+        # Steps compute in float32. It holds the indices that they find themselves, but not every integer.
+        if tensor.dtype not in dtypes or (tensor.dtype == torch.int64 and base != _WORKING):
             raise NotRecordable(f"it computes in {tensor.dtype}")
-        return *self._locate(tensor), native.DTYPES.get(tensor.dtype, 0), *_padded(strides, 0)
+        return base, offset, native.STEP_DTYPES[tensor.dtype], *_padded(strides, 0)
 
     def _add(self, op: str, shape: Iterable[int], operands: list[Words], numbers: Iterable[int] = ()) -> _Step:
         self._steps.append(_Step(op, _padded(shape, 1), operands, list(numbers)))
@@ -113,7 +121,11 @@ class Assembler:
             size, strides = out.shape[dim], [tensor.stride(dim) for tensor in tensors]
             merges = dims and dims[-1][1] == [size * stride for stride in strides]
             dims.append((size * dims.pop()[0] if merges else size, strides))
-        operands = [self._operand(tensor, (strides[at] for _, strides in dims)) for at, tensor in enumerate(tensors)]
+        is_exact = out.is_floating_point() or (op in _ON_INDICES and given[0].dtype == out.dtype)
+        dtypes = native.STEP_DTYPES if is_exact or (out.dtype == torch.bool and op in _ON_MASKS) else native.DTYPES
+        operands = [
+            self._operand(tensor, (strides[at] for _, strides in dims), dtypes) for at, tensor in enumerate(tensors)
+        ]
         self._add(op, (size for size, _ in dims), operands)
 
     def along(self, op: str, dim: int, out: Tensor, x: Tensor, indices: Tensor | None = None) -> None:
@@ -123,8 +135,13 @@ class Assembler:
         if indices is not None:
             if not indices.movedim(dim, -1).is_contiguous():
                 raise NotRecordable("it ranks along a dimension that is not the last")
-            operands.append(self._operand(indices, integers=True))
+            operands.append(self._operand(indices, dtypes=_INDICES))
         self._add(op, x.shape, operands, out.shape[-1:])
+
+    def indexed(self, op: str, out: Tensor, x: Tensor, indices: Tensor, size: int, stride: int) -> None:
+        """All three have one shape. An index moves the place in `x` for "take", and in `out` for "put"."""
+        operands = [self._operand(out, out.stride()), self._operand(x, x.stride())]
+        self._add(op, out.shape, [*operands, self._operand(indices, indices.stride(), _INDICES)], (size, stride))
 
     def dense(self, out: Tensor, x: Tensor, weight: Tensor) -> None:
         """out [m, n] = x [m, k] @ weight [n, k].T"""
@@ -137,7 +154,7 @@ class Assembler:
         if any(self._locate(part)[0] != _CONSTANT for part in weight.replace(input_scale=None).tensors().values()):
             raise NotRecordable("its packed weights are not contiguous")
         shape = (x.numel() // weight.in_features, 1 if ids is None else ids.shape[1])
-        inputs = [self._operand(x), self._operand(ids, integers=True), self._operand(weight.input_scale)]
+        inputs = [self._operand(x), self._operand(ids, dtypes=_INDICES), self._operand(weight.input_scale)]
         words = native.describe(weight)
         shared = words[native.JOINED_FROM :]
         # Joining runs this layer earlier, before a bias that is not a constant would be ready.
@@ -148,30 +165,56 @@ class Assembler:
         step.operands.extend([self._operand(out), self._operand(bias)])
         step.numbers.extend(words)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """One token's [batch, heads, 1, size] each, to [batch, 1, heads, size]. The past comes with each run."""
-        heads = Heads.of(key, value)
-        if self._attention or heads is None or key.shape[2] != 1 or not heads.number or query.shape[1] % heads.number:
-            raise NotRecordable("it does not attend once, for one token")
-        if query.shape != (heads.batch, query.shape[1], 1, heads.key_size) or query.stride(3) != 1:
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
+        scale: float,
+        cap: float = 0.0,
+        sinks: Tensor | None = None,
+        heads: Heads | None = None,
+    ) -> Tensor:
+        """From [batch, heads, tokens, size] to [batch, tokens, heads, size]. The past comes with each run.
+
+        Cross-attention has no new key and value, and gives the `heads` of its past instead.
+        """
+        new = None if key is None or value is None else (key, value)
+        if len(self._attentions) != (0 if new else 1) or query.dim() != 4:
+            raise NotRecordable("it does not attend once to its own tokens, and then at most once to an encoder's")
+        heads, (batch, count, tokens, size) = Heads.of(*new) if new else heads, query.shape
+        if heads is None or not heads.number or count % heads.number or (new and new[0].shape[2] != tokens):
+            raise NotRecordable("its keys and values are not laid out as usual")
+        if (batch, size) != (heads.batch, heads.key_size) or query.stride(3) != 1:
             raise NotRecordable("its queries are not laid out as usual")
         if max(heads.key_size, heads.value_size) > native.extension.MOST_HEAD_SIZE:
             raise NotRecordable(f"its heads are wider than {native.extension.MOST_HEAD_SIZE}")
-        out = self.new(query.new_zeros(heads.batch, 1, query.shape[1], heads.value_size))
-        self._attention = len(self._steps), heads, self._place(key), self._place(value), self._place(out)
-        operands = [self._operand(tensor, tensor.stride()) for tensor in (out, query, key, value)]
-        shape = heads.batch, query.shape[1], heads.number, heads.key_size
-        self._add("attend", shape, operands, [heads.value_size, *struct.unpack("I", struct.pack("f", scale))])
+        if sinks is not None and sinks.shape != (count,):
+            raise NotRecordable("it does not have one attention sink a head")
+        out = self.new(query.new_zeros(batch, tokens, count, heads.value_size))
+        if new:
+            self.pause()
+        operands = [self._operand(t, () if t is None else t.stride()) for t in (out, query, key, value, sinks)]
+        numbers = len(self._attentions), tokens, heads.value_size, *struct.unpack("2I", struct.pack("2f", scale, cap))
+        places = new and (self.place(new[0]), self.place(new[1]))
+        self._attentions.append(Attention(heads, count, tokens, len(self._steps) + 1, self.place(out), places))
+        self._add("attend", (batch, count, heads.number, size), operands, numbers)
         return out
 
-    def _place(self, tensor: Tensor) -> Place:
+    def pause(self) -> None:
+        """Marks the one place where Python may step in."""
+        if self._pause is not None:
+            raise NotRecordable("several of its parts use the cache")
+        self._pause = len(self._steps)
+
+    def place(self, tensor: Tensor) -> Place:
         base, offset = self._locate(tensor)
         if base != _WORKING:
-            raise NotRecordable("it does not compute its own keys and values")
+            raise NotRecordable("it hands on a tensor that it did not compute")
         return Place(tensor.dtype, tuple(tensor.shape), tensor.stride(), offset // tensor.element_size())
 
     def finish(self, outputs: Sequence[Tensor]) -> Program:
-        if self._attention is None:
+        if self._pause is None:
             raise NotRecordable("it does not use transformers' attention interface")
         if self._bases + len(outputs) > native.extension.MOST_BASES:
             raise NotRecordable("it has too many inputs and outputs")
@@ -179,7 +222,7 @@ class Assembler:
         for base, (copy, output) in enumerate(zip(copies, outputs, strict=True), self._bases):
             self._places[_storage(copy)] = base, 0
             self.map("copy", copy, output)
-        split, heads, key, value, attended = self._attention
-        start, end = len(_encode(self._steps[:split])), len(_encode(self._steps[: split + 1]))
-        steps = _encode(self._steps)
-        return Program(steps, start, end, self._memory_bytes, copies, heads, key, value, attended, self._constants)
+        steps = list(map(_encode, self._steps))
+        starts = [0, *itertools.accumulate(map(len, steps))]
+        attentions = tuple(each._replace(end=starts[each.end]) for each in self._attentions)
+        return Program(b"".join(steps), starts[self._pause], self._memory_bytes, copies, attentions, self._constants)

@@ -1,7 +1,8 @@
 """Follows torch's operations, and has the assembler write a step for each. Values computed meanwhile mean nothing."""
 
+import contextlib
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from ..cpu import CpuKernel
 from ..dispatch import choose
 from ..operands import checked_for_c, paired
 from ..ops import TENSOR_FIELDS, unflatten
+from . import indexing
 from .assembler import Assembler, NotRecordable
 
 aten = torch.ops.aten
@@ -29,7 +31,8 @@ def _power(x: Tensor, exponent: float) -> Tensor:
 
 
 def _clamp(x: Tensor, min: float | None = None, max: float | None = None) -> Tensor:
-    return x.clamp_min(-math.inf if min is None else min).clamp_max(math.inf if max is None else max)
+    x = x if min is None else x.clamp_min(min)
+    return x if max is None else x.clamp_max(max)
 
 
 def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
@@ -87,17 +90,19 @@ class Recorder(TorchDispatchMode):
     def __exit__(self, *exception: Any) -> None:
         _pop_mode()
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[Assembler]:
+        """For steps that no operation of torch's stands for."""
         self.__exit__()
         try:
-            return self.assembler.attend(query, key, value, scale)
+            yield self.assembler
         finally:
             self.__enter__()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if types:
-            raise NotRecordable(f"it computes on a {types[0].__name__}")
+        if subclasses := [kind for kind in types if kind is not Tensor]:
+            raise NotRecordable(f"it computes on a {subclasses[0].__name__}")
         with self:
             # In inference mode, torch hands over operations that it would otherwise have taken apart.
             out = _REWRITES.get(func, func.decompose)(*args, **kwargs)
@@ -141,6 +146,8 @@ class Recorder(TorchDispatchMode):
             write.along("top", given.get("dim", -1), out[0], args[0], out[1])
         elif func is aten.mm.default:
             write.dense(out := write.new(args[0].new_zeros(len(args[0]), args[1].shape[1])), args[0], args[1].T)
+        elif func in indexing.WRITERS:
+            out = indexing.WRITERS[func](write, *args, **kwargs)
         else:
             raise NotRecordable(f"it uses {func}")
         return out

@@ -1,21 +1,38 @@
-/* Attention for one new token. Each span of positions gives a part, and the parts are joined in order, so the result
+/* Attention for a new token. Each span of positions gives a part, and the parts are joined in order, so the result
  * does not depend on the number of threads. */
 
 enum { AT_ONCE = 8 }; /* positions that are converted together, for all the heads that share them */
 
 /* Lists the positions from `start` that the mask leaves, with what it adds to their scores. */
-static inline int64_t live_positions(const Past *past, int64_t batch, int64_t start, int64_t *positions, float *biases) {
-    const View *mask = &past->mask;
-    int64_t count = 0;
-    for (int64_t at = start; at < smaller(start + SPAN, past->length); at++) {
-        float bias = 0;
-        if (mask->start && past->boolean_mask)
-            bias = mask->start[batch * mask->strides[0] + at * mask->strides[3]] ? 0 : -INFINITY;
-        else if (mask->start)
-            read_floats(element(mask, batch, 0, 0, at), mask->dtype, 0, 1, &bias);
-        if (bias != -INFINITY) positions[count] = at, biases[count++] = bias;
+static inline int64_t live_positions(const Attention *a, int64_t row, int64_t start, int64_t *positions, float *biases) {
+    const View *mask = &a->past->mask;
+    int64_t size = smaller(SPAN, a->past->length - start), count = 0;
+    if (!mask->start) {
+        for (int64_t at = 0; at < size; at++) positions[at] = start + at, biases[at] = 0;
+        return size;
     }
+    gather(element(mask, row / a->tokens, 0, row % a->tokens, start), mask->dtype, mask->strides[3], size, 0, biases);
+    int is_boolean = mask->dtype == BOOL8, shown = 0;
+    float floor = is_boolean ? 0 : a->floors[row];
+    for (int64_t at = 0; at < size; at++) shown |= !(biases[at] <= floor); /* in a paged cache, most spans are others' */
+    for (int64_t at = 0; shown && at < size; at++)
+        if (!(biases[at] <= floor)) positions[count] = start + at, biases[count++] = is_boolean ? 0 : biases[at];
     return count;
+}
+
+/* Caps a head's scores, and adds what the mask and the head's own bias have for their positions. */
+static inline void adjust_scores(const Attention *a, int64_t row, int64_t head, const int64_t *positions, const float *biases,
+                                 int64_t count, float *scores) {
+    const View *bias = &a->past->bias;
+    for (int64_t t = count; t < round_up(count, WIDEST); t++) scores[t] = 0;
+    for (int64_t t = 0; a->cap != 0 && t < count; t += LANES) store_f(scores + t, a->cap * hyperbolic_tangent(load_f(scores + t) / a->cap));
+    for (int64_t t = 0; t < count; t++) scores[t] += biases[t];
+    for (int64_t t = 0; bias->start && t < count; t++) {
+        float added;
+        read_floats(element(bias, row / a->tokens, head, row % a->tokens, positions[t]), bias->dtype, 0, 1, &added);
+        scores[t] += added;
+    }
+    for (int64_t t = count; t < round_up(count, WIDEST); t++) scores[t] = -INFINITY;
 }
 
 /* AT_ONCE rows as floats, `room` apart. Past the last of `count` positions they are zero. */
@@ -35,10 +52,10 @@ static inline void read_rows(const View *from, int64_t batch, int64_t head, cons
 }
 
 /* `scores` has room for SPAN of each head that shares this key head. */
-static void attend_span(const Attention *a, int64_t batch, int64_t key_head, int64_t span, float *scores) {
+static void attend_span(const Attention *a, int64_t row, int64_t key_head, int64_t span, float *scores) {
     float rows[AT_ONCE * MOST_HEAD_SIZE] __attribute__((aligned(64))), biases[SPAN];
-    int64_t positions[SPAN], count = live_positions(a->past, batch, span * SPAN, positions, biases);
-    int64_t sharing = a->heads / a->key_heads, first = batch * a->heads + key_head * sharing;
+    int64_t positions[SPAN], count = live_positions(a, row, span * SPAN, positions, biases), batch = row / a->tokens;
+    int64_t sharing = a->heads / a->key_heads, first = row * a->heads + key_head * sharing;
     int64_t part_size = a->value_room + 2, part_stride = a->spans * part_size;
     float *parts = a->parts + first * part_stride + span * part_size;
     for (int64_t done = 0; done < count; done += AT_ONCE) {
@@ -56,8 +73,7 @@ static void attend_span(const Attention *a, int64_t batch, int64_t key_head, int
     for (int64_t h = 0; h < sharing; h++) {
         float *own = scores + h * SPAN, *part = parts + h * part_stride;
         int64_t padded = round_up(count, WIDEST);
-        for (int64_t t = 0; t < count; t++) own[t] += biases[t];
-        for (int64_t t = count; t < padded; t++) own[t] = -INFINITY;
+        adjust_scores(a, row, key_head * sharing + h, positions, biases, count, own);
         memset(part, 0, (size_t)a->value_room * 4);
         part[a->value_room] = to_weights(own, padded), part[a->value_room + 1] = total_of(own, padded);
     }
@@ -75,13 +91,14 @@ static void attend_span(const Attention *a, int64_t batch, int64_t key_head, int
     }
 }
 
-/* `head` counts through the whole batch. One that may attend to nothing gives zeros, as in torch. */
+/* `head` counts through all the rows. One that may attend to nothing gives zeros, as in torch. */
 static void join_spans(const Attention *a, int64_t head, void *out, Dtype dtype) {
     int64_t room = a->value_room;
     const float *first = a->parts + head * a->spans * (room + 2), *end = first + a->spans * (room + 2);
-    float top = -INFINITY, total = 0, sums[MOST_HEAD_SIZE];
+    float sink = a->sinks[head % a->heads], top = sink, sums[MOST_HEAD_SIZE];
     memset(sums, 0, (size_t)room * 4);
     for (const float *part = first; part < end; part += room + 2) top = part[room] > top ? part[room] : top;
+    float total = sink == -INFINITY ? 0 : exponential(splat_f(sink - top))[0];
     for (const float *part = first; part < end; part += room + 2) {
         if (part[room + 1] == 0) continue;
         vf weight = exponential(splat_f(part[room] - top));

@@ -5,7 +5,9 @@
 #include <math.h>
 #include <string.h>
 
-static int supported(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2"); }
+#include "x86.h"
+
+static int supported(void) { return x86_has(YMM_STATE, 0, 0); }
 
 #ifdef __clang__
 #pragma clang attribute push(__attribute__((target("avx2,fma,f16c,bmi2"))), apply_to = function)

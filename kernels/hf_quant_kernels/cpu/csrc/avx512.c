@@ -5,10 +5,9 @@
 #include <math.h>
 #include <string.h>
 
-static int supported(void) {
-    return __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("bmi2");
-}
+#include "x86.h"
+
+static int supported(void) { return x86_has(ZMM_STATE, bit_AVX512F | bit_AVX512BW | bit_AVX512VL | bit_AVX512DQ, bit_AVX512VNNI); }
 
 #ifdef __clang__
 #pragma clang attribute push(__attribute__((target("avx512vnni,avx512bw,avx512vl,avx512dq,fma,f16c,bmi2"))), apply_to = function)

@@ -5,11 +5,12 @@
 #include "problem.h"
 
 enum { TASK_WORK = 1 << 15 }; /* multiplications, below which handing a task out costs too large a share */
+enum { ROUNDING_WORK = 16 };  /* multiplications that take as long as rounding one input */
 
 int hfq_supported_isas(const Isa **isas) {
     const Isa *const built[MOST_ISAS] = {
 #if defined(HFQ_X86)
-        &hfq_avx512_vnni, &hfq_avx2,
+        hfq_avx512_bf16(), &hfq_avx512_vnni, &hfq_avx2,
 #elif defined(HFQ_ARM)
         &hfq_neon_dot,
 #endif
@@ -61,12 +62,26 @@ static Tile tile_at(const Problem *p, int64_t expert, int64_t first, int64_t row
                   p->zeros ? (const char *)p->zeros + expert * zeros_bytes : NULL, first, smaller(rows, p->n - first)};
 }
 
-static void round_token(const Problem *p, const Isa *isa, char *inputs, int64_t token) {
-    Input input = input_at(p, inputs, token);
+/* What the tasks of one call read. */
+typedef struct {
+    const Problem *problems;
+    const Isa *isa;
+    char *inputs, *scratches;
+    size_t scratch_bytes;
+    const RowTask *pairs;
+    const int64_t *ends, *active;
+    int64_t rows, parts[MOST_JOINED], all_parts; /* a task takes `rows` of a matrix, which is one of its parts */
+} Job;
+
+static void round_token(const void *job, int64_t token, int thread) {
+    (void)thread;
+    const Job *j = job;
+    const Problem *p = j->problems;
+    Input input = input_at(p, j->inputs, token);
     memset(input.values, 0, (size_t)input_bytes(p));
     int64_t expert = p->ids ? p->ids[token] : 0;
     float static_scale = p->input_scales && expert >= 0 && expert < p->experts ? p->input_scales[expert] : 1;
-    isa->round_input(p, (const char *)p->x + token * p->k * dtype_size(p->dtype), static_scale, input);
+    j->isa->round_input(p, (const char *)p->x + token * p->k * dtype_size(p->dtype), static_scale, input);
 }
 
 /* Few inputs make a tile quick, so a task takes several. */
@@ -74,48 +89,37 @@ static int64_t task_rows(const Problem *p, const Isa *isa) {
     return isa->tile_rows * (1 + TASK_WORK / (isa->tile_rows * p->k * p->tokens));
 }
 
-/* A thread's own run of tasks, on a cache line of its own. */
-typedef struct {
-    int64_t next, end, padding[6];
-} Queue;
+static void prepare_scratch(const void *job, int thread) {
+    const Job *j = job;
+    j->isa->prepare(j->problems, j->scratches + (size_t)thread * j->scratch_bytes);
+}
+
+static void multiply_part(const void *job, int64_t task, int thread) {
+    const Job *j = job;
+    int64_t expert = j->active[task / j->all_parts], start = expert ? j->ends[expert - 1] : 0, part = task % j->all_parts, i = 0;
+    while (part >= j->parts[i]) part -= j->parts[i++];
+    const Problem *p = j->problems + i;
+    j->isa->multiply(p, tile_at(p, expert, part * j->rows, j->rows), j->pairs + i * p->tokens * p->slots + start, j->ends[expert] - start,
+                     j->scratches + (size_t)thread * j->scratch_bytes);
+}
 
 int hfq_matmul(const Problem *p, int count, const Isa *isa, int threads) {
-    int64_t total = p->tokens * p->slots, rows = total ? task_rows(p, isa) : 1, each[MOST_JOINED], tiles = 0;
-    for (int i = 0; i < count; i++) tiles += each[i] = (p[i].n + rows - 1) / rows;
-    if (!total || !tiles) return 0;
-    threads = threads_for(total * tiles * rows * p->k, threads);
-    size_t scratch_bytes = (size_t)round_up((int64_t)isa->scratch_bytes(p), 64);
-    size_t inputs_bytes = (size_t)(p->tokens * input_bytes(p));
-    char *memory = malloc(64 + inputs_bytes + (size_t)threads * (scratch_bytes + sizeof(Queue)) +
-                          (size_t)(count * total) * sizeof(RowTask) + 2 * (size_t)p->experts * sizeof(int64_t));
+    int64_t total = p->tokens * p->slots;
+    Job j = {p, isa, .rows = total ? task_rows(p, isa) : 1, .scratch_bytes = (size_t)round_up((int64_t)isa->scratch_bytes(p), 64)};
+    for (int i = 0; i < count; i++) j.all_parts += j.parts[i] = (p[i].n + j.rows - 1) / j.rows;
+    if (!total || !j.all_parts) return 0;
+    threads = threads_for(total * j.all_parts * j.rows * p->k, threads);
+    size_t inputs_bytes = (size_t)(p->tokens * input_bytes(p)), scratches_bytes = (size_t)threads * j.scratch_bytes;
+    void *memory =
+        malloc(64 + inputs_bytes + scratches_bytes + (size_t)(count * total) * sizeof(RowTask) + 2 * (size_t)p->experts * sizeof(int64_t));
     if (!memory) return -1;
-    char *inputs = memory + (64 - (uintptr_t)memory % 64), *scratches = inputs + inputs_bytes;
-    Queue *queues = (Queue *)(scratches + (size_t)threads * scratch_bytes);
-    RowTask *pairs = (RowTask *)(queues + threads);
-    int64_t *ends = (int64_t *)(pairs + count * total), *active = ends + p->experts, tasks = 0;
-    for (int i = 0; i < count; i++) tasks = route(p + i, inputs, pairs + i * total, ends, active) * tiles;
-    for (int i = 0; i < threads; i++) queues[i].next = tasks * i / threads, queues[i].end = tasks * (i + 1) / threads;
-    if (p->tokens == 1) round_token(p, isa, inputs, 0); /* which spares the threads a barrier */
-
-#pragma omp parallel num_threads(threads)
-    {
-        int me = omp_get_thread_num();
-        void *scratch = scratches + (size_t)me * scratch_bytes;
-        isa->prepare(p, scratch);
-        if (p->tokens > 1) {
-#pragma omp for schedule(static)
-            for (int64_t token = 0; token < p->tokens; token++) round_token(p, isa, inputs, token);
-        }
-        /* Its own run keeps a thread's reads sequential. Helping with the others' then evens out the finish. */
-        for (int turn = 0; turn < threads; turn++) {
-            Queue *queue = queues + (me + turn) % threads;
-            for (int64_t task; (task = __atomic_fetch_add(&queue->next, 1, __ATOMIC_RELAXED)) < queue->end;) {
-                int64_t expert = active[task / tiles], start = expert ? ends[expert - 1] : 0, number = task % tiles, i = 0;
-                while (number >= each[i]) number -= each[i++];
-                isa->multiply(p + i, tile_at(p + i, expert, number * rows, rows), pairs + i * total + start, ends[expert] - start, scratch);
-            }
-        }
-    }
+    j.inputs = on_cache_line(memory), j.scratches = j.inputs + inputs_bytes;
+    RowTask *pairs = (RowTask *)(j.scratches + scratches_bytes);
+    int64_t *ends = (int64_t *)(pairs + count * total), *active = ends + p->experts, active_count = 0;
+    for (int i = 0; i < count; i++) active_count = route(p + i, j.inputs, pairs + i * total, ends, active);
+    j.pairs = pairs, j.ends = ends, j.active = active;
+    hfq_share((Tasks){NULL, round_token, &j, p->tokens}, threads_for(ROUNDING_WORK * p->tokens * p->k, threads));
+    hfq_share((Tasks){prepare_scratch, multiply_part, &j, active_count * j.all_parts}, threads);
     free(memory);
     return 0;
 }

@@ -19,6 +19,21 @@ static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
     return names;
 }
 
+static PyObject *use_threads(PyObject *module, PyObject *address) {
+    (void)module;
+    uintptr_t function = (uintptr_t)PyLong_AsVoidPtr(address);
+    if (PyErr_Occurred()) return NULL;
+    hfq_parallel_for = (ParallelFor *)function;
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *count_threads(PyObject *module, PyObject *most) {
+    (void)module;
+    long asked = PyLong_AsLong(most);
+    if (asked < 1) return PyErr_Format(PyExc_ValueError, "a number of threads is a positive integer");
+    return PyLong_FromLong(hfq_count_threads((int)smaller(asked, MOST_THREADS)));
+}
+
 /* The arguments: first those that change with each input, then a layer's own, and last its weight's words. */
 enum { X, OUT, TOKENS, SLOTS, THREADS, INPUT_SCALES, BIAS, IDS, DTYPE, ISA, WEIGHT, ARGUMENTS = WEIGHT + WEIGHT_WORDS };
 
@@ -94,34 +109,69 @@ static PyObject *sweep(PyObject *module, PyObject *words) {
 
 static View view_of(const int64_t *v) { return (View){(char *)(uintptr_t)v[0], (Dtype)v[1], {v[2], v[3], v[4], v[5]}}; }
 
-/* run(words, bases, memory, past, threads, isa). `memory` is how many bytes to provide as base 1, if any. `past` is empty,
- * or has the three views of a Past, then boolean_mask, length and empty. */
-static PyObject *run(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    (void)module;
-    enum { VIEW = 2 + DIMS, PAST = 3 * VIEW + 3 };
-    if (count != 6) return PyErr_Format(PyExc_TypeError, "run takes 6 arguments");
-    int64_t addresses[MOST_BASES] = {0}, v[PAST] = {0};
+/* One program, and what it runs on. */
+typedef struct {
     char *words, *bases[MOST_BASES];
     Py_ssize_t bytes;
-    if (PyBytes_AsStringAndSize(args[0], &words, &bytes) < 0 || read_integers(args[1], addresses, MOST_BASES) < 0 ||
-        read_integers(args[3], v, PAST) < 0)
-        return NULL;
-    long long memory_bytes = PyLong_AsLongLong(args[2]), threads = PyLong_AsLongLong(args[4]), isa = PyLong_AsLongLong(args[5]);
-    if (memory_bytes < 0 || threads < 1 || isa < 0 || isa >= isa_count) return PyErr_Format(PyExc_ValueError, "bad settings for a run");
-    Past past = {view_of(v), view_of(v + VIEW), view_of(v + 2 * VIEW), v[PAST - 2], v[PAST - 1], v[PAST - 3] != 0};
-    /* An empty tensor has no address. */
-    if (PyTuple_Size(args[3]) && (!past.keys.start || !past.values.start || past.length < 1 || past.empty >= past.length))
-        return PyErr_Format(PyExc_ValueError, "the cache holds nothing to attend to");
-    char *memory = memory_bytes ? aligned_alloc(64, (size_t)memory_bytes) : NULL;
-    if (memory_bytes && !memory) return PyErr_NoMemory();
-    if (memory) addresses[1] = (int64_t)(uintptr_t)memory;
-    for (int i = 0; i < MOST_BASES; i++) bases[i] = (char *)(uintptr_t)addresses[i];
-    int status;
-    Py_BEGIN_ALLOW_THREADS
-    status = hfq_run((const int64_t *)words, bytes / 8, bases, &past, isas[isa], (int)threads);
-    Py_END_ALLOW_THREADS
+    long long memory_bytes; /* to provide as base 1, if any */
+    Past pasts[MOST_PASTS];
+} Call;
+
+/* From (words, bases, memory_bytes, pasts). `pasts` has the fields of each Past in their order. Returns 0 with an exception. */
+static int read_call(PyObject *given, Call *call) {
+    enum { VIEW = 2 + DIMS, PAST = 4 * VIEW + 2 };
+    int64_t addresses[MOST_BASES] = {0}, v[MOST_PASTS * PAST];
+    if (PyTuple_Size(given) != 4) return PyErr_Format(PyExc_TypeError, "a call is a tuple of 4") != NULL;
+    Py_ssize_t count = 0;
+    if (PyBytes_AsStringAndSize(PyTuple_GetItem(given, 0), &call->words, &call->bytes) < 0 ||
+        read_integers(PyTuple_GetItem(given, 1), addresses, MOST_BASES) < 0 ||
+        (count = read_integers(PyTuple_GetItem(given, 3), v, MOST_PASTS * PAST)) < 0)
+        return 0;
+    if ((call->memory_bytes = PyLong_AsLongLong(PyTuple_GetItem(given, 2))) < 0 || count % PAST)
+        return PyErr_Format(PyExc_ValueError, "bad settings for a run") != NULL;
+    for (int i = 0; i < MOST_BASES; i++) call->bases[i] = (char *)(uintptr_t)addresses[i];
+    for (Py_ssize_t i = 0; i < count / PAST; i++) {
+        const int64_t *w = v + i * PAST;
+        Past past = {view_of(w), view_of(w + VIEW), view_of(w + 2 * VIEW), view_of(w + 3 * VIEW), w[PAST - 2], w[PAST - 1]};
+        if (!past.keys.start || !past.values.start || past.length < 1 || past.empty >= past.length) /* an empty tensor has no address */
+            return PyErr_Format(PyExc_ValueError, "the cache holds nothing to attend to") != NULL;
+        call->pasts[i] = past;
+    }
+    return 1;
+}
+
+/* They take turns with one working memory. Returns 0, or -1 when memory ran out. */
+static int run_calls(Call *calls, Py_ssize_t count, const Isa *isa, int threads) {
+    long long most = 0;
+    for (Py_ssize_t i = 0; i < count; i++) most = calls[i].memory_bytes > most ? calls[i].memory_bytes : most;
+    void *memory = malloc(64 + (size_t)most);
+    int status = memory ? 0 : -1;
+    for (Call *call = calls; !status && call < calls + count; call++) {
+        if (call->memory_bytes) call->bases[1] = on_cache_line(memory);
+        status = hfq_run((const int64_t *)call->words, call->bytes / 8, call->bases, call->pasts, isa, threads);
+    }
     free(memory);
-    return status ? PyErr_NoMemory() : Py_NewRef(Py_None);
+    return status;
+}
+
+/* run(calls, threads, isa), with a tuple of what read_call() takes. */
+static PyObject *run(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+    (void)module;
+    if (given != 3) return PyErr_Format(PyExc_TypeError, "run takes 3 arguments");
+    Py_ssize_t count = PyTuple_Size(args[0]);
+    long long threads = PyLong_AsLongLong(args[1]), isa = PyLong_AsLongLong(args[2]);
+    if (count < 1 || threads < 1 || isa < 0 || isa >= isa_count) return PyErr_Format(PyExc_ValueError, "bad settings for a run");
+    Call *calls = malloc((size_t)count * sizeof *calls);
+    if (!calls) return PyErr_NoMemory();
+    int is_sound = 1, status = 0;
+    for (Py_ssize_t i = 0; is_sound && i < count; i++) is_sound = read_call(PyTuple_GetItem(args[0], i), calls + i);
+    if (is_sound) {
+        Py_BEGIN_ALLOW_THREADS
+        status = run_calls(calls, count, isas[isa], (int)smaller(threads, MOST_THREADS));
+        Py_END_ALLOW_THREADS
+    }
+    free(calls);
+    return !is_sound ? NULL : status ? PyErr_NoMemory() : Py_NewRef(Py_None);
 }
 
 /* unchanged(containers, contents). `contents` has each dict's keys and values, each list's items, or for a pair of a dict
@@ -153,6 +203,8 @@ static PyObject *unchanged(PyObject *module, PyObject *const *args, Py_ssize_t g
 
 static PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, "The instruction sets that this processor runs, fastest first."},
+    {"use_threads", use_threads, METH_O, "Takes the address of torch_parallel_for."},
+    {"count_threads", count_threads, METH_O, "How many threads take part, when so many are asked for."},
     {"matmul", (PyCFunction)(void (*)(void))matmul, METH_FASTCALL, "Takes raw pointers: call it through CpuKernel."},
     {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL, "Takes raw pointers: call it through Program."},
     {"sweep", sweep, METH_O, "Takes raw pointers: call it through round_block."},
@@ -166,7 +218,8 @@ static PyMethodDef methods[] = {
 static const struct { const char *name; int value; } constants[] = {
     FOR_EACH_OP(NAMED_OP) NAMED(ZEROS_NONE) NAMED(ZEROS_INT) NAMED(ZEROS_FLOAT) NAMED(NUMBER_INT) NAMED(NUMBER_FP8)
     NAMED(NUMBER_NVFP4) NAMED(NUMBER_MXFP4)
-    NAMED(F32) NAMED(F16) NAMED(BF16) NAMED(BLOCK) NAMED(DIMS) NAMED(MOST_JOINED) NAMED(MOST_HEAD_SIZE) NAMED(MOST_BASES)};
+    NAMED(F32) NAMED(F16) NAMED(BF16) NAMED(BLOCK) NAMED(DIMS) NAMED(MOST_JOINED) NAMED(MOST_HEAD_SIZE) NAMED(MOST_BASES)
+    NAMED(I64) NAMED(BOOL8)};
 // clang-format on
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, methods, NULL, NULL, NULL, NULL};

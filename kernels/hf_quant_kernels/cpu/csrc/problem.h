@@ -4,21 +4,18 @@
 
 #include <stddef.h>
 #include <stdint.h>
-#ifdef _OPENMP
-#include <omp.h>
-#else
-static inline int omp_get_thread_num(void) { return 0; }
-#endif
 
-#if defined(__x86_64__) && defined(__GNUC__)
+#include "threads.h"
+
+#if defined(__x86_64__)
 #define HFQ_X86 1
-#elif defined(__aarch64__) && defined(__GNUC__) && (defined(__linux__) || defined(__ARM_FEATURE_DOTPROD))
+#elif defined(__aarch64__) && (defined(__linux__) || defined(__ARM_FEATURE_DOTPROD))
 #define HFQ_ARM 1
 #endif
 
-enum { BLOCK = 32 }; /* activations that share one int8 scale */
-enum { SLACK = 64 }; /* spare elements after each buffer of ours, so that whole vectors may overrun its end */
-typedef enum { F32, F16, BF16 } Dtype;
+enum { BLOCK = 32 };                               /* activations that share one int8 scale */
+enum { SLACK = 64 };                               /* spare elements after each buffer of ours, so that whole vectors may overrun its end */
+typedef enum { F32, F16, BF16, I64, BOOL8 } Dtype; /* only a program's small steps take the last two */
 /* With FP8, a row's last group may be short. With FP4, `scales` has one a row, and `zeros` holds the block scales. */
 typedef enum { NUMBER_INT, NUMBER_FP8, NUMBER_NVFP4, NUMBER_MXFP4 } Number;
 enum { FP4_GROUP = BLOCK / 2 }; /* MXFP4 runs in these groups too, with each scale twice */
@@ -89,9 +86,10 @@ typedef struct {
 } Isa;
 
 extern const Isa hfq_portable, hfq_avx2, hfq_avx512_vnni, hfq_neon_dot;
+const Isa *hfq_avx512_bf16(void); /* a copy of hfq_avx512_vnni, with a few parts of its own */
 
 /* Fills `isas` with those that this processor runs, fastest first, and returns how many. */
-enum { MOST_ISAS = 3 };
+enum { MOST_ISAS = 4 };
 int hfq_supported_isas(const Isa **isas);
 
 /* Solves `count` problems that differ only in their weights' rows, zeros and biases, and in their outputs. They share
@@ -99,7 +97,7 @@ int hfq_supported_isas(const Isa **isas);
 enum { MOST_JOINED = 4 };
 int hfq_matmul(const Problem *, int count, const Isa *, int threads);
 
-static inline int64_t dtype_size(Dtype dtype) { return dtype == F32 ? 4 : 2; }
+static inline int64_t dtype_size(Dtype dtype) { return dtype == F32 ? 4 : dtype == I64 ? 8 : dtype == BOOL8 ? 1 : 2; }
 static inline int64_t round_up(int64_t value, int64_t step) { return (value + step - 1) / step * step; }
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int is_fp8(const Problem *p) { return p->number == NUMBER_FP8; }
@@ -112,8 +110,8 @@ static inline Tile part_of(Tile tile, int64_t start, int64_t rows) {
     return (Tile){tile.codes, tile.scales, tile.zeros, tile.first + start, smaller(rows, tile.rows - start)};
 }
 
-/* Below 65536 multiplications a thread, waking another costs more than it saves. */
-static inline int threads_for(int64_t work, int most) { return (int)smaller(most, 1 + (work >> 16)); }
+/* Windows has no aligned_alloc, so memory is asked for with 64 bytes to spare. */
+static inline char *on_cache_line(void *memory) { return (char *)memory + (64 - (uintptr_t)memory % 64); }
 
 /* For prefetching, which may name an address past the end of a tensor. */
 static inline const void *past_by(const void *start, int64_t bytes) { return (const void *)((uintptr_t)start + (uintptr_t)bytes); }

@@ -1,4 +1,4 @@
-/* Runs a recorded program, and shares its matmuls and attention among threads. */
+/* Runs a recorded program, and shares its matmuls among threads. */
 #include <stdlib.h>
 
 #include "program.h"
@@ -17,14 +17,25 @@ static int run_packed(const Step *step, const View *v, const int64_t *weights, c
     return hfq_matmul(problems, count, isa, threads);
 }
 
+typedef struct {
+    const int64_t *shape;
+    const View *views;
+    const Steps *steps;
+    float *x; /* the inputs, and then a row for each thread */
+} Dense;
+
+static void dense_task(const void *job, int64_t column, int thread) {
+    const Dense *d = job;
+    d->steps->dense_row(d->shape, d->views, d->x, column, d->x + (d->shape[1] + thread) * round_up(d->shape[3], SLACK));
+}
+
 static int run_dense(const Step *step, const View *v, const Steps *steps, int threads) {
     int64_t m = step->shape[1], n = step->shape[2], k = step->shape[3], room = round_up(k, SLACK);
     threads = threads_for(m * n * k, threads);
     float *x = calloc((size_t)((m + threads) * room), 4);
     if (!x) return -1;
     for (int64_t i = 0; i < m; i++) read_floats(element(&v[1], 0, 0, i, 0), v[1].dtype, 0, k, x + i * room);
-#pragma omp parallel for num_threads(threads) schedule(static)
-    for (int64_t i = 0; i < n; i++) steps->dense_row(step->shape, v, x, i, x + (m + omp_get_thread_num()) * room);
+    hfq_share((Tasks){NULL, dense_task, &(Dense){step->shape, v, steps, x}, n}, threads);
     free(x);
     return 0;
 }
@@ -37,55 +48,22 @@ static int run_reduce(const Step *step, const View *v, const int64_t *numbers, c
     return 0;
 }
 
-static void append(View to, View from, int64_t batch, int64_t heads, int64_t position, int64_t size, const Steps *steps) {
-    to.start = element(&to, 0, 0, position, 0);
-    steps->map(COPY, (int64_t[]){batch, heads, 1, size}, (View[]){to, from});
+/* Indices come from TOP. They are clamped all the same, so that none can reach outside its tensor. */
+static void run_indexed(const Step *step, const View *v, const int64_t *numbers) {
+    int64_t bytes = dtype_size(v[0].dtype), last = numbers[0] - 1, stride = numbers[1] * bytes;
+    EACH_ROW (step->shape) {
+        char *to = element(&v[0], i, j, k, 0), *from = element(&v[1], i, j, k, 0);
+        const int64_t *indices = (const int64_t *)element(&v[2], i, j, k, 0);
+        int is_whole_row = !v[2].strides[3] && v[0].strides[3] == 1 && v[1].strides[3] == 1;
+        for (int64_t at = 0, run = is_whole_row ? step->shape[3] : 1; at < step->shape[3]; at += run) {
+            int64_t index = indices[at * v[2].strides[3]], offset = (index < 0 ? 0 : smaller(index, last)) * stride;
+            memcpy(to + at * v[0].strides[3] * bytes + (step->op == PUT ? offset : 0),
+                   from + at * v[1].strides[3] * bytes + (step->op == TAKE ? offset : 0), (size_t)(run * bytes));
+        }
+    }
 }
 
-/* The numbers are the size of a value, and the bits of the scale. Queries have adjacent elements. */
-static int run_attention(const Step *step, const View *v, const int64_t *numbers, const Past *past, const Steps *steps, int threads) {
-    int64_t batch = step->shape[0], key_size = step->shape[3], value_size = numbers[0];
-    Attention a = {past,
-                   step->shape[1],
-                   step->shape[2],
-                   key_size,
-                   value_size,
-                   round_up(key_size, WIDEST),
-                   round_up(value_size, WIDEST),
-                   (past->length + SPAN - 1) / SPAN,
-                   NULL,
-                   NULL};
-    int64_t heads = batch * a.heads, scores_size = a.heads / a.key_heads * SPAN, parts_size = heads * a.spans * (a.value_room + 2);
-    threads = threads_for(4 * heads * past->length * (key_size + value_size), threads); /* floats cost four integers */
-    a.queries = malloc((size_t)(heads * a.key_room + threads * scores_size + parts_size) * 4);
-    if (!a.queries) return -1;
-    float *scores = a.queries + heads * a.key_room, scale = float_of((uint32_t)numbers[1]);
-    a.parts = scores + threads * scores_size;
-    for (int64_t head = 0; head < heads; head++) {
-        float *query = a.queries + head * a.key_room;
-        read_floats(element(&v[1], head / a.heads, head % a.heads, 0, 0), v[1].dtype, 0, key_size, query);
-        for (int64_t i = 0; i < key_size; i++) query[i] *= scale;
-        for (int64_t i = key_size; i < a.key_room; i++) query[i] = 0;
-    }
-    if (past->empty >= 0) {
-        append(past->keys, v[2], batch, a.key_heads, past->empty, key_size, steps);
-        append(past->values, v[3], batch, a.key_heads, past->empty, value_size, steps);
-    }
-#pragma omp parallel num_threads(threads)
-    {
-#pragma omp for schedule(guided)
-        for (int64_t task = 0; task < batch * a.key_heads * a.spans; task++)
-            steps->attend_span(&a, task / a.spans / a.key_heads, task / a.spans % a.key_heads, task % a.spans,
-                               scores + omp_get_thread_num() * scores_size);
-#pragma omp for schedule(static) nowait
-        for (int64_t head = 0; head < heads; head++)
-            steps->join_spans(&a, head, v[0].start + head * value_size * dtype_size(v[0].dtype), v[0].dtype);
-    }
-    free(a.queries);
-    return 0;
-}
-
-int hfq_run(const int64_t *words, int64_t count, char *const *bases, const Past *past, const Isa *isa, int threads) {
+int hfq_run(const int64_t *words, int64_t count, char *const *bases, const Past *pasts, const Isa *isa, int threads) {
     int status = 0;
     for (const int64_t *end = words + count; words < end && !status;) {
         const Step *step = (const Step *)words;
@@ -102,12 +80,14 @@ int hfq_run(const int64_t *words, int64_t count, char *const *bases, const Past 
             isa->steps->map((Op)step->op, step->shape, views);
         else if (step->op <= TOP)
             status = run_reduce(step, views, numbers, isa->steps);
+        else if (step->op <= PUT)
+            run_indexed(step, views, numbers);
         else if (step->op == DENSE)
             status = run_dense(step, views, isa->steps, threads);
         else if (step->op == PACKED)
             status = run_packed(step, views, numbers, isa, threads);
         else
-            status = run_attention(step, views, numbers, past, isa->steps, threads);
+            status = hfq_attend(step, views, numbers, pasts, isa->steps, threads);
     }
     return status;
 }

@@ -18,6 +18,7 @@ static inline vf exponential(vf x) {
 }
 
 static inline vf sigmoid(vf x) { return 1.0f / (1.0f + exponential(-x)); }
+static inline vf hyperbolic_tangent(vf x) { return 2.0f * sigmoid(x + x) - 1.0f; }
 
 /* Formula 7.1.26 of Abramowitz and Stegun, which is right to 2e-7. */
 static inline vf error_function(vf x) {
@@ -31,7 +32,11 @@ static inline vf error_function(vf x) {
 /* Reads `count` values that are `stride` apart, and fills the last vector with `padding`. */
 static inline void gather(const char *from, Dtype dtype, int64_t stride, int64_t count, float padding, float *to) {
     if (count % LANES) store_f(to + count / LANES * LANES, splat_f(padding));
-    if (stride == 1) {
+    if (dtype == I64) {
+        for (int64_t i = 0; i < count; i++) to[i] = (float)((const int64_t *)from)[i * stride];
+    } else if (dtype == BOOL8) {
+        for (int64_t i = 0; i < count; i++) to[i] = from[i * stride] != 0;
+    } else if (stride == 1) {
         read_floats(from, dtype, 0, count, to);
     } else if (stride == 0) {
         float value;
@@ -43,16 +48,15 @@ static inline void gather(const char *from, Dtype dtype, int64_t stride, int64_t
 }
 
 static inline void scatter(const float *from, int64_t count, char *to, Dtype dtype, int64_t stride) {
-    if (stride == 1)
+    if (dtype == I64)
+        for (int64_t i = 0; i < count; i++) ((int64_t *)to)[i * stride] = (int64_t)from[i];
+    else if (dtype == BOOL8)
+        for (int64_t i = 0; i < count; i++) to[i * stride] = from[i] != 0;
+    else if (stride == 1)
         write_floats(from, count, to, dtype, 0);
     else
         for (int64_t i = 0; i < count; i++) write_floats(from + i, 1, to, dtype, i * stride);
 }
-
-#define EACH_ROW(shape) \
-    for (int64_t i = 0; i < (shape)[0]; i++) \
-        for (int64_t j = 0; j < (shape)[1]; j++) \
-            for (int64_t k = 0; k < (shape)[2]; k++)
 
 static inline void apply(Op op, int64_t count, float *first, const float *second) {
 #define CASE(name, result) \
@@ -67,9 +71,10 @@ static inline void apply(Op op, int64_t count, float *first, const float *second
         CASE(SUBTRACT, a - b)
         CASE(MULTIPLY, a * b)
         CASE(DIVIDE, a / b)
+        CASE(KEEP_WHERE, choose(b != 0.0f, a, splat_f(0)))
         CASE(LARGER, larger(a, b))
         CASE(SMALLER, -larger(-a, -b))
-        CASE(TANH, 2.0f * sigmoid(a + a) - 1.0f)
+        CASE(TANH, hyperbolic_tangent(a))
         CASE(ERF, error_function(a))
         CASE(SIGMOID, sigmoid(a))
         CASE(SILU, a / (1.0f + exponential(-a)))

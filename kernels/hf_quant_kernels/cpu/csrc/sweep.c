@@ -14,7 +14,10 @@ static inline float nearest_code(float value, float largest) {
     return (value + no_fraction) - no_fraction;
 }
 
-static void sweep_strip(const Sweep *s, int64_t first, int64_t rows) {
+static void sweep_strip(const void *sweep, int64_t strip, int thread) {
+    (void)thread;
+    const Sweep *s = sweep;
+    int64_t first = strip * STRIP, rows = smaller(STRIP, s->rows - first);
     float errors[MOST_COLUMNS][STRIP] = {{0}}, largest = (float)s->largest_code;
     for (int64_t column = 0; column < s->columns; column++) {
         const float *carry = s->carry + column * s->carry_stride;
@@ -34,6 +37,5 @@ static void sweep_strip(const Sweep *s, int64_t first, int64_t rows) {
 
 void hfq_sweep(const Sweep *s, int threads) {
     threads = threads_for(s->columns * s->columns * s->rows / 2, threads);
-#pragma omp parallel for num_threads(threads) schedule(static)
-    for (int64_t first = 0; first < s->rows; first += STRIP) sweep_strip(s, first, smaller(STRIP, s->rows - first));
+    hfq_share((Tasks){NULL, sweep_strip, s, (s->rows + STRIP - 1) / STRIP}, threads);
 }

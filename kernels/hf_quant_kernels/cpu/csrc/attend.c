@@ -1,0 +1,87 @@
+/* Sets an attention step up, and shares it among threads. attention.h has its arithmetic. */
+#include <stdlib.h>
+
+#include "program.h"
+#include "scalar.h"
+
+enum { OUT, QUERIES, NEW_KEYS, NEW_VALUES, SINKS }; /* the step's operands */
+
+typedef struct {
+    Attention attention;
+    const Steps *steps;
+    float *scores; /* `scores_size` for each thread */
+    int64_t scores_size;
+    const View *out;
+} Job;
+
+/* A sequence's tokens follow one another, while their span is in the cache. */
+static void span_task(const void *job, int64_t task, int thread) {
+    const Job *j = job;
+    const Attention *a = &j->attention;
+    int64_t token = task % a->tokens, span = task / a->tokens % a->spans, head = task / a->tokens / a->spans;
+    j->steps->attend_span(a, head / a->key_heads * a->tokens + token, head % a->key_heads, span, j->scores + thread * j->scores_size);
+}
+
+static void join_task(const void *job, int64_t head, int thread) {
+    (void)thread;
+    const Job *j = job;
+    j->steps->join_spans(&j->attention, head, j->out->start + head * j->attention.value_size * dtype_size(j->out->dtype), j->out->dtype);
+}
+
+static void append(View to, View from, const int64_t *shape, int64_t position, const Steps *steps) {
+    to.start = element(&to, 0, 0, position, 0);
+    steps->map(COPY, shape, (View[]){to, from});
+}
+
+/* A mask of floats hides a position with its dtype's lowest number. That hides nothing if the row shows no other. */
+static float floor_of(const Past *past, int64_t batch, int64_t token) {
+    if (past->mask.start && past->mask.dtype != BOOL8)
+        for (int64_t at = past->length - 1; at >= 0; at--) {
+            float added;
+            read_floats(element(&past->mask, batch, 0, token, at), past->mask.dtype, 0, 1, &added);
+            if (added > -1000) return -65000;
+        }
+    return -INFINITY;
+}
+
+/* Queries have adjacent elements. */
+static void read_operands(const Attention *a, const View *v, int64_t rows, float scale) {
+    for (int64_t row = 0; row < rows; row++) {
+        a->floors[row] = floor_of(a->past, row / a->tokens, row % a->tokens);
+        for (int64_t head = 0; head < a->heads; head++) {
+            float *query = a->queries + (row * a->heads + head) * a->key_room;
+            read_floats(element(&v[QUERIES], row / a->tokens, head, row % a->tokens, 0), v[QUERIES].dtype, 0, a->key_size, query);
+            for (int64_t i = 0; i < a->key_size; i++) query[i] *= scale;
+            for (int64_t i = a->key_size; i < a->key_room; i++) query[i] = 0;
+        }
+    }
+    for (int64_t head = 0; head < a->heads; head++) {
+        a->sinks[head] = -INFINITY;
+        if (v[SINKS].start) read_floats(element(&v[SINKS], 0, 0, 0, head), v[SINKS].dtype, 0, 1, a->sinks + head);
+    }
+}
+
+int hfq_attend(const Step *step, const View *v, const int64_t *numbers, const Past *pasts, const Steps *steps, int threads) {
+    const Past *past = pasts + numbers[WHICH_PAST];
+    Attention a = {past, numbers[NEW_TOKENS], step->shape[1], step->shape[2], step->shape[3], numbers[VALUE_SIZE]};
+    a.key_room = round_up(a.key_size, WIDEST), a.value_room = round_up(a.value_size, WIDEST), a.spans = (past->length + SPAN - 1) / SPAN;
+    a.cap = float_of((uint32_t)numbers[SCORE_CAP]);
+    int64_t batch = step->shape[0], rows = batch * a.tokens, heads = rows * a.heads;
+    int64_t scores_size = a.heads / a.key_heads * SPAN, parts_size = heads * a.spans * (a.value_room + 2);
+    threads = threads_for(4 * heads * past->length * (a.key_size + a.value_size), threads); /* floats cost four integers */
+    void *memory = malloc(64 + (size_t)(heads * a.key_room + threads * scores_size + parts_size + a.heads + rows) * 4);
+    if (!memory) return -1;
+    a.queries = (float *)on_cache_line(memory);
+    float *scores = a.queries + heads * a.key_room;
+    a.parts = scores + threads * scores_size, a.sinks = a.parts + parts_size, a.floors = a.sinks + a.heads;
+    read_operands(&a, v, rows, float_of((uint32_t)numbers[SCORE_SCALE]));
+    if (past->empty >= 0) {
+        append(past->keys, v[NEW_KEYS], (int64_t[]){batch, a.key_heads, a.tokens, a.key_size}, past->empty, steps);
+        append(past->values, v[NEW_VALUES], (int64_t[]){batch, a.key_heads, a.tokens, a.value_size}, past->empty, steps);
+    }
+    Job job = {a, steps, scores, scores_size, &v[OUT]};
+    hfq_share((Tasks){NULL, span_task, &job, rows * a.key_heads * a.spans}, threads);
+    hfq_share((Tasks){NULL, join_task, &job, heads}, threads_for(16 * parts_size, threads));
+    free(memory);
+    return 0;
+}

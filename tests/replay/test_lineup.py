@@ -1,0 +1,159 @@
+"""Blocks that run ahead of the model's loop must give what they would have given in their turn."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from transformers import DynamicCache
+
+import tiny
+from decoding import as_written, decode, sharp
+from hf_quant_ext import HqqExtConfig
+from hf_quant_ext.replay import lineup
+
+pytestmark = pytest.mark.usefixtures("no_gradients")
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """How many blocks each call of C has run."""
+    seen, run_all = [], lineup.run_all
+    monkeypatch.setattr(lineup, "run_all", lambda *given: (seen.append(len(given)), run_all(*given)))
+    return seen
+
+
+@pytest.fixture
+def model():
+    decode(model := sharp(num_hidden_layers=4))
+    return model
+
+
+def agrees(model, **options):
+    return tiny.distance(decode(model, **options), decode(as_written(model), **options)) < 0.01
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_from_the_second_token_on_all_blocks_run_in_one_call_with_the_same_result(padded, calls, monkeypatch):
+    model = sharp(num_hidden_layers=4)
+    together = decode(model, padded=padded)
+    assert calls == [1, 1, 1, 1, 4, 4, 4]
+    monkeypatch.setattr(lineup, "may_line_up", lambda *_: False)
+    assert torch.equal(decode(model, padded=padded), together)
+
+
+def test_blocks_with_other_arguments_start_another_call(calls):
+    kinds = ("sliding_attention", "sliding_attention", "full_attention")
+    folder = tiny.made("gemma3_text", {"num_hidden_layers": 3, "layer_types": list(kinds), "sliding_window": 6})
+    assert agrees(tiny.load(HqqExtConfig(effort="fast"), "gemma3_text", folder), steps=6)
+    assert calls[-2:] == [2, 1]
+
+
+CHANGES = {
+    "attribute": lambda block: setattr(block.self_attn, "scaling", 3.0),
+    "new data": lambda block: setattr(block.input_layernorm.weight, "data", torch.randn(64)),
+    "class": lambda block: setattr(block.mlp.act_fn, "__class__", torch.nn.Sigmoid),
+    "shared memory": lambda block: [
+        parameter.share_memory_().mul_(1.5)
+        for parameter in block.mlp.down_proj.parameters()
+        if parameter.is_floating_point()
+    ],
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_to_a_later_block_is_followed(model, change, calls):
+    before = decode(model)
+    CHANGES[change](model.model.layers[2])
+    assert agrees(model) and tiny.distance(decode(model), before) > 0.05
+    assert calls[-1] == 4
+
+
+@pytest.mark.parametrize("place", [0, 1])
+def test_a_hook_that_edits_a_later_block_in_place_is_followed(model, place):
+    def results(model):
+        scales = model.model.layers[3].mlp.up_proj.weight_scale
+        model.model.layers[place].register_forward_hook(lambda *_: (scales.neg_(), None)[1])
+        return decode(model)
+
+    expected = results(as_written(model))
+    assert tiny.distance(results(model), expected) < 0.01
+
+
+def test_a_loop_of_the_users_own_runs_each_block_in_its_turn(model, calls):
+    def results(model):
+        decode(model, cache := DynamicCache(config=model.config))
+        for _ in range(3):
+            hidden = model.model.embed_tokens(tiny.token_ids(2, 1))
+            rotation = model.model.rotary_emb(hidden, torch.tensor([[9]]))
+            for block in model.model.layers:
+                hidden = block(hidden, position_embeddings=rotation, past_key_values=cache)
+                model.model.layers[3].mlp.up_proj.weight_scale.mul_(1.2)
+        return hidden
+
+    expected = results(as_written(model))
+    assert tiny.distance(results(model), expected) < 0.01
+
+
+class Meddling(torch.nn.ModuleList):
+    """Acts between two blocks, as a model's own loop might."""
+
+    def __getitem__(self, _):
+        for at, block in enumerate(self):
+            yield (lambda hidden, block=block, **named: self.call(block, hidden, named)) if at == 2 else block
+
+
+MEDDLING = {
+    "edits the hidden states": lambda block, hidden, named: block(hidden.mul_(2), **named),
+    "gives other hidden states": lambda block, hidden, named: block(hidden * 2, **named),
+    "gives other positions": lambda block, hidden, named: block(
+        hidden, **named | {"position_embeddings": named["position_embeddings"][::-1]}
+    ),
+    "edits the cache": lambda block, hidden, named: (
+        [layer.values.mul_(2) for layer in (named.get("cache") or named["past_key_values"]).layers[:2]],
+        [
+            layer.values.mul_(2)
+            for layer in (named.get("cache") or named["past_key_values"]).layers[2:]
+            if layer.is_initialized
+        ],
+        block(hidden, **named),
+    )[-1],
+    "skips a block": lambda block, hidden, named: hidden if hidden.shape[1] == 1 else block(hidden, **named),
+}
+
+
+@pytest.mark.parametrize("how", MEDDLING)
+def test_what_was_run_ahead_is_dropped_if_the_model_does_otherwise(model, how, calls):
+    plain, caches = as_written(model), [DynamicCache(config=model.config) for _ in range(2)]
+    for each in (model, plain):
+        each.model.layers.__class__, each.model.layers.call = Meddling, MEDDLING[how]
+    assert tiny.distance(decode(model, caches[0]), decode(plain, caches[1])) < 0.01
+    assert calls[0] == 4 and max(calls[1:]) == 2
+    assert len({tuple(layer.get_seq_length() for layer in cache.layers) for cache in caches}) == 1
+
+
+def test_blocks_that_are_not_reached_gain_no_keys(model):
+    decode(model, cache := DynamicCache(config=model.config))
+    model.config.num_hidden_layers = 2
+    for _ in range(3):
+        model(tiny.token_ids(2, 1), past_key_values=cache)
+    assert [layer.get_seq_length() for layer in cache.layers] == [12, 12, 9, 9]
+    model.config.num_hidden_layers = 4
+    assert agrees(model)
+
+
+def test_a_block_that_is_used_twice(model):
+    model.model.layers[2] = model.model.layers[1]
+    assert agrees(model)
+
+
+def test_no_cache_and_no_removed_block_is_kept_alive(model):
+    gc.collect()
+    gc.disable()
+    try:
+        decode(model, cache := DynamicCache(config=model.config))
+        kept = weakref.ref(cache), weakref.ref(model.model.layers[3].mlp.up_proj.weight_packed.untyped_storage())
+        del cache, model.model.layers[3]
+        assert [reference() for reference in kept] == [None, None]
+    finally:
+        gc.enable()
