@@ -33,6 +33,13 @@ static inline float _mm512_reduce_add_ps(__m512 v) {
     return sum;
 }
 
+/* The kernels give it only values that bfloat16 holds. */
+static inline __m512bh _mm512_cvtne2ps_pbh(__m512 high, __m512 low) {
+    uint16_t halves[32];
+    for (int i = 0; i < 16; i++) halves[i] = (uint16_t)(((sixteen)low)[i] >> 16), halves[16 + i] = (uint16_t)(((sixteen)high)[i] >> 16);
+    return (__m512bh)_mm512_loadu_si512(halves);
+}
+
 static inline uint64_t _pdep_u64(uint64_t bits, uint64_t places) {
     uint64_t out = 0;
     for (; places; places &= places - 1, bits >>= 1) out |= bits & 1 ? places & -places : 0;

@@ -1,6 +1,7 @@
 """check.c under the sanitizers, and for processors that this one is not."""
 
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import tiny
-from hf_quant_kernels.cpu import instruction_sets
+from hf_quant_kernels.cpu import instruction_sets, native
 
 HERE = Path(__file__).parent
 SOURCES = HERE.parents[1] / "kernels/hf_quant_kernels/cpu/csrc"
@@ -127,6 +128,23 @@ def test_the_module_under_the_sanitizers_on_real_tensors_and_on_junk(tmp_path):
     assert int(tiny.python(SANITIZED, module, env=os.environ | variables)) >= 4
 
 
+LIST_PATHS = """
+import importlib.util, sys
+
+module = importlib.util.module_from_spec(importlib.util.spec_from_file_location("_native", sys.argv[1]))
+print(*module.instruction_sets())
+"""
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates the interpreter itself")
+@pytest.mark.parametrize(("processor", "paths"), [("Nehalem", ("portable",)), ("Haswell", ("avx2", "portable"))])
+def test_the_installed_module_loads_on_older_processors(processor, paths):
+    """Whatever runs before a path is chosen must use none of the newer instructions."""
+    require(shutil.which("qemu-x86_64"), "qemu-x86_64")
+    python = [sys.executable, "-S", "-c", LIST_PATHS, native.extension.__file__]
+    assert paths_that_pass("qemu-x86_64", "-cpu", processor, *python) == paths
+
+
 def test_arm_with_and_without_dot_products(tmp_path):
     require(shutil.which("qemu-aarch64"), "qemu-aarch64")
     program = build("aarch64-linux-gnu-gcc", ["-O3", "-static"], tmp_path)
@@ -134,13 +152,17 @@ def test_arm_with_and_without_dot_products(tmp_path):
     assert paths_that_pass("qemu-aarch64", "-cpu", "cortex-a53", program) == ("portable",)
 
 
-@pytest.mark.skipif("avx512-vnni" in instruction_sets(), reason="this processor runs it")
+@pytest.mark.skipif("avx512-bf16" in instruction_sets(), reason="this processor runs it")
 def test_avx512_on_portable_intrinsics(tmp_path):
     require(Path("/usr/include/simde").exists(), "libsimde-dev")
     sources = shutil.copytree(SOURCES, tmp_path / "csrc")
-    text = (sources / "avx512.c").read_text().replace("<immintrin.h>", f'"{HERE / "portable_avx512.h"}"')
-    for pattern, replacement in {r"#pragma GCC target.*": "", r"x86_has\(.*\)": "1", r"__asm__.*": ""}.items():
-        text = re.sub(pattern, replacement, text)
-    (sources / "avx512.c").write_text(text)
+    edits = {
+        "<immintrin.h>": f'"{HERE / "portable_avx512.h"}"',
+        r"(?s)static int supported\(void\) \{.*?\}\n": "static int supported(void) { return 1; }\n",
+        r"#pragma GCC target.*|__asm__.*": "",
+    }
+    for path in sources.glob("avx512*.c"):
+        for pattern, replacement in edits.items():
+            path.write_text(re.sub(pattern, replacement, path.read_text()))
     program = build("gcc", ["-O1", "-fsanitize=address", "-Wno-psabi", "-Wno-error"], tmp_path, sources)
-    assert paths_that_pass(program, "avx512-vnni") == ("avx512-vnni",)
+    assert paths_that_pass(program, "avx512-bf16") == ("avx512-bf16",)  # which leaves the rest to avx512-vnni

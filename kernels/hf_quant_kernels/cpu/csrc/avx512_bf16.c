@@ -20,6 +20,7 @@ static int supported(void) {
 #ifdef __clang__
 #pragma clang attribute push(__attribute__((target("avx512bf16,avx512bw,avx512vl,avx512dq,fma,f16c"))), apply_to = function)
 #else
+#pragma GCC push_options
 #pragma GCC target("avx512bf16,avx512bw,avx512vl,avx512dq,fma,f16c")
 #endif
 
@@ -106,8 +107,11 @@ static void multiply(const Problem *p, Tile all, const RowTask *pairs, int64_t c
 
 #ifdef __clang__
 #pragma clang attribute pop
+#else
+#pragma GCC pop_options
 #endif
 
+/* Every processor runs this. */
 const Isa *hfq_avx512_bf16(void) {
     static Isa isa;
     isa = hfq_avx512_vnni;
