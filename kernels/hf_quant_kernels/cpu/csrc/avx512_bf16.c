@@ -13,8 +13,7 @@
 /* Intel's dot product does no more in a cycle than its float32 FMA. AMD's does twice as much. */
 static int supported(void) {
     uint32_t a, b, c, d;
-    if (!hfq_avx512_vnni.supported() || !__get_cpuid(0, &a, &b, &c, &d) || b != signature_AMD_ebx) return 0;
-    return __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & bit_AVX512BF16;
+    return hfq_avx512_vnni.supported() && x86_is_amd() && __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & bit_AVX512BF16;
 }
 
 #ifdef __clang__

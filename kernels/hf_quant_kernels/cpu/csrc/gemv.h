@@ -2,6 +2,17 @@
 
 enum { LONG_ROW = 2048 }; /* bytes */
 
+#ifndef FETCHES_ONCE
+#define FETCHES_ONCE 0
+#endif
+
+ALWAYS_INLINE void fetch(const void *line, int once) {
+    if (once)
+        __builtin_prefetch(line, 0, 0);
+    else
+        __builtin_prefetch(line);
+}
+
 /* A vector's worth of codes of up to 4 bits, of which `words` words exist once they are nibbles. Each byte of the two
  * results has one code, in the order that round_input() gives the input. */
 ALWAYS_INLINE void load_codes(const uint8_t *from, int64_t words, int bits, vi *first, vi *second) {
@@ -83,6 +94,7 @@ ALWAYS_INLINE void gemv_as(const Problem *p, Tile tile, const uint8_t *codes, co
                            Groups groups) {
     const Scratch s = *shared;
     const Input input = pair->input;
+    const int once = FETCHES_ONCE;
     int64_t length = bits <= 4 ? p->k / 2 : p->k, stride = p->k * bits / 8, step = bits < 4 ? LANES * bits : BYTES;
     float totals[TILE_ROWS];
     for (int64_t first = 0; first < tile.rows; first += GEMV_ROWS) {
@@ -101,8 +113,7 @@ ALWAYS_INLINE void gemv_as(const Problem *p, Tile tile, const uint8_t *codes, co
         const void *ahead = is_long ? past_by(codes, (TILE_ROWS + first / 2) * stride) : past_by(rows.codes, GEMV_ROWS * stride + LONG_ROW);
         int64_t apart = is_long ? TILE_ROWS / 2 * stride : half, advance = is_long ? half : 2 * half;
         for (int64_t v = 0; v < length / BYTES; v++, ahead = past_by(ahead, advance)) {
-            UNROLL for (int line = 0; line < half; line += 64) __builtin_prefetch(past_by(ahead, line)),
-                __builtin_prefetch(past_by(ahead, apart + line));
+            UNROLL for (int line = 0; line < half; line += 64) fetch(past_by(ahead, line), once), fetch(past_by(ahead, apart + line), once);
             gemv_step(&rows, &s, input, v, LANES, bits, groups);
         }
         if (length % BYTES) gemv_step(&rows, &s, input, length / BYTES, length % BYTES / 4, bits, groups);
