@@ -26,7 +26,7 @@ static int supported(void) {
 #define HAS_F16C
 /* Stops the compiler from reordering a chain of sums into a tree, which spills. */
 #define KEEP_IN_REGISTER(v) __asm__("" : "+x"(v))
-enum { LANES = 8, GEMM_INPUTS = 4, WHOLE_INPUTS = 4, FP8_INPUTS = 2 };
+enum { LANES = 8, GEMM_FROM = 4, GEMM_INPUTS = 4, WHOLE_INPUTS = 4, FP8_INPUTS = 2 };
 typedef __m256i vi;
 typedef __m256 vf;
 
@@ -77,9 +77,20 @@ static inline void sum_four(const vf *v, float *to) {
     _mm_storeu_ps(to, _mm256_castps256_ps128(sums) + _mm256_extractf128_ps(sums, 1));
 }
 
-static inline void zip(vi a, vi b, vi *first, vi *second) {
-    vi low = _mm256_unpacklo_epi32(a, b), high = _mm256_unpackhi_epi32(a, b);
-    *first = _mm256_permute2x128_si256(low, high, 0x20), *second = _mm256_permute2x128_si256(low, high, 0x31);
+/* Crossing the halves of a vector is slow, so that is done once, after each half's four words are transposed. */
+#define HAS_TRANSPOSE
+static inline void transpose(vi *m) {
+    vi fours[LANES];
+    UNROLL for (int r = 0; r < LANES; r += 4) {
+        vi a = _mm256_unpacklo_epi32(m[r], m[r + 1]), b = _mm256_unpacklo_epi32(m[r + 2], m[r + 3]);
+        vi c = _mm256_unpackhi_epi32(m[r], m[r + 1]), d = _mm256_unpackhi_epi32(m[r + 2], m[r + 3]);
+        fours[r] = _mm256_unpacklo_epi64(a, b), fours[r + 1] = _mm256_unpackhi_epi64(a, b);
+        fours[r + 2] = _mm256_unpacklo_epi64(c, d), fours[r + 3] = _mm256_unpackhi_epi64(c, d);
+    }
+    UNROLL for (int i = 0; i < 4; i++) {
+        m[i] = _mm256_permute2x128_si256(fours[i], fours[i + 4], 0x20);
+        m[i + 4] = _mm256_permute2x128_si256(fours[i], fours[i + 4], 0x31);
+    }
 }
 
 /* Nibble products add up in 16 bits: a block's eight steps reach at most 8 * 2 * 15 * 127 = 30480. */

@@ -3,16 +3,22 @@
 static inline vi low_nibbles(vi codes) { return codes & splat_i(0x0f0f0f0f); }
 static inline vi high_nibbles(vi codes) { return shift_right(codes, 4) & splat_i(0x0f0f0f0f); }
 
-/* Loads words [word, word + LANES) of rows [first, first + LANES), and leaves one vector for each word. */
-ALWAYS_INLINE void load_columns(const void *matrix, int64_t row_words, int64_t rows, int64_t first, int64_t word, vi *m) {
-    UNROLL for (int r = 0; r < LANES; r++) m[r] =
-        load_up_to((const uint32_t *)matrix + smaller(first + r, rows - 1) * row_words + word, row_words - word);
-    /* A perfect shuffle, log2(LANES) times, is a transpose. */
+#ifndef HAS_TRANSPOSE
+/* A perfect shuffle, log2(LANES) times. */
+ALWAYS_INLINE void transpose(vi *m) {
     UNROLL for (int round = 1; round < LANES; round *= 2) {
         vi next[LANES];
         UNROLL for (int r = 0; r < LANES / 2; r++) zip(m[r], m[r + LANES / 2], &next[2 * r], &next[2 * r + 1]);
         UNROLL for (int r = 0; r < LANES; r++) m[r] = next[r];
     }
+}
+#endif
+
+/* Loads words [word, word + LANES) of rows [first, first + LANES), and leaves one vector for each word. */
+ALWAYS_INLINE void load_columns(const void *matrix, int64_t row_words, int64_t rows, int64_t first, int64_t word, vi *m) {
+    UNROLL for (int r = 0; r < LANES; r++) m[r] =
+        load_up_to((const uint32_t *)matrix + smaller(first + r, rows - 1) * row_words + word, row_words - word);
+    transpose(m);
 }
 
 static void transpose_groups(const float *from, int64_t groups, int64_t rows, float *to) {
@@ -41,6 +47,14 @@ ALWAYS_INLINE void transpose_codes(const Problem *p, Tile tile, const uint8_t *c
         }
 }
 
+/* Starts the sums with what the zero points take away. In the main loop, they would not be in registers. */
+ALWAYS_INLINE void gemm_zeros(const Scratch *s, const RowTask *pairs, int count, vf (*sums)[2]) {
+    UNROLL for (int m = 0; m < count; m++) sums[m][0] = sums[m][1] = splat_f(0);
+    for (int64_t g = 0; g < s->groups; g++)
+        UNROLL for (int m = 0; m < count; m++) UNROLL for (int h = 0; h < 2; h++) sums[m][h] =
+            fmadd(-load_f(s->tile_offsets + g * TILE_ROWS + h * LANES), splat_f(pairs[m].input.sums[g]), sums[m][h]);
+}
+
 /* A transposed tile times `count` inputs, at most GEMM_INPUTS. With `fetches`, the next tile comes into the cache
  * meanwhile. */
 ALWAYS_INLINE void gemm(const Problem *p, Tile tile, const Scratch *s, const RowTask *pairs, int count, Codes kind, int fetches) {
@@ -48,35 +62,33 @@ ALWAYS_INLINE void gemm(const Problem *p, Tile tile, const Scratch *s, const Row
     int nibbles = kind != AS_BYTES, parts = kind == AS_FP4 ? 2 : 1, size = BLOCK / parts;
     const void *ahead = past_by(tile.codes, (tile.first + TILE_ROWS) * row_bytes(p));
     int64_t share = fetches ? TILE_ROWS * size * p->bits / 8 : 0;
-    int64_t groups = p->k / p->group, blocks = p->group / size, block = 0;
+    const int64_t blocks = p->k / size, blocks_a_group = p->group / size;
+    const uint8_t *codes = s->transposed;
+    const float *scales = s->tile_scales;
     vf sums[GEMM_INPUTS][2];
-    UNROLL for (int m = 0; m < count; m++) sums[m][0] = sums[m][1] = splat_f(0);
-    for (int64_t g = 0; g < groups; g++) {
-        UNROLL for (int m = 0; m < count; m++) UNROLL for (int h = 0; h < 2; h++) sums[m][h] =
-            fmadd(-load_f(s->tile_offsets + g * TILE_ROWS + h * LANES), splat_f(pairs[m].input.sums[g]), sums[m][h]);
-        for (int64_t end = block + blocks; block < end; block++) {
-            const uint8_t *codes = s->transposed + block * size * TILE_ROWS;
-            int64_t start = block_start(block / parts, nibbles) + block % parts * (size / 2);
-            for (int64_t line = 0; line < share; line += 64) __builtin_prefetch(past_by(ahead, block * share + line));
-            vi dots[GEMM_INPUTS][2];
-            UNROLL for (int m = 0; m < count; m++) dots[m][0] = dots[m][1] = splat_i(0);
-            UNROLL for (int step = 0; step < size / 4; step++) {
-                int64_t at = start + (nibbles ? step / 2 * 4 + step % 2 * BYTES : step * 4);
-                vi w[2] = {load_i(codes + step * 2 * BYTES), load_i(codes + step * 2 * BYTES + BYTES)};
-                UNROLL for (int m = 0; m < count; m++) {
-                    int32_t four;
-                    memcpy(&four, pairs[m].input.values + at, 4);
-                    UNROLL for (int h = 0; h < 2; h++) {
-                        dots[m][h] = (nibbles ? add_nibbles : add_bytes)(dots[m][h], w[h], splat_i(four));
-                        KEEP_IN_REGISTER(dots[m][h]);
-                    }
+    gemm_zeros(s, pairs, count, sums);
+    for (int64_t block = 0, left = blocks_a_group; block < blocks; block++, codes += size * TILE_ROWS) {
+        int64_t start = block_start(block / parts, nibbles) + block % parts * (size / 2);
+        for (int64_t line = 0; line < share; line += 64) __builtin_prefetch(past_by(ahead, block * share + line));
+        vi dots[GEMM_INPUTS][2];
+        UNROLL for (int m = 0; m < count; m++) dots[m][0] = dots[m][1] = splat_i(0);
+        UNROLL for (int step = 0; step < size / 4; step++) {
+            int64_t at = start + (nibbles ? step / 2 * 4 + step % 2 * BYTES : step * 4);
+            vi w[2] = {load_i(codes + step * 2 * BYTES), load_i(codes + step * 2 * BYTES + BYTES)};
+            UNROLL for (int m = 0; m < count; m++) {
+                int32_t four;
+                memcpy(&four, pairs[m].input.values + at, 4);
+                UNROLL for (int h = 0; h < 2; h++) {
+                    dots[m][h] = (nibbles ? add_nibbles : add_bytes)(dots[m][h], w[h], splat_i(four));
+                    KEEP_IN_REGISTER(dots[m][h]);
                 }
             }
-            UNROLL for (int m = 0; m < count; m++) UNROLL for (int h = 0; h < 2; h++) {
-                vf scale = load_f(s->tile_scales + g * TILE_ROWS + h * LANES) * splat_f(pairs[m].input.scales[block / parts]);
-                sums[m][h] = fmadd(to_float(nibbles ? nibble_total(dots[m][h]) : dots[m][h]), scale, sums[m][h]);
-            }
         }
+        UNROLL for (int m = 0; m < count; m++) UNROLL for (int h = 0; h < 2; h++) {
+            vf scale = load_f(scales + h * LANES) * splat_f(pairs[m].input.scales[block / parts]);
+            sums[m][h] = fmadd(to_float(nibbles ? nibble_total(dots[m][h]) : dots[m][h]), scale, sums[m][h]);
+        }
+        if (!--left) scales += TILE_ROWS, left = blocks_a_group;
     }
     UNROLL for (int m = 0; m < count; m++) {
         float totals[TILE_ROWS];
@@ -113,9 +125,9 @@ ALWAYS_INLINE void gemm_whole(const Problem *p, Tile tile, const Scratch *s, con
     }
 }
 
-/* Returns how many of the inputs it did. `codes` are nibbles or bytes. */
-ALWAYS_INLINE int64_t gemm_as(const Problem *p, Tile tile, const uint8_t *codes, const Scratch *s, const RowTask *pairs, int64_t count,
-                              Codes kind) {
+/* `codes` are nibbles or bytes. */
+ALWAYS_INLINE void gemm_as(const Problem *p, Tile tile, const uint8_t *codes, const Scratch *s, const RowTask *pairs, int64_t count,
+                           Codes kind) {
     int64_t groups = s->groups, done = 0;
     for (int64_t r = 0; r < tile.rows; r++) {
         Fields where = fields_of(p, tile, s, r, 1);
@@ -132,14 +144,14 @@ ALWAYS_INLINE int64_t gemm_as(const Problem *p, Tile tile, const uint8_t *codes,
         gemm_whole(p, tile, s, pairs + done, WHOLE_INPUTS);
     for (; done + GEMM_INPUTS <= count; done += GEMM_INPUTS) gemm(p, tile, s, pairs + done, GEMM_INPUTS, kind, !done);
     for (; done + 2 <= count; done += 2) gemm(p, tile, s, pairs + done, 2, kind, !done);
-    return done;
+    if (done < count) gemm(p, tile, s, pairs + done, 1, kind, !done);
 }
 
-typedef int64_t Gemm(const Problem *, Tile, const uint8_t *codes, const Scratch *, const RowTask *, int64_t count);
+typedef void Gemm(const Problem *, Tile, const uint8_t *codes, const Scratch *, const RowTask *, int64_t count);
 
 #define GEMM(name, kind) \
-    NOINLINE int64_t name(const Problem *p, Tile tile, const uint8_t *codes, const Scratch *s, const RowTask *pairs, int64_t count) { \
-        return gemm_as(p, tile, codes, s, pairs, count, kind); \
+    NOINLINE void name(const Problem *p, Tile tile, const uint8_t *codes, const Scratch *s, const RowTask *pairs, int64_t count) { \
+        gemm_as(p, tile, codes, s, pairs, count, kind); \
     }
 GEMM(gemm_bytes, AS_BYTES)
 GEMM(gemm_nibbles, AS_NIBBLES)

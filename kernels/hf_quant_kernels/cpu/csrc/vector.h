@@ -12,7 +12,6 @@ enum {
     BYTES = 4 * LANES,
     TILE_ROWS = 2 * LANES,
     GEMV_ROWS = 4, /* weight rows that share each load of the input */
-    GEMM_FROM = 5, /* inputs from which transposing a tile pays */
 };
 
 #include "steps.h"
@@ -33,7 +32,8 @@ typedef struct {
 } Scratch;
 
 static inline int as_nibbles(const Problem *p) { return p->bits <= 4; }
-/* Codes of 2 and 3 bits are read in place if no tile will be transposed. Otherwise they are first widened. */
+/* Transposing a tile pays from GEMM_FROM inputs on. Codes of 2 and 3 bits are read in place if no tile will be transposed. Otherwise they
+ * are first widened. */
 static inline int may_transpose(const Problem *p) { return p->tokens >= GEMM_FROM; }
 static inline int widens(const Problem *p) { return p->bits % 4 && (may_transpose(p) || p->bits < 2 || p->bits > 3); }
 static inline int64_t wide_row_bytes(const Problem *p) { return as_nibbles(p) ? p->k / 2 : p->k; }
@@ -183,7 +183,9 @@ static void multiply(const Problem *p, Tile all, const RowTask *pairs, int64_t c
         const uint8_t *codes = tile.codes + tile.first * row_bytes(p);
         (is_fp4(p) ? read_fp4_groups : read_groups)(p, tile, &s);
         if (widens(p)) widen(p, codes, tile.rows, s.widened), codes = s.widened;
-        int64_t done = count < GEMM_FROM || !may_transpose(p) ? 0 : gemm_for(p)(p, tile, codes, &s, pairs, count);
-        for (; done < count; done++) gemv(p, tile, codes, &s, pairs + done);
+        if (count >= GEMM_FROM && may_transpose(p))
+            gemm_for(p)(p, tile, codes, &s, pairs, count);
+        else
+            for (int64_t i = 0; i < count; i++) gemv(p, tile, codes, &s, pairs + i);
     }
 }
