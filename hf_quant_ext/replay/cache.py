@@ -9,11 +9,12 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
 from transformers.generation.continuous_batching.cache import PagedAttentionCache
 
-from hf_quant_kernels.replay.history import Heads, History
+from hf_quant_kernels.replay.history import Heads, History, Pages
 from hf_quant_kernels.replay.program import Update
 
-from .calls import UNREAD, BlockCall, is_plain_cache, names_of
+from .calls import BlockCall, is_plain_cache
 from .origins import is_known
+from .paging import paged_past_of
 
 # Several threads may read one cache.
 _settling_lock = threading.Lock()
@@ -109,18 +110,10 @@ def cross_past_of(call: BlockCall, index: int, heads: Heads) -> tuple[Tensor, Te
     return (keys, values) if Heads.of(keys, values) == heads and keys.numel() else None
 
 
-def _paged_update(call: BlockCall, index: int) -> Update | None:
-    cache = call.cache
-    if "update" in vars(cache) or not is_known(type(cache).update):
-        return None
-    paging = dict(zip(names_of(call.signature, UNREAD), call.unread, strict=True))
-    return lambda keys, values: cache.update(keys, values, index, kwargs=paging)
-
-
-def past_of(call: BlockCall, index: int, heads: Heads) -> History | Update | None:
+def past_of(call: BlockCall, index: int, heads: Heads) -> History | Pages | Update | None:
     """What a program takes as its own past, or None for a cache that may want more than keys and values."""
     if type(cache := _own_cache(call)) is PagedAttentionCache:
-        return _paged_update(call, index)
+        return paged_past_of(call, index, heads)
     if not is_plain_cache(type(cache)) or "update" in vars(cache) or not _is_own_update(Cache.update, Cache):
         return None
     layer: Any = cache.layers[index] if index < len(cache.layers) else None
@@ -149,12 +142,17 @@ def _may_grow(layer: DynamicLayer) -> bool:
     )
 
 
-def holds_history(call: BlockCall, index: int, history: History, length: int) -> bool:
-    return vars(_own_cache(call).layers[index]).get("history") is history and history.length == length
+def holds_past(call: BlockCall, index: int, past: History | Pages, length: int) -> bool:
+    """A paged cache keeps no length of its own: it is all in the call."""
+    if not isinstance(past, History):
+        return True
+    return vars(_own_cache(call).layers[index]).get("history") is past and past.length == length
 
 
-def count_tokens(call: BlockCall, index: int, history: History) -> None:
-    """The rest of an update, after a program has written the new keys and values."""
+def count_tokens(call: BlockCall, index: int, history: object) -> None:
+    """The rest of an update, after a program has written the new keys and values. Only a `History` has any."""
+    if not isinstance(history, History):
+        return
     layer, tokens = _own_cache(call).layers[index], call.inputs[0].shape[1]
     history.length += tokens
     if layer.is_sliding:

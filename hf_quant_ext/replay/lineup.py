@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from hf_quant_kernels.replay.history import History
+from hf_quant_kernels.replay.history import History, Pages
 from hf_quant_kernels.replay.program import Call, Context, run_all
 
-from .cache import count_tokens, holds_history
+from .cache import count_tokens, holds_past
 from .calls import BlockCall, Signature
 from .recording import Recording
 from .watch import Facts, Watch
@@ -30,6 +30,8 @@ _WRAPPERS = (
     "transformers.modeling_layers",
     "transformers.utils",
 )
+# The pasts that C adds to by itself. A block that runs after all writes its keys to the same places.
+_IN_PLACE = (History, Pages)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +88,7 @@ class _Turn(NamedTuple):
     member: Member
     hidden: Tensor
     content: bytes  # of `hidden`, which the model might edit in place
-    history: History
+    past: History | Pages
     length: int
     outputs: list[Tensor]
 
@@ -121,7 +123,7 @@ def _is_called_by_a_model() -> bool:
 
 
 def may_line_up(member: Member, contexts: list[Context]) -> bool:
-    return type(contexts[0].past) is History and member.watch.is_called_plainly() and _is_called_by_a_model()
+    return type(contexts[0].past) in _IN_PLACE and member.watch.is_called_plainly() and _is_called_by_a_model()
 
 
 def joins_last(member: Member, call: BlockCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Lineup | None:
@@ -147,14 +149,14 @@ def run(
     planned, hidden, rest = [], outputs[0], call.inputs[1:]
     for member in followers:
         found: Any = member.recording.contexts(call)
-        if type(found) is str or type(history := found[0].past) is not History:
+        if type(found) is str or type(past := found[0].past) not in _IN_PLACE:
             break
         try:
             prepared, results = member.recording.program.prepare((hidden, *rest), found)
         except ValueError:  # that block will raise it when it is called
             break
         calls.append(prepared)
-        planned.append((member, hidden, history, results))
+        planned.append((member, hidden, past, results))
         hidden = results[0]
     run_all(*calls)
     others = _others(args, kwargs)
@@ -171,7 +173,7 @@ def take_turn(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     if (shared := progress.shared) is None:
         return None
     (call, expected), turns, others = shared, progress.turns, _others(args, kwargs)
-    member, hidden, content, history, length, outputs = turns[-1]
+    member, hidden, content, past, length, outputs = turns[-1]
     layer = member.recording.sources[0].layer
     if not (
         member.watch.root is block.__dict__
@@ -180,14 +182,14 @@ def take_turn(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         and len(others) == len(expected)
         and all(map(is_, others, expected))
         and _content(hidden) == content
-        and holds_history(call, layer, history, length)
+        and holds_past(call, layer, past, length)
     ):
         _give_up(len(turns))
         return None
     if len(turns) == 1:
         progress.shared = None
     turns.pop()
-    count_tokens(call, layer, history)
+    count_tokens(call, layer, past)
     return member.recording.result(outputs, call)
 
 

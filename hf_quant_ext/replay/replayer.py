@@ -10,7 +10,6 @@ from torch.nn.modules import module as module_hooks
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import output_capturing
 
-from hf_quant_kernels.replay.history import History
 from hf_quant_kernels.replay.program import Context
 
 from ..utils import compat
@@ -128,8 +127,7 @@ class Replayer:
             self.outcome = f"{REPLAYED}, all but their {delegate.name}. For each, {delegate.reason}"
             return recording.result(delegate.run(block, recording.program, call), call)
         self.outcome, outputs = REPLAYED, self._run(ready, args, kwargs)
-        if type(past := ready.contexts[0].past) is History:
-            count_tokens(call, recording.sources[0].layer, past)
+        count_tokens(call, recording.sources[0].layer, ready.contexts[0].past)
         return recording.result(outputs, call)
 
     def _run(self, ready: _Ready, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:

@@ -41,6 +41,9 @@ GENERATE_ARGUMENTS = _private("_prepare_generate_kwargs", "transformers.pipeline
 ATTENTION_IMPLEMENTATION = _private("_attn_implementation_internal", "transformers.configuration_utils", OPTIONAL)
 CHECKPOINTING = _private("_gradient_checkpointing_func", "transformers.modeling_layers", OPTIONAL)
 OUTPUT_COLLECTOR = _private("_active_collector", "transformers.utils.output_capturing", OPTIONAL)
+PAGED_VIEWS = _private(
+    "_kv_token_views", "transformers.generation.continuous_batching.cache_allocators.full_attention", OPTIONAL
+)
 REGISTRIES = [_private(name, "transformers.utils.generic", OPTIONAL) for name in ("_global_mapping", "_local_mapping")]
 VLLM_KERNELS = _private("_POSSIBLE_KERNELS", "vllm.model_executor.kernels.linear", OPTIONAL)
 

@@ -151,6 +151,10 @@ static int attention_passes(const Isa *isa) {
     Past past = {random_view((int64_t[]){batch, shared, length, size}, dtype, -1, 1, !draw(4)),
                  random_view((int64_t[]){batch, shared, length, value_size}, dtype, 0, 1, 0), .length = length,
                  .empty = (int64_t)draw((uint32_t)(length - tokens) + 2) - 1};
+    int64_t read[304], write[3], turn = draw(300);
+    if (past.empty >= 0 && !draw(3)) past.read_slots = read, past.write_slots = write;
+    EACH(t, length) read[t] = past.read_slots ? (length - t + turn) % length : t;
+    EACH(token, tokens) write[token] = past.read_slots ? read[token] : past.empty + token;
     if (draw(3)) past.mask = random_mask(batch, tokens, length);
     if (!draw(3)) past.bias = random_view((int64_t[]){batch, heads, tokens, length}, (Dtype)draw(3), -2, 2, 0);
     int64_t numbers[] = {1, tokens, value_size, bits_of(0.25f), bits_of(cap)};
@@ -161,16 +165,16 @@ static int attention_passes(const Isa *isa) {
         int64_t own = h / (heads / shared);
         EACH(t, length) {
             double score = 0, masked = past.mask.start ? value(&past.mask, b, 0, token, t) : 0;
-            EACH(i, size) score += 0.25 * value(&v[1], b, h, token, i) * value(&past.keys, b, own, t, i);
+            EACH(i, size) score += 0.25 * value(&v[1], b, h, token, i) * value(&past.keys, b, own, read[t], i);
             score = cap ? cap * tanh(score / cap) : score;
             score += (past.mask.dtype == BOOL8 ? log(masked) : masked) + (past.bias.start ? value(&past.bias, b, h, token, t) : 0);
             total += exp(score);
-            EACH(i, value_size) sums[i] += exp(score) * value(&past.values, b, own, t, i);
+            EACH(i, value_size) sums[i] += exp(score) * value(&past.values, b, own, read[t], i);
         }
         EACH(i, value_size) good &= is_near(&v[0], b, token, h, i, total ? sums[i] / total : 0);
         if (past.empty < 0) continue;
-        EACH(i, size) good &= value(&past.keys, b, own, past.empty + token, i) == value(&v[2], b, own, token, i);
-        EACH(i, value_size) good &= value(&past.values, b, own, past.empty + token, i) == value(&v[3], b, own, token, i);
+        EACH(i, size) good &= value(&past.keys, b, own, write[token], i) == value(&v[2], b, own, token, i);
+        EACH(i, value_size) good &= value(&past.values, b, own, write[token], i) == value(&v[3], b, own, token, i);
     }
     return good;
 }

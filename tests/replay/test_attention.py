@@ -2,8 +2,7 @@
 
 import pytest
 import torch
-import transformers
-from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfig, StaticCache
+from transformers import DynamicCache, StaticCache
 
 import tiny
 from decoding import REPLAYED, as_written, decode, note, sharp
@@ -121,19 +120,4 @@ def test_prompts_and_rare_lengths_are_not_recorded():
     in_threes(model, DynamicCache(config=model.config), 16)
     assert not summary(model).notes
     in_threes(model, DynamicCache(config=model.config), 1)
-    assert note(model) == REPLAYED
-
-
-@pytest.mark.skipif(transformers.__version__.startswith("5.17."), reason="there, attention updates a paged cache")
-@pytest.mark.parametrize("count", [1, 3])
-def test_a_paged_cache(count):
-    model = sharp()
-    prompts = [tiny.token_ids(1, 4 + 3 * n, seed=n)[0].tolist() for n in range(count)]
-    settings = GenerationConfig(max_new_tokens=24, do_sample=False, eos_token_id=-1)
-    paging = ContinuousBatchingConfig(num_blocks=16, block_size=16, max_batch_tokens=64)
-    found, expected = (
-        [out.generated_tokens for out in each.generate_batch(prompts, settings, paging, progress_bar=False).values()]
-        for each in (model, as_written(model))
-    )
-    assert found == expected and list(map(len, found)) == [24] * count
     assert note(model) == REPLAYED

@@ -118,7 +118,7 @@ def test_a_window_of_one_token():
 
 def test_c_refuses_a_cache_with_no_memory():
     with pytest.raises(ValueError, match="nothing to attend to"):
-        native.extension.run(((b"", (), 0, (0,) * 24 + (1, 0)),), 1, 0)
+        native.extension.run(((b"", (), 0, (0,) * 24 + (1, 0) + (0,) * 4),), 1, 0)
 
 
 def test_random_configs_and_changes_to_the_cache():

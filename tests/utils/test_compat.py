@@ -16,7 +16,7 @@ from hf_quant_ext.integrations.transformers.pipeline import ImageToTextPipeline
 from hf_quant_ext.integrations.transformers.quantizers import ExtQuantizer
 from hf_quant_ext.utils import compat
 
-NEWER = {compat.POST_EXPERT_NORM, compat.REDIRECT_TASK, compat.GENERATE_ARGUMENTS}
+NEWER = {compat.POST_EXPERT_NORM, compat.REDIRECT_TASK, compat.GENERATE_ARGUMENTS, compat.PAGED_VIEWS}
 
 
 @pytest.mark.parametrize(("name", "module"), (compat.REQUIRED | compat.OPTIONAL).items())

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ..cpu import native
-from .history import Heads, History, view_of
+from .history import Heads, History, Pages, view_of
 
-_NO_VIEW = (0,) * 6
+_NO_VIEW, _NO_SLOTS = (0,) * 6, (0,) * 4
 _FASTEST_ISA = 0  # of `native.instruction_sets`
 
 # Takes the new keys and values, and gives all of them.
@@ -34,7 +34,7 @@ class Place(NamedTuple):
 class Context(NamedTuple):
     """What an attention step reads besides its queries. The keys and values of cross-attention are just a pair."""
 
-    past: History | Update | tuple[Tensor, Tensor]
+    past: History | Pages | Update | tuple[Tensor, Tensor]
     mask: Tensor | None
     bias: Tensor | None
 
@@ -66,15 +66,18 @@ class Attention(NamedTuple):
 
     def describe(self, past: Any, mask: Tensor | None, bias: Tensor | None) -> tuple[int, ...]:
         """As the `Past` of csrc/program.h."""
-        is_history = type(past) is History
-        if (past.heads if is_history else Heads.of(*past)) != self.heads:
+        kind = type(past)
+        if (Heads.of(*past) if kind is tuple else past.heads) != self.heads:
             raise ValueError(f"the cache's keys and values do not fit the layer's, which are {self.heads}")
-        if is_history:
+        slots: tuple[int, ...] = _NO_SLOTS
+        if kind is History:
             views, empty = past.make_room(self.tokens)
             length = past.length + self.tokens
+        elif kind is Pages:
+            views, empty, length, slots = past.views(), 0, past.length, past.slots(self.tokens)
         else:
             views, empty, length = (*view_of(past[0]), *view_of(past[1])), -1, past[0].shape[2]
-        return *views, *_broadcast(mask, length), *_broadcast(bias, length), length, empty
+        return *views, *_broadcast(mask, length), *_broadcast(bias, length), length, empty, *slots
 
 
 def _broadcast(mask: Tensor | None, length: int) -> tuple[int, ...]:

@@ -28,9 +28,14 @@ static void join_task(const void *job, int64_t head, int thread) {
     j->steps->join_spans(&j->attention, head, j->out->start + head * j->attention.value_size * dtype_size(j->out->dtype), j->out->dtype);
 }
 
-static void append(View to, View from, const int64_t *shape, int64_t position, const Steps *steps) {
-    to.start = element(&to, 0, 0, position, 0);
-    steps->map(COPY, shape, (View[]){to, from});
+static void append(const Attention *a, int64_t batch, View to, View from, int64_t size, const Steps *steps) {
+    const Past *past = a->past;
+    for (int64_t token = 0; token < a->tokens; token++) {
+        View views[] = {to, from};
+        views[0].start = element(&to, 0, 0, past->write_slots ? past->write_slots[token] : past->empty + token, 0);
+        views[1].start = element(&from, 0, 0, token, 0);
+        steps->map(COPY, (int64_t[]){batch, a->key_heads, 1, size}, views);
+    }
 }
 
 /* A mask of floats hides a position with its dtype's lowest number. That hides nothing if the row shows no other. */
@@ -76,8 +81,8 @@ int hfq_attend(const Step *step, const View *v, const int64_t *numbers, const Pa
     a.parts = scores + threads * scores_size, a.sinks = a.parts + parts_size, a.floors = a.sinks + a.heads;
     read_operands(&a, v, rows, float_of((uint32_t)numbers[SCORE_SCALE]));
     if (past->empty >= 0) {
-        append(past->keys, v[NEW_KEYS], (int64_t[]){batch, a.key_heads, a.tokens, a.key_size}, past->empty, steps);
-        append(past->values, v[NEW_VALUES], (int64_t[]){batch, a.key_heads, a.tokens, a.value_size}, past->empty, steps);
+        append(&a, batch, past->keys, v[NEW_KEYS], a.key_size, steps);
+        append(&a, batch, past->values, v[NEW_VALUES], a.value_size, steps);
     }
     Job job = {a, steps, scores, scores_size, &v[OUT]};
     hfq_share((Tasks){NULL, span_task, &job, rows * a.key_heads * a.spans}, threads);

@@ -36,10 +36,10 @@ static inline void adjust_scores(const Attention *a, int64_t row, int64_t head, 
 }
 
 /* AT_ONCE rows as floats, `room` apart. Past the last of `count` positions they are zero. */
-static inline void read_rows(const View *from, int64_t batch, int64_t head, const int64_t *positions, int64_t count, int64_t size,
-                             int64_t room, float *rows) {
+static inline void read_rows(const View *from, const int64_t *slots, int64_t batch, int64_t head, const int64_t *positions, int64_t count,
+                             int64_t size, int64_t room, float *rows) {
     const char *first = element(from, batch, head, positions[0], 0);
-    int adjacent = count >= AT_ONCE && positions[AT_ONCE - 1] == positions[0] + AT_ONCE - 1;
+    int adjacent = !slots && count >= AT_ONCE && positions[AT_ONCE - 1] == positions[0] + AT_ONCE - 1;
     if (adjacent && size == room && from->strides[2] == size && from->strides[3] == 1) {
         int64_t bytes = AT_ONCE * size * dtype_size(from->dtype);
         for (int64_t line = 0; line < bytes; line += 64) __builtin_prefetch(past_by(first, 2 * bytes + line));
@@ -47,8 +47,12 @@ static inline void read_rows(const View *from, int64_t batch, int64_t head, cons
         return;
     }
     memset(rows, 0, (size_t)(AT_ONCE * room) * 4);
+    for (int64_t t = AT_ONCE; slots && t < smaller(count, 2 * AT_ONCE); t++)
+        for (int64_t line = 0; line < size * dtype_size(from->dtype); line += 64)
+            __builtin_prefetch(past_by(element(from, batch, head, slots[positions[t]], 0), line));
     for (int64_t t = 0; t < smaller(count, AT_ONCE); t++)
-        gather(element(from, batch, head, positions[t], 0), from->dtype, from->strides[3], size, 0, rows + t * room);
+        gather(element(from, batch, head, slots ? slots[positions[t]] : positions[t], 0), from->dtype, from->strides[3], size, 0,
+               rows + t * room);
 }
 
 /* `scores` has room for SPAN of each head that shares this key head. */
@@ -59,7 +63,7 @@ static void attend_span(const Attention *a, int64_t row, int64_t key_head, int64
     int64_t part_size = a->value_room + 2, part_stride = a->spans * part_size;
     float *parts = a->parts + first * part_stride + span * part_size;
     for (int64_t done = 0; done < count; done += AT_ONCE) {
-        read_rows(&a->past->keys, batch, key_head, positions + done, count - done, a->key_size, a->key_room, rows);
+        read_rows(&a->past->keys, a->past->read_slots, batch, key_head, positions + done, count - done, a->key_size, a->key_room, rows);
         for (int64_t h = 0; h < sharing; h++) {
             vf dots[AT_ONCE];
             UNROLL for (int t = 0; t < AT_ONCE; t++) dots[t] = splat_f(0);
@@ -78,7 +82,8 @@ static void attend_span(const Attention *a, int64_t row, int64_t key_head, int64
         part[a->value_room] = to_weights(own, padded), part[a->value_room + 1] = total_of(own, padded);
     }
     for (int64_t done = 0; done < count; done += AT_ONCE) {
-        read_rows(&a->past->values, batch, key_head, positions + done, count - done, a->value_size, a->value_room, rows);
+        read_rows(&a->past->values, a->past->read_slots, batch, key_head, positions + done, count - done, a->value_size, a->value_room,
+                  rows);
         for (int64_t h = 0; h < sharing; h++) {
             vf weights[AT_ONCE];
             UNROLL for (int t = 0; t < AT_ONCE; t++) weights[t] = splat_f(scores[h * SPAN + done + t]);

@@ -117,9 +117,17 @@ typedef struct {
     Past pasts[MOST_PASTS];
 } Call;
 
-/* From (words, bases, memory_bytes, pasts). `pasts` has the fields of each Past in their order. Returns 0 with an exception. */
+static int are_below(int64_t limit, const int64_t *slots, int64_t count) {
+    int all = 1;
+    for (int64_t i = 0; slots && i < count; i++) all &= slots[i] >= 0 && slots[i] < limit;
+    return all;
+}
+
+/* A Past's words are its views, and then these. */
+enum { VIEW = 2 + DIMS, LENGTH = 4 * VIEW, EMPTY, READ_SLOTS, WRITE_SLOTS, WRITE_COUNT, SLOT_COUNT, PAST };
+
+/* From (words, bases, memory_bytes, pasts). Returns 0 with an exception. */
 static int read_call(PyObject *given, Call *call) {
-    enum { VIEW = 2 + DIMS, PAST = 4 * VIEW + 2 };
     int64_t addresses[MOST_BASES] = {0}, v[MOST_PASTS * PAST];
     if (PyTuple_Size(given) != 4) return PyErr_Format(PyExc_TypeError, "a call is a tuple of 4") != NULL;
     Py_ssize_t count = 0;
@@ -132,7 +140,10 @@ static int read_call(PyObject *given, Call *call) {
     for (int i = 0; i < MOST_BASES; i++) call->bases[i] = (char *)(uintptr_t)addresses[i];
     for (Py_ssize_t i = 0; i < count / PAST; i++) {
         const int64_t *w = v + i * PAST;
-        Past past = {view_of(w), view_of(w + VIEW), view_of(w + 2 * VIEW), view_of(w + 3 * VIEW), w[PAST - 2], w[PAST - 1]};
+        Past past = {view_of(w), view_of(w + VIEW), view_of(w + 2 * VIEW), view_of(w + 3 * VIEW), w[LENGTH], w[EMPTY]};
+        past.read_slots = (void *)(uintptr_t)w[READ_SLOTS], past.write_slots = (void *)(uintptr_t)w[WRITE_SLOTS];
+        if (!are_below(w[SLOT_COUNT], past.read_slots, past.length) || !are_below(w[SLOT_COUNT], past.write_slots, w[WRITE_COUNT]))
+            return PyErr_Format(PyExc_ValueError, "an index is outside the paged cache") != NULL;
         if (!past.keys.start || !past.values.start || past.length < 1 || past.empty >= past.length) /* an empty tensor has no address */
             return PyErr_Format(PyExc_ValueError, "the cache holds nothing to attend to") != NULL;
         call->pasts[i] = past;

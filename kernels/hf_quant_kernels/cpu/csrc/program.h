@@ -47,6 +47,8 @@ typedef struct {
     View mask, bias;   /* [batch, 1, tokens, length] and [batch, heads, tokens, length], or without a start */
     int64_t length;
     int64_t empty; /* the first position that the step's new keys and values are yet to fill, or -1 */
+    /* In a paged cache, where each position is among the keys and values, and where each new token goes. Or both are NULL. */
+    const int64_t *read_slots, *write_slots;
 } Past;
 
 /* The numbers of an ATTEND step. The scale and the soft cap are a float's bits. */
