@@ -34,6 +34,8 @@ def unpack(words: Tensor, bits: int, count: int) -> Tensor:
     if words.shape[-1] % bits and 8 % bits:
         words = F.pad(words, (0, -words.shape[-1] % bits))
     stream = words.flatten().contiguous().view(torch.uint8).view(*words.shape[:-1], 4 * words.shape[-1])
+    if bits == 8:
+        return stream[..., :count].clone()
     mask = (1 << bits) - 1
     if 8 % bits == 0:
         lanes = [(stream >> shift) & mask for shift in range(0, 8, bits)]

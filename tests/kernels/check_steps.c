@@ -70,13 +70,14 @@ static int map_passes(const Isa *isa) {
 static int reduction_passes(const Isa *isa) {
     Op op = (Op)(SUM + draw(4));
     int64_t length = 1 + draw(70), count = op == TOP ? 1 + draw((uint32_t)length) : op == SOFTMAX ? length : 1;
-    int64_t shape[] = {1, 1, 3, length}, *chosen = held[held_count++] = malloc((size_t)(3 * count * 8));
-    View v[] = {random_view((int64_t[]){1, 1, 3, count}, (Dtype)draw(3), 0, 0, draw(2)),
+    int64_t rows = op == SUM && !draw(4) ? 300 : 3;
+    int64_t shape[] = {1, 1, rows, length}, *chosen = held[held_count++] = malloc((size_t)(rows * count * 8));
+    View v[] = {random_view((int64_t[]){1, 1, rows, count}, (Dtype)draw(3), 0, 0, draw(2)),
                 random_view(shape, (Dtype)draw(3), 0, 4, draw(2)),
                 {(char *)chosen, F32, {0}}};
     run(isa, op, shape, v, 3, (int64_t[5]){count}, NULL);
     int good = 1;
-    EACH(row, 3) EACH(n, count) {
+    EACH(row, rows) EACH(n, count) {
         double sum = 0, weights = 0, own = value(&v[1], 0, 0, row, op == TOP ? chosen[row * count + n] : n);
         int64_t rank = 0;
         EACH(i, length) {

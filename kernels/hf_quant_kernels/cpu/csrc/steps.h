@@ -87,8 +87,9 @@ static inline void apply(Op op, int64_t count, float *first, const float *second
 #undef CASE
 }
 
+enum { CHUNK = 256 }; /* elements that are held as floats at once */
+
 static void map(Op op, const int64_t *shape, const View *v) {
-    enum { CHUNK = 256 };
     float values[2][CHUNK] __attribute__((aligned(64)));
     int inputs = op >= ADD && op <= SMALLER ? 2 : 1;
     EACH_ROW (shape)
@@ -129,7 +130,27 @@ static inline void top_of(const float *row, int64_t length, int64_t count, int64
     }
 }
 
+/* For a sum across rows, such as a token's experts: neighbouring sums are added together. */
+static void sum_rows(const int64_t *shape, const View *v) {
+    float sums[CHUNK] __attribute__((aligned(64))), row[CHUNK] __attribute__((aligned(64)));
+    for (int64_t i = 0; i < shape[0]; i++)
+        for (int64_t j = 0; j < shape[1]; j++)
+            for (int64_t start = 0; start < shape[2]; start += CHUNK) {
+                int64_t count = smaller(CHUNK, shape[2] - start);
+                memset(sums, 0, sizeof sums);
+                for (int64_t at = 0; at < shape[3]; at++) {
+                    gather(element(&v[1], i, j, start, at), v[1].dtype, 1, count, 0, row);
+                    apply(ADD, count, sums, row);
+                }
+                scatter(sums, count, element(&v[0], i, j, start, 0), v[0].dtype, v[0].strides[2]);
+            }
+}
+
 static void reduce(Op op, const int64_t *shape, const View *v, int64_t count, float *row) {
+    if (op == SUM && v[1].strides[2] == 1 && v[1].strides[3] != 1) {
+        sum_rows(shape, v);
+        return;
+    }
     int64_t length = shape[3], *chosen = op == TOP ? (int64_t *)v[2].start : NULL;
     EACH_ROW (shape) {
         char *out = element(&v[0], i, j, k, 0);

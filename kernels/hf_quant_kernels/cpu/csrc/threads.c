@@ -23,7 +23,11 @@ static void work(const Team *team, int thread) {
     if (tasks.start) tasks.start(tasks.job, thread);
     for (int turn = 0; turn <= NEIGHBOURS && turn < team->threads; turn++) {
         Queue *queue = team->queues + (thread + turn) % team->threads;
-        for (int64_t task; (task = __atomic_fetch_add(&queue->next, 1, __ATOMIC_RELAXED)) < queue->end;) tasks.run(tasks.job, task, thread);
+        /* Taking tasks stalls the processor, so a thread takes a quarter of what it last saw left. */
+        for (int64_t left; (left = queue->end - __atomic_load_n(&queue->next, __ATOMIC_RELAXED)) > 0;) {
+            int64_t taken = (left + 3) / 4, first = __atomic_fetch_add(&queue->next, taken, __ATOMIC_RELAXED);
+            for (int64_t task = first; task < first + taken && task < queue->end; task++) tasks.run(tasks.job, task, thread);
+        }
     }
 }
 
