@@ -1,6 +1,6 @@
-"""`serve` beside `generate` on a saved model: one client's speed, and eight clients' answers. Needs the serve extra.
+"""`serve` beside `generate` on a saved model: one client, and eight at once. Needs the serve extra.
 
-python benchmarks/serving.py FOLDER
+python benchmarks/serving.py FOLDER [the server's flags]
 """
 
 import socket
@@ -19,7 +19,7 @@ from common import header, load, machine, row
 TOPICS = ("rivers", "bread", "chess", "the moon", "bees", "railways", "glass", "sleep")
 TOKENS, ROUNDS = 96, 5
 
-folder = sys.argv[1]
+folder, *flags = sys.argv[1:]
 model, tokenizer = load(folder), AutoTokenizer.from_pretrained(folder)
 chats = [[{"role": "user", "content": f"Write a long essay about {topic}."}] for topic in TOPICS]
 
@@ -35,24 +35,31 @@ def served(chat: list[dict[str, str]]) -> str:
     return "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices)
 
 
-def seconds(answer: Callable[..., str]) -> float:
+def served_at_once() -> list[str]:
+    with ThreadPoolExecutor(len(chats)) as clients:
+        return list(clients.map(served, chats))
+
+
+def seconds(work: Callable[..., object], *arguments: object) -> float:
     start = time.perf_counter()
-    answer(chats[0])
+    work(*arguments)
     return time.perf_counter() - start
 
 
 with socket.create_server(("127.0.0.1", 0)) as spare:
     port = spare.getsockname()[1]
 command = [sys.executable, "-m", "hf_quant_ext", "serve", folder, "--port", str(port), "--device", "cpu"]
-server = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+server = subprocess.Popen([*command, *flags], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 try:
     client = OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=12)  # while it starts
     expected = list(map(generated, chats))
-    with ThreadPoolExecutor(len(chats)) as clients:
-        same = sum(ours == theirs for ours, theirs in zip(clients.map(served, chats), expected, strict=True))
-    ratios = [seconds(generated) / seconds(served) for _ in range(ROUNDS)]
+    same = sum(ours == theirs for ours, theirs in zip(served_at_once(), expected, strict=True))
+    alone = [seconds(generated, chats[0]) / seconds(served, chats[0]) for _ in range(ROUNDS)]
+    together = [seconds(lambda: list(map(generated, chats))) / seconds(served_at_once) for _ in range(ROUNDS)]
 finally:
     server.terminate()
 print(machine())
-header("speed, over generate's", "least", "most", "clients with generate's text")
-row(statistics.median(ratios), min(ratios), max(ratios), f"{same} of {len(chats)}")
+print(f"{same} of {len(chats)} clients got generate's text.")
+header("clients", "speed, over generate's for one chat at a time", "least", "most")
+for count, ratios in {1: alone, len(chats): together}.items():
+    row(count, statistics.median(ratios), min(ratios), max(ratios))
