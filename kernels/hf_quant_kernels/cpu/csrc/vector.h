@@ -113,10 +113,14 @@ ALWAYS_INLINE vi fp4_as_integers(vi codes) {
 static inline void read_fp4_groups(const Problem *p, Tile tile, const Scratch *s) {
     const uint8_t *from = block_scales_of(p, tile);
     int64_t count = tile.rows * block_scale_count(p), done = 0;
-    for (int64_t line = 0; line < count; line += 64) __builtin_prefetch(past_by(from, count + line));
-    if (p->number == NUMBER_NVFP4)
-        for (; done + LANES <= count; done += LANES) store_f(s->scales + done, load_fp8(from + done) * (float)FP8_AS_HALF);
-    read_block_scales(p, tile, done, s->scales);
+    float *to = s->scales;
+    /* The next tile's are fetched between the conversions. All at once, they would stall them. */
+    for (; p->number == NUMBER_NVFP4 && done + 64 <= count; done += 64) {
+        __builtin_prefetch(past_by(from, count + done));
+        UNROLL for (int i = 0; i < 64; i += LANES) store_f(to + done + i, load_fp8(from + done + i) * (float)FP8_AS_HALF);
+    }
+    for (int64_t line = done; line < count; line += 64) __builtin_prefetch(past_by(from, count + line));
+    read_block_scales(p, tile, done, to);
 }
 
 /* Converts a tile's scales, and its zeros if they are floats. Those of the next tile are fetched meanwhile. */
