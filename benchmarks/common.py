@@ -3,6 +3,7 @@
 import json
 import platform
 import re
+import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -98,6 +99,12 @@ def hqq_library(weight: Tensor, bits: int) -> Tensor:
         weight, bits, group_size=64, axis=1, round_zero=bits == 4, bitpack=False, device="cpu"
     )
     return ((codes - meta["zero"]) * meta["scale"]).view_as(weight)
+
+
+def seconds(run: Callable[..., Any], *arguments: Any) -> float:
+    start = time.perf_counter()
+    run(*arguments)
+    return time.perf_counter() - start
 
 
 def machine() -> str:

@@ -6,7 +6,6 @@ llama.cpp must be built for this processor: CMAKE_ARGS=-DGGML_NATIVE=ON pip inst
 import argparse
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from common import LARGE, WINDOW, Judge, header, linears, load, machine, row, windows
+from common import LARGE, WINDOW, Judge, header, linears, load, machine, row, seconds, windows
 from cpu_layer import bandwidth
 from hf_quant_ext import Fp4ExtConfig, HqqExtConfig, W8A8ExtConfig, replay
 from hf_quant_ext.tools.evaluation.language import decode_speed
@@ -115,12 +114,6 @@ def make(kind: str, name: str, folder: Path, length: int, sequences: int = 1) ->
         lambda ids: model(ids[None], logits_to_keep=1),
         lambda ids: model(ids[None]).logits[0],
     )
-
-
-def seconds(run: Callable[..., Any], *arguments: Any) -> float:
-    start = time.perf_counter()
-    run(*arguments)
-    return time.perf_counter() - start
 
 
 def main() -> None:

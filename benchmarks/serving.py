@@ -7,14 +7,12 @@ import socket
 import statistics
 import subprocess
 import sys
-import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from openai import OpenAI
 from transformers import AutoTokenizer
 
-from common import header, load, machine, row
+from common import header, load, machine, row, seconds
 
 TOPICS = ("rivers", "bread", "chess", "the moon", "bees", "railways", "glass", "sleep")
 TOKENS, ROUNDS = 96, 5
@@ -38,12 +36,6 @@ def served(chat: list[dict[str, str]]) -> str:
 def served_at_once() -> list[str]:
     with ThreadPoolExecutor(len(chats)) as clients:
         return list(clients.map(served, chats))
-
-
-def seconds(work: Callable[..., object], *arguments: object) -> float:
-    start = time.perf_counter()
-    work(*arguments)
-    return time.perf_counter() - start
 
 
 with socket.create_server(("127.0.0.1", 0)) as spare:

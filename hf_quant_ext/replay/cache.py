@@ -12,7 +12,7 @@ from transformers.generation.continuous_batching.cache import PagedAttentionCach
 from hf_quant_kernels.replay.history import Heads, History, Pages
 from hf_quant_kernels.replay.program import Update
 
-from .calls import BlockCall, is_plain_cache
+from .calls import BlockCall, cross_pair, is_plain_cache
 from .origins import is_known
 from .paging import paged_past_of
 
@@ -103,11 +103,8 @@ def is_empty(call: BlockCall) -> bool:
 
 
 def cross_past_of(call: BlockCall, index: int, heads: Heads) -> tuple[Tensor, Tensor] | None:
-    layers = call.cache.cross_attention_cache.layers
-    if not (index < len(layers) and call.cache.is_updated.get(index)):
-        return None
-    keys, values = layers[index].keys, layers[index].values
-    return (keys, values) if Heads.of(keys, values) == heads and keys.numel() else None
+    pair = cross_pair(call.cache, index)
+    return pair if pair and Heads.of(*pair) == heads and pair[0].numel() else None
 
 
 def past_of(call: BlockCall, index: int, heads: Heads) -> History | Pages | Update | None:

@@ -12,7 +12,7 @@ from hf_quant_kernels.replay.history import Heads
 
 # What an argument is. A program reads FLOATS, alone or in a TUPLE. Only its attention steps read a MASK.
 PLAIN, FLOATS, TUPLE, MASK, CACHE, UNREAD = range(6)
-_PLAIN_TYPES = frozenset((type(None), bool, int, float, str))
+PLAIN_TYPES = frozenset((type(None), bool, int, float, str))
 # These are added to attention scores, so their shapes change with the length of the text.
 _MASK_NAMES = frozenset(
     ("attention_mask", "encoder_attention_mask", "position_bias", "encoder_decoder_position_bias", "alibi")
@@ -39,9 +39,10 @@ def _is_floats(value: Any) -> bool:
     return type(value) is Tensor and value.is_floating_point() and value.is_cpu
 
 
-def _first_cross_heads(cache: EncoderDecoderCache) -> Heads | None:
+def cross_pair(cache: EncoderDecoderCache, index: int) -> tuple[Tensor, Tensor] | None:
+    """A layer's keys and values of the encoder's output, once the cache has them."""
     layers: Any = cache.cross_attention_cache.layers
-    return Heads.of(layers[0].keys, layers[0].values) if layers and cache.is_updated.get(0) else None
+    return (layers[index].keys, layers[index].values) if index < len(layers) and cache.is_updated.get(index) else None
 
 
 def take_apart(names: Sequence[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> BlockCall | str:
@@ -53,7 +54,7 @@ def take_apart(names: Sequence[str], args: tuple[Any, ...], kwargs: dict[str, An
     cache = None
     for name, value in chain(zip(names, args, strict=False), kwargs.items()):
         kind = type(value)
-        if kind in _PLAIN_TYPES:
+        if kind in PLAIN_TYPES:
             described.append((name, PLAIN, value))
         elif name in _MASK_NAMES:
             masks.append(value)
@@ -68,7 +69,8 @@ def take_apart(names: Sequence[str], args: tuple[Any, ...], kwargs: dict[str, An
             inputs.extend(map(Tensor.contiguous, value))
             described.append((name, TUPLE, tuple([(part.shape, part.dtype) for part in value])))
         elif cache is None and kind is EncoderDecoderCache:
-            if (heads := _first_cross_heads(cache := value)) is None:
+            cache, pair = value, cross_pair(value, 0)
+            if pair is None or (heads := Heads.of(*pair)) is None:
                 return "its cache does not hold the encoder's keys"
             described.append((name, CACHE, heads))
         elif cache is None and (kind is PagedAttentionCache or is_plain_cache(kind)):

@@ -10,7 +10,7 @@ from hf_quant_kernels.replay.assembler import NotRecordable
 from hf_quant_kernels.replay.program import Place, Program
 from hf_quant_kernels.replay.recorder import Recorder
 
-from .calls import BlockCall
+from .calls import PLAIN_TYPES, BlockCall
 from .stand_ins import place_among, sealed
 
 # Finds one of the module's arguments, from the block's call and the program's working memory.
@@ -76,6 +76,6 @@ class Delegating:
         if type(value) is tuple:
             parts = list(map(self._finder, value))
             return lambda call, memory: tuple([find(call, memory) for find in parts])
-        if value is None or type(value) in (bool, int, float, str):
+        if type(value) in PLAIN_TYPES:
             return lambda *_: value
         raise NotRecordable(f"it hands on a {type(value).__name__}")

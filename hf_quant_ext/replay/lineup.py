@@ -93,13 +93,22 @@ class _Turn(NamedTuple):
     outputs: list[Tensor]
 
 
+class _LastRun(NamedTuple):
+    """What the next block must be given, if it is to join."""
+
+    lineup: weakref.ref[Lineup]
+    blocks: int  # of its members that have run
+    output: weakref.ref[Tensor]
+    others: tuple[int, ...]  # their ids
+
+
 class _Progress(threading.local):
     """Where this thread is in a lineup. Once the turns are taken, it keeps no tensor or cache alive."""
 
     def __init__(self) -> None:
         self.turns: list[_Turn] = []  # the next is last
         self.shared: tuple[BlockCall, tuple[Any, ...]] | None = None  # the first block's call, and its `_others`
-        self.last: tuple[weakref.ref[Lineup], int, weakref.ref[Tensor], tuple[int, ...]] | None = None
+        self.last: _LastRun | None = None
 
 
 _progress = _Progress()
@@ -128,10 +137,12 @@ def may_line_up(member: Member, contexts: list[Context]) -> bool:
 
 def joins_last(member: Member, call: BlockCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Lineup | None:
     """The lineup that has just run, if this block goes on from it, and is now its last member."""
-    if (last := _progress.last) is None or last[2]() is not args[0] or last[3] != tuple(map(id, _others(args, kwargs))):
+    last = _progress.last
+    if last is None or last.output() is not args[0] or last.others != tuple(map(id, _others(args, kwargs))):
         return None
-    lineup = last[0]()
-    return lineup if lineup is not None and lineup.signature == call.signature and lineup.add(member, last[1]) else None
+    if (lineup := last.lineup()) is None or lineup.signature != call.signature:
+        return None
+    return lineup if lineup.add(member, last.blocks) else None
 
 
 def run(
@@ -163,7 +174,7 @@ def run(
     _progress.turns = [_Turn(m, x, _content(x), past, past.length, out) for m, x, past, out in reversed(planned)]
     _progress.shared = (call, others) if planned else None
     count = len(lineup.members) - len(followers) + len(planned)
-    _progress.last = weakref.ref(lineup), count, weakref.ref(hidden), tuple(map(id, others))
+    _progress.last = _LastRun(weakref.ref(lineup), count, weakref.ref(hidden), tuple(map(id, others)))
     return outputs
 
 
@@ -196,6 +207,6 @@ def take_turn(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 def _give_up(unused: int) -> None:
     """The lineup ends here for good, or the work on the rest would be wasted at every token."""
     last, _progress.turns, _progress.shared, _progress.last = _progress.last, [], None, None
-    if last is not None and (lineup := last[0]()) is not None:
+    if last is not None and (lineup := last.lineup()) is not None:
         lineup.is_closed = True
-        lineup.keep(last[1] - unused)
+        lineup.keep(last.blocks - unused)
