@@ -165,4 +165,5 @@ def test_avx512_on_portable_intrinsics(tmp_path):
         for pattern, replacement in edits.items():
             path.write_text(re.sub(pattern, replacement, path.read_text()))
     program = build("gcc", ["-O1", "-fsanitize=address", "-Wno-psabi", "-Wno-error"], tmp_path, sources)
-    assert paths_that_pass(program, "avx512-bf16") == ("avx512-bf16",)  # which leaves the rest to avx512-vnni
+    assert paths_that_pass(program, "avx512-vnni") == ("avx512-vnni",)
+    assert paths_that_pass(program, "avx512-bf16") == ("avx512-bf16",)
