@@ -1,51 +1,87 @@
 """The grids of llama.cpp's block types. Their scales are float16, or in the K types a float16 times a small integer."""
 
+import itertools
+
 import torch
 from torch import Tensor
 
 from hf_quant_kernels import Scheme
 
 from .grid import Grid
-from .solve import find_grid
+from .importance import column_importance
+from .solve import check_finite, chunks, find_grid
 
-SUPER_BLOCK = 256
+BLOCK, SUPER_BLOCK = 32, 256
 Q4_K, Q5_K, Q6_K = Scheme(4, 32, 1, "float"), Scheme(5, 32, 1, "float"), Scheme(6, 16, 1, "none")
 # The largest integer of a K type's scales: six bits where it has minimums, and otherwise a signed byte.
 SIX_BITS, SIGNED_BYTE = 63, 127
 _SMALLEST_HALF = 2.0**-24
+# The widest group of a super-block is left this much room to grow, by the search or as GPTQ moves its weights.
+_HEADROOM = 1.04
+# The integers that are tried, around those that fit a group's range.
+_SCALE_STEPS, _MINIMUM_STEPS = range(-5, 6), range(-3, 4)
 
 
-def in_two_levels(values: Tensor, largest: int, group_size: int) -> tuple[Tensor, Tensor]:
-    """Each group's value [N, groups] as a float16 [N, super-blocks, 1] times an integer [N, super-blocks, groups].
-
-    The largest of a super-block always gets the largest integer, so doing this to the product finds the same factors.
-    """
-    values = values.unflatten(-1, (-1, SUPER_BLOCK // group_size))
-    peak = values.abs().amax(-1, keepdim=True)
-    unit = (peak / largest).half().float().clamp_(min=_SMALLEST_HALF)
-    integers = (values / unit).round_().clamp_(-largest, largest)
-    return unit, torch.where(values.abs() == peak, values.sign() * largest, integers)
+def nearest_unit(values: Tensor) -> Tensor:
+    return values.half().float().clamp_(min=_SMALLEST_HALF)
 
 
-def _scales_in_two_levels(scales: Tensor, largest: int, group_size: int) -> Tensor:
-    unit, integers = in_two_levels(scales, largest, group_size)
-    return (unit * torch.where(integers == 0, 1, integers)).flatten(-2)
+def _ends(groups: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """A value is scale * code - minimum, and no minimum is negative."""
+    return groups.amin(dim).clamp(max=0), groups.amax(dim)
+
+
+def units_of(weight: Tensor, scheme: Scheme) -> Tensor:
+    """[N, blocks, kinds]: the float16 factor of each block's scales, and of its minimum. Only K types have any."""
+    if scheme not in (Q4_K, Q5_K, Q6_K):
+        return weight.new_empty(len(weight), weight.shape[1] // BLOCK, 0, dtype=torch.float32)
+    low, high = (end.float() for end in _ends(weight.unflatten(1, (-1, SUPER_BLOCK // BLOCK, BLOCK)), -1))
+    if scheme == Q6_K:
+        wanted = [torch.maximum(high, -low) / scheme.fixed_zero / SIGNED_BYTE]
+    else:
+        wanted = [(high - low) / scheme.qmax / SIX_BITS, -low / SIX_BITS]
+    units = nearest_unit(torch.stack(wanted, -1).amax(2) * _HEADROOM)
+    return units.repeat_interleave(SUPER_BLOCK // BLOCK, 1)
+
+
+def _search_with_minimums(rows: Tensor, costs: Tensor, units: Tensor, qmax: int) -> tuple[Tensor, Tensor]:
+    """Scales and zeros [N, groups]. Fitting them freely and rounding them after would lose what the fit had gained."""
+    groups = rows.T.float().contiguous().unflatten(0, (-1, BLOCK))  # [groups, BLOCK, N], along which sums are quick
+    weights, (scale_unit, minimum_unit) = costs.view(-1, 1, BLOCK), units.permute(2, 1, 0)[:, :, None]
+    low, high = (end[:, None] for end in _ends(groups, 1))
+    scale_steps, minimum_steps = (groups.new_tensor(steps) for steps in (_SCALE_STEPS, _MINIMUM_STEPS))
+    fitting = ((high - low) / qmax / scale_unit).round_() - 1  # a little clipping is usually best
+    scales = (fitting + scale_steps.view(-1, 1, 1, 1, 1)).clamp_(1, SIX_BITS) * scale_unit
+    centred = ((scales * qmax - high - low) / 2 / minimum_unit).round_()
+    zeros = (centred + minimum_steps.view(-1, 1, 1, 1)).clamp_(0, SIX_BITS) * minimum_unit / scales
+    errors, exact, work = torch.empty_like(zeros), torch.empty_like(groups), torch.empty_like(groups)
+    inverses = scales.reciprocal()
+    for scale, minimum in itertools.product(range(len(_SCALE_STEPS)), range(len(_MINIMUM_STEPS))):
+        torch.addcmul(zeros[scale, minimum], groups, inverses[scale, 0], out=exact)
+        torch.round(exact, out=work).clamp_(0, qmax).sub_(exact).square_()
+        torch.bmm(weights, work, out=errors[scale, minimum])
+    best = errors.mul_((scales / scale_unit).square_()).flatten(0, 1).min(0, keepdim=True).indices
+    scales, zeros = (tried.expand_as(errors).flatten(0, 1).gather(0, best)[0, :, 0].T for tried in (scales, zeros))
+    return scales, zeros
+
+
+def search(weight: Tensor, scheme: Scheme, costs: Tensor, units: Tensor) -> Grid:
+    """For any whole blocks of a matrix, with their `units`. It is held in float32, whatever the model's dtype."""
+    if scheme in (Q4_K, Q5_K):
+        rows = chunks(weight)
+        pairs = zip(rows, units.split(len(rows[0])), strict=True)
+        found = [_search_with_minimums(part, costs, own, scheme.qmax) for part, own in pairs]
+        scales, zeros = map(torch.cat, zip(*found, strict=True))
+        return Grid(scales, zeros, torch.float32)
+    if scheme != Q6_K:
+        return find_grid(weight, scheme, torch.float16, None, costs, is_final=True)._replace(dtype=torch.float32)
+    free = find_grid(weight, scheme, torch.float32, None, costs, is_final=True)
+    integers = (free.scales.unflatten(1, (units.shape[1], -1)) / units).round_().clamp_(-SIGNED_BYTE, SIGNED_BYTE)
+    return free._replace(scales=(units * torch.where(integers == 0, 1, integers)).flatten(1))
 
 
 def find_ggml_grid(
     weight: Tensor, scheme: Scheme, dtype: torch.dtype, absmax: float | None, costs: Tensor | None
 ) -> Grid:
-    """It is held in float32, whatever the model's dtype."""
-    if scheme not in (Q4_K, Q5_K, Q6_K):
-        return find_grid(weight, scheme, torch.float16, absmax, costs)._replace(dtype=torch.float32)
-    free, size = find_grid(weight, scheme, torch.float32, absmax, costs), scheme.group_size
-    assert size is not None
-    if scheme == Q6_K:
-        return free._replace(scales=_scales_in_two_levels(free.scales, SIGNED_BYTE, size))
-    # A value is scale * code - minimum, and no minimum is negative.
-    ends = -free.zeros * free.scales, (scheme.qmax - free.zeros) * free.scales
-    low, high = torch.minimum(*ends).clamp(max=0), torch.maximum(*ends)
-    scales = _scales_in_two_levels((high - low) / scheme.qmax, SIX_BITS, size)
-    centred = (scales * scheme.qmax - high - low) / 2
-    unit, integers = in_two_levels(centred.clamp(min=0), SIX_BITS, size)
-    return Grid(scales, (unit * integers).flatten(-2) / scales, torch.float32)
+    check_finite(weight)
+    return search(weight, scheme, column_importance(weight) if costs is None else costs, units_of(weight, scheme))

@@ -9,7 +9,7 @@ from torch import Tensor
 from hf_quant_kernels import QuantizedWeight, Scheme, gptq
 from hf_quant_kernels.reference import GPTQ_BLOCK
 
-from .grid import FindGrid, Grid
+from .grid import Grid
 from .recipe import CalibratedSolver, InputStatistics
 from .solve import find_grid
 
@@ -25,17 +25,19 @@ class HessianFactor(NamedTuple):
     cost: Tensor  # [K] in the weight's own order: what a squared error costs once later columns have adapted
 
 
-def factor_hessian(inputs: InputStatistics, scales: Tensor | None = None) -> HessianFactor:
+def factor_hessian(inputs: InputStatistics, scales: Tensor | None = None, run: int = 1) -> HessianFactor:
     """For inputs that will be divided by `scales`.
 
-    Columns with large inputs go first, while most others can still adapt.
+    Columns with large inputs go first, while most others can still adapt. Each `run` of neighbours stays together.
     """
     hessian = inputs.hessian
     scales = torch.ones_like(hessian[0]) if scales is None else scales
     diagonal = hessian.diagonal() / scales.square()
     live = diagonal[diagonal > 0]
     usual = live.median() if len(live) else 1.0
-    backwards = diagonal.argsort(stable=True)
+    runs = diagonal.reshape(-1, run)
+    starts = runs.amax(1).argsort(stable=True)
+    backwards = (starts[:, None] * run + runs.argsort(stable=True)[starts]).flatten()
     damping = _DAMPING + _SCARCITY * len(hessian) / inputs.tokens
     while True:
         ordered = hessian[backwards[:, None], backwards].div_(scales[backwards] * usual).div_(scales[backwards, None])
@@ -53,7 +55,7 @@ def factor_hessian(inputs: InputStatistics, scales: Tensor | None = None) -> Hes
     return HessianFactor(backwards.flip(0), lower.div_(pivots).T.flip(0, 1), cost)
 
 
-def _stacked(tensors: list[Tensor]) -> Tensor:
+def stacked(tensors: list[Tensor]) -> Tensor:
     return tensors[0][None].contiguous() if len(tensors) == 1 else torch.stack(tensors)  # one may be large: no copy
 
 
@@ -65,10 +67,9 @@ def gptq_solve(
     factors: list[HessianFactor],
     absmax: float | None = None,
     in_c: bool = True,
-    find: FindGrid = find_grid,
 ) -> list[QuantizedWeight]:
     """Matrices of one shape, such as experts, share one pass over the columns."""
-    grids = [find(w, scheme, dtype, absmax, f.cost) for w, f in zip(weights, factors, strict=True)]
+    grids = [find_grid(w, scheme, dtype, absmax, f.cost) for w, f in zip(weights, factors, strict=True)]
     rounded = _round_columns(weights, grids, scheme, factors, in_c)
     return [grid.pack(scheme.number_format.encode(values), scheme) for values, grid in zip(rounded, grids, strict=True)]
 
@@ -77,10 +78,10 @@ def _round_columns(
     weights: list[Tensor], grids: list[Grid], scheme: Scheme, factors: list[HessianFactor], in_c: bool
 ) -> list[Tensor]:
     """The codes' values [N, K]."""
-    columns = _stacked([weight.T[factor.order].float() for weight, factor in zip(weights, factors, strict=True)])
+    columns = stacked([weight.T[factor.order].float() for weight, factor in zip(weights, factors, strict=True)])
     group = scheme.group_size or columns.shape[1]
-    scales, zeros = _stacked([grid.scales.T for grid in grids]), _stacked([grid.zeros.T for grid in grids])
-    orders, carry = _stacked([factor.order for factor in factors]), _stacked([factor.carry for factor in factors])
+    scales, zeros = stacked([grid.scales.T for grid in grids]), stacked([grid.zeros.T for grid in grids])
+    orders, carry = stacked([factor.order for factor in factors]), stacked([factor.carry for factor in factors])
     matrices, groups = torch.arange(len(weights), device=columns.device)[:, None], orders // group
     codes = torch.empty_like(columns)
     for first in range(0, columns.shape[1], GPTQ_BLOCK):

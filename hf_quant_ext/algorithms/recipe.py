@@ -58,6 +58,7 @@ class Recipe(NamedTuple):
     gains_from_text: bool = False  # enough to calibrate on the built-in text by default
     row_solver: RowSolver | None = None  # for effort="best"
     super_block: int | None = None  # so many columns' scales are found together, where that divides the width
+    most_energy: float | None = None  # a token's errors are never divided by more than this times the median one's
 
     def algorithms(self, calibrated: bool) -> list[str]:
         """Their names, in the order in which they run."""

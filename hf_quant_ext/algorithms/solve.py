@@ -27,23 +27,33 @@ def check_finite(weight: Tensor) -> None:
 
 
 def find_grid(
-    weight: Tensor, scheme: Scheme, dtype: torch.dtype, absmax: float | None, costs: Tensor | None = None
+    weight: Tensor,
+    scheme: Scheme,
+    dtype: torch.dtype,
+    absmax: float | None,
+    costs: Tensor | None = None,
+    is_final: bool = False,
 ) -> Grid:
-    """`costs` [K] are what GPTQ pays for each column's error. Without them, that is guessed."""
+    """`costs` [K] are what GPTQ pays for each column's error. Without them, that is guessed.
+
+    With them the search is coarse, unless the weights are final: GPTQ will hardly move them before it rounds them.
+    """
     check_finite(weight)
     importance, unit = column_importance(weight) if costs is None else costs, 1.0
     if scheme.has_block_scales:
         unit = scale_search.tensor_scale(absmax or max(float(weight.max()), -float(weight.min())), scheme)
-        scales = torch.cat([scale_search.block_scales(x.float(), importance, scheme, unit) for x in _chunks(weight)])
+        scales = torch.cat([scale_search.block_scales(x.float(), importance, scheme, unit) for x in chunks(weight)])
     elif scheme.shared_rows != 1:
         scales = _shared_scales(weight, scheme, dtype, absmax)
     elif not scheme.number_format.is_symmetric:
-        scales = torch.cat([scale_search.signed_scales(x.float(), importance, scheme) for x in _chunks(weight)])
+        scales = torch.cat([scale_search.signed_scales(x.float(), importance, scheme) for x in chunks(weight)])
         scales = range_search.round_to_dtype(scales, torch.zeros_like(scales), scheme.qmax, dtype)[0]
     elif not scheme.is_integer:
-        scales = torch.cat([_float_scales(rows.float(), importance, scheme, dtype) for rows in _chunks(weight)])
+        scales = torch.cat([_float_scales(rows.float(), importance, scheme, dtype) for rows in chunks(weight)])
     else:
-        return Grid(*_integer_grids(weight, importance, scheme, dtype, coarse=costs is not None), dtype)
+        return Grid(
+            *_integer_grids(weight, importance, scheme, dtype, coarse=costs is not None and not is_final), dtype
+        )
     return Grid(scales, torch.full_like(scales, scheme.fixed_zero), dtype, unit)
 
 
@@ -85,7 +95,7 @@ def round_to_nearest(weight: Tensor, scheme: Scheme) -> Tensor:
     return (groups / scale).add_(zero).round_().clamp_(0, qmax).sub_(zero).mul_(scale).flatten(-2)
 
 
-def _chunks(matrix: Tensor) -> tuple[Tensor, ...]:
+def chunks(matrix: Tensor) -> tuple[Tensor, ...]:
     return matrix.split(max(1, _CHUNK.get(matrix.device.type, LARGE_CHUNK) // matrix.shape[1]))
 
 
@@ -98,12 +108,12 @@ def _integer_grids(
         size = weight.shape[1] // width
         importance = importance.view(width, size)
         importance = (importance / importance.amax(1, keepdim=True)).T[:, None]
-        for rows in _chunks(weight):
+        for rows in chunks(weight):
             groups = rows.reshape(-1, size).T.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
             weights = importance.expand(size, len(rows), width).flatten(1)
             fitted.append(range_search.fit(groups, weights, scheme, dtype, coarse))
     else:  # a group lies within one column, so its inputs are all alike
-        for part in _chunks(weight.reshape(-1, height * width).T):
+        for part in chunks(weight.reshape(-1, height * width).T):
             groups = part.T.float().contiguous()
             fitted.append(range_search.fit(groups, torch.ones_like(groups), scheme, dtype, coarse))
     scales, zeros = (torch.cat(parts).view(height, width) for parts in zip(*fitted, strict=True))
@@ -120,7 +130,7 @@ def _stored(scales: Tensor, dtype: torch.dtype, scheme: Scheme) -> Tensor:
 
 
 def _shared_scales(weight: Tensor, scheme: Scheme, dtype: torch.dtype, absmax: float | None) -> Tensor:
-    found = torch.cat([group_absmax(rows, scheme.group_size) for rows in _chunks(weight)]).float()
+    found = torch.cat([group_absmax(rows, scheme.group_size) for rows in chunks(weight)]).float()
     rows = scheme.shared_rows or len(weight)
     found = F.pad(found, (0, 0, 0, -len(found) % rows)).unflatten(0, (-1, rows)).amax(1).clamp(min=absmax or 0.0)
     scales = _stored(found / scheme.number_format.max_value, dtype, scheme)
@@ -142,7 +152,7 @@ def _float_scales(rows: Tensor, importance: Tensor, scheme: Scheme, dtype: torch
 def _round(weight: Tensor, scales: Tensor, zeros: Tensor, scheme: Scheme) -> Tensor:
     codes, done = torch.empty(weight.shape, dtype=torch.uint8, device=weight.device), 0
     number, group = scheme.number_format, scheme.group_size if scheme.axis == 1 else None
-    for rows in _chunks(weight):
+    for rows in chunks(weight):
         at = torch.arange(done, done + len(rows), device=weight.device) % len(scales)
         scale, zero = spread(scales[at], group, weight.shape[1]), spread(zeros[at], group, weight.shape[1])
         values = number.nearest(torch.addcdiv(zero, rows.float(), scale), scheme.bits)

@@ -217,7 +217,7 @@ class _Block:
             self._gather([])
 
     def _collect(self, module: nn.Module) -> Iterator[Tokens]:
-        return collect(self.runner, module, self.junctions[module], self.calls, self.targets)
+        return collect(self.runner, module, self.junctions[module], self.calls, self.targets, self.recipe.most_energy)
 
     def _panel_count(self, group: SharedInput) -> int:
         """Into how many equal runs of whole groups and whole words the columns are cut."""

@@ -80,7 +80,12 @@ class Tokens(NamedTuple):
 
 
 def collect(
-    runner: BlockRunner, module: nn.Module, junction: Junction | None, calls: list[BlockInputs], targets: Targets
+    runner: BlockRunner,
+    module: nn.Module,
+    junction: Junction | None,
+    calls: list[BlockInputs],
+    targets: Targets,
+    most_energy: float | None,
 ) -> Iterator[Tokens]:
     """For each call that reaches the module."""
     reader = junction.module(runner) if junction else None
@@ -95,8 +100,14 @@ def collect(
             wanted = target[reader].to(x.device).reshape(*x.shape[:-1], -1)
             # The next norm divides an error by the size of its token.
             energy = wanted.square().mean(-1, keepdim=True)
-            worth = worth * energy.clamp(min=0.1 * float(energy.median()) + 1e-30).rsqrt()
-            errors = real_rows((wanted - seen[reader].reshape_as(wanted)) / junction.gain, call.mask)
+            usual = float(energy.median()) + 1e-29
+            energy = energy.clamp(min=0.1 * usual)
+            lacking = (wanted - seen[reader].reshape_as(wanted)) / junction.gain
+            if most_energy is not None:
+                # Such a token's earlier errors are too large to repay, so they count no more than they did.
+                limited = energy.clamp(max=most_energy * usual)
+                energy, lacking = limited, lacking * (limited / energy).sqrt()
+            worth, errors = worth * energy.rsqrt(), real_rows(lacking, call.mask)
         if len(rows := real_rows(x, call.mask)):
             yield Tokens(rows, real_rows(worth, call.mask), errors)
 

@@ -98,6 +98,7 @@ class ExtConfig(QuantizationConfigMixin):
     fold_scales: bool | None = None
     embedding_bits: int | None = None
     has_free_groups = True  # an integer group may shrink to a narrow layer's width
+    may_be_served = True  # by vLLM, whose limits then deserve a warning
     only_overrides = False  # layers that no override names stay in floating point
 
     def __init__(

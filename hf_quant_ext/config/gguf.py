@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from hf_quant_kernels import Scheme
 
 from ..algorithms import ggml_grids
-from ..algorithms.gptq import GPTQ, gptq_solve
+from ..algorithms.ggml_gptq import GGML_GPTQ
 from ..algorithms.recipe import Recipe
 from ..algorithms.scaling import AWQ
 from ..algorithms.solve import HQQ, solve
@@ -33,6 +33,11 @@ _FALLBACKS = {
     ggml_grids.Q6_K: GGUF_TYPES["q8_0"],
 }
 _HEAD = "lm_head"
+# Some models make their first token huge, and cancel that in their last blocks, where its errors then count in full.
+# A grid that is searched block by block can hold the few weights behind that, at almost no cost to the others.
+_MOST_ENERGY = 100.0
+# Few weights, which matter much. llama.cpp's own Q4_K files give them more bits too.
+_VALUES = ".v_proj"
 
 
 def fitted(scheme: Scheme, width: int) -> Scheme:
@@ -40,9 +45,12 @@ def fitted(scheme: Scheme, width: int) -> Scheme:
 
 
 class GgufConfig(ExtConfig):
-    """The head gets `q6_k`, or `q8_0` beside that type. `overrides` may give it, or any layer, another `gguf_type`."""
+    """The head gets `q6_k`, or `q8_0` beside that type. Beside `q4_k`, attention's values get `q5_k`.
 
-    method, per_layer, has_free_groups = "hqq", ("gguf_type",), False
+    `overrides` may give any layer another `gguf_type`.
+    """
+
+    method, per_layer, has_free_groups, may_be_served = "hqq", ("gguf_type",), False, False
 
     def __init__(self, gguf_type: str = "q4_k", **shared: Any) -> None:
         self.gguf_type = one_of("gguf_type", gguf_type, tuple(GGUF_TYPES))
@@ -56,11 +64,12 @@ class GgufConfig(ExtConfig):
     def recipe(self) -> Recipe:
         return Recipe(
             HQQ._replace(solve=functools.partial(solve, find=ggml_grids.find_ggml_grid)),
-            GPTQ._replace(solve=functools.partial(gptq_solve, find=ggml_grids.find_ggml_grid)),
+            GGML_GPTQ,
             AWQ,
             gains_from_text=True,
             row_solver=YAQA,
             super_block=ggml_grids.SUPER_BLOCK,
+            most_energy=_MOST_ENERGY,
         )
 
     def writer(self) -> type[Writer]:
@@ -68,4 +77,7 @@ class GgufConfig(ExtConfig):
 
     def fit(self, selection: "Selection") -> None:
         for layer in selection.chosen():
-            selection.schemes[layer.name] = fitted(selection.schemes[layer.name], layer.shape[-1])
+            scheme = selection.schemes[layer.name]
+            if scheme == ggml_grids.Q4_K and layer.name.endswith(_VALUES) and not selection.changes[layer.name]:
+                scheme = ggml_grids.Q5_K
+            selection.schemes[layer.name] = fitted(scheme, layer.shape[-1])

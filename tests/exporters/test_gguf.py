@@ -115,6 +115,7 @@ def test_the_command_writes_what_it_solved(name, run, tmp_path, monkeypatch):
     narrow = {"q4_k": "IQ4_NL", "q5_k": "Q5_0", "q6_k": "Q8_0"}.get(name, name.upper())
     found = types_in(out)
     assert found["blk.0.attn_q.weight"] == found["token_embd.weight"] == name.upper() and "warning" not in printed.err
+    assert found["blk.0.attn_v.weight"] == ("Q5_K" if name == "q4_k" else name.upper())
     assert found["blk.0.ffn_down.weight"] == narrow and narrow in printed.out
     assert ("--calibration-data builtin" in printed.out) == (name != "q8_0")
     assert found["output.weight"] == ("Q8_0" if name == "q8_0" else "Q6_K") and list(tmp_path.iterdir()) == [out]
@@ -133,6 +134,12 @@ def test_the_command_takes_experts_and_other_types_for_some_layers(run, tmp_path
     assert [found[f"blk.0.{x}.weight"] for x in ("ffn_up_exps", "ffn_down_exps", "attn_v")] == ["Q5_K", "Q5_0", "Q8_0"]
     assert found["token_embd.weight"] == "Q6_K" and "output.weight" not in found
     assert distance(llama_cpp.logits(out, IDS), tiny.load(None, folder=source)) < 0.1
+
+
+def test_an_override_keeps_the_values_at_q4_k(run, tmp_path):
+    out, overrides = tmp_path / "out.gguf", '{"v_proj": {"gguf_type": "q4_k"}}'
+    run("quantize", exporting.source(**WIDE), out, "--effort", "fast", "--overrides", overrides)
+    assert types_in(out)["blk.0.attn_v.weight"] == "Q4_K"
 
 
 def test_the_advice_can_be_followed(run, tmp_path):

@@ -6,7 +6,10 @@ import gguf
 import pytest
 import torch
 
+from hf_quant_ext.algorithms.ggml_gptq import GGML_GPTQ
 from hf_quant_ext.algorithms.ggml_grids import find_ggml_grid
+from hf_quant_ext.algorithms.gptq import GPTQ
+from hf_quant_ext.algorithms.recipe import InputStatistics
 from hf_quant_ext.algorithms.solve import solve
 from hf_quant_ext.config.gguf import GGUF_TYPES
 from hf_quant_ext.exporters.gguf import blocks
@@ -75,3 +78,39 @@ def test_a_checkpoints_codes_go_into_the_smallest_type(scheme, name, is_exact):
 )
 def test_no_type_claims_what_it_cannot_hold(scheme):
     assert blocks.smallest_that_holds(solve(torch.randn(32, 256), scheme, torch.float32)) is None
+
+
+def correlated_inputs(width):
+    """With columns of many sizes, so that GPTQ takes them out of order."""
+    inputs = torch.randn(4096, width) + torch.randn(4096, 16) @ torch.randn(16, width) * 0.25
+    return inputs * torch.rand(width).mul(0.5).exp()
+
+
+@pytest.mark.parametrize("name", GGUF_TYPES)
+def test_calibrated_stacks_lie_on_the_block_types_own_grid(name):
+    weights = [awkward(random.Random(1)) for _ in range(2)]
+    inputs = [correlated_inputs(weights[0].shape[1]) for _ in weights]
+    factors = [GGML_GPTQ.prepare(InputStatistics(x.T @ x, len(x)), None) for x in inputs]
+    together = GGML_GPTQ.solve(weights, GGUF_TYPES[name], torch.bfloat16, factors, None)
+    for dense, factor, weight in zip(weights, factors, together, strict=True):
+        (kind, found), (alone,) = (
+            read_back(weight),
+            GGML_GPTQ.solve([dense], weight.scheme, dense.dtype, [factor], None),
+        )
+        assert kind == name.upper()
+        torch.testing.assert_close(found, dequantize(weight), rtol=0, atol=5e-7 * float(found.abs().max()))
+        assert (found - dense).norm() < 1.1 * (dequantize(alone) - dense).norm()
+
+
+@pytest.mark.parametrize(
+    ("name", "share"), [("q4_0", 1), ("iq4_nl", 1), ("q4_k", 0.95), ("q5_k", 0.97), ("q6_k", 0.97)]
+)
+def test_a_grid_that_is_searched_on_the_way_beats_one_found_before(name, share):
+    weight, inputs, scheme = torch.randn(256, 512) * 0.02, correlated_inputs(512), GGUF_TYPES[name]
+    statistics = InputStatistics(inputs.T @ inputs, len(inputs))
+    on_the_way, before = (
+        dequantize(solver.solve([weight], scheme, torch.float32, [solver.prepare(statistics, None)], None)[0])
+        for solver in (GGML_GPTQ, GPTQ)
+    )
+    errors = [float((inputs @ (found - weight).T).square().mean()) for found in (on_the_way, before)]
+    assert errors[0] < share * errors[1]

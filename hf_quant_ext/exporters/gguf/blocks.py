@@ -9,10 +9,10 @@ from torch import Tensor
 from hf_quant_kernels import QuantizedWeight
 
 from ...algorithms import ggml_grids
-from ...algorithms.ggml_grids import SIGNED_BYTE, SIX_BITS, SUPER_BLOCK, in_two_levels
+from ...algorithms.ggml_grids import BLOCK, SIGNED_BYTE, SIX_BITS, SUPER_BLOCK, nearest_unit
 from ..base import matrices
 
-BLOCK = 32
+_TOLERANCE = 1e-6  # float32's, since a minimum is held as a scale times a zero
 
 
 class BlockType(NamedTuple):
@@ -85,12 +85,28 @@ def _with_minimum(name: str, bits: int) -> BlockType:
     return BlockType(name, lambda weight: _has_whole_blocks(weight) and weight.scheme.bits <= bits, fields)
 
 
+def _in_two_levels(values: Tensor, largest: int, group_size: int) -> tuple[Tensor, Tensor]:
+    """Each group's value [N, groups] as a float16 [N, super-blocks, 1] times an integer [N, super-blocks, groups].
+
+    It tries each integer for a super-block's largest value, until the others are whole multiples too.
+    """
+    values = values.unflatten(-1, (-1, SUPER_BLOCK // group_size))
+    units, left = torch.ones_like(values[..., :1]), torch.arange(values.shape[:-1].numel())
+    for integer in range(largest, 0, -1):
+        wanted = values.flatten(0, -2)[left]
+        unit = units.view(-1, 1)[left] = nearest_unit(wanted.abs().amax(1, keepdim=True) / integer)
+        found = (wanted / unit).round_().clamp_(-largest, largest) * unit
+        if not len(left := left[~found.isclose(wanted, _TOLERANCE, 0).all(1)]):
+            break
+    return units, (values / units).round_().clamp_(-largest, largest)
+
+
 def _factors(weight: QuantizedWeight) -> list[tuple[Tensor, Tensor, Tensor]]:
     """For a K type's scales, and its minimums if it has any: their values, and the two factors nearest to them."""
     scales, size = weight.scales.float(), weight.scheme.group_size or 0
     if weight.zeros is None:
-        return [(scales, *in_two_levels(scales, SIGNED_BYTE, size))]
-    return [(values, *in_two_levels(values, SIX_BITS, size)) for values in (scales, scales * weight.zeros.float())]
+        return [(scales, *_in_two_levels(scales, SIGNED_BYTE, size))]
+    return [(values, *_in_two_levels(values, SIX_BITS, size)) for values in (scales, scales * weight.zeros.float())]
 
 
 def _k_type(name: str, scheme: object, fields: Callable[[QuantizedWeight], list[Tensor]]) -> BlockType:
@@ -98,7 +114,7 @@ def _k_type(name: str, scheme: object, fields: Callable[[QuantizedWeight], list[
         if weight.scheme != scheme or weight.in_features % SUPER_BLOCK:
             return False
         return all(
-            torch.allclose((unit * integers).flatten(-2), values, 1e-6, 0)
+            torch.allclose((unit * integers).flatten(-2), values, _TOLERANCE, 0)
             and (weight.zeros is None or bool(integers.min() >= 0))
             for values, unit, integers in _factors(weight)
         )

@@ -66,7 +66,8 @@ class QuantizeJob(ConversionOps):
                 "merged LoRA, will round away. Give the PEFT model to hf_quant_ext.quantize, or its adapter folder to "
                 "the quantize command. With no such change, quantize the original float model."
             )
-        warn_of_serving(selection.layers, selection.schemes)
+        if config.may_be_served:
+            warn_of_serving(selection.layers, selection.schemes)
         self._check_backend()
         # Whether a head is really tied is known only after loading, and so is what shares an embedding.
         late = [x for x in (selection.head,) if x and x.key in self.model.all_tied_weights_keys] + [selection.embedding]
