@@ -14,13 +14,14 @@ from hf_quant_kernels.cpu import native
 
 from ..nn import packed_modules
 from ..nn.linear import change_class
+from . import ending
 from .replayer import Replayer, is_plain_decoding
 
 _CACHE_NAMES = {"cache", "past_key_values", "layer_past"}
 
 
 class Replayed:
-    """Mixed into a block's class, which keeps its name."""
+    """Mixed into the class of a block, a final norm or a head, which keeps its name."""
 
     plain_class: Any
     _replayer: Replayer
@@ -39,7 +40,11 @@ class Replayed:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[misc]
-        self._replayer = Replayer()
+        self._replayer = _replayer_for(self)
+
+
+def _replayer_for(module: Any) -> Replayer:
+    return Replayer() if isinstance(module, GradientCheckpointingLayer) else ending.EndingReplayer()
 
 
 def _new_block(plain: Any) -> nn.Module:
@@ -55,8 +60,10 @@ def _replayed_class(plain: Any) -> type[nn.Module]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = None
         # A tracer would not see the C call, so a compiled graph holds the block's own operations.
-        if not kernels.is_recorded() and is_plain_decoding(args[0] if args else kwargs.get(names[0])):
-            result = self._replayer.step(self, names, args, kwargs)
+        if not kernels.is_recorded():
+            if is_plain_decoding(args[0] if args else kwargs.get(names[0])):
+                result = self._replayer.step(self, names, args, kwargs)
+            ending.note(result)
         return plain.forward(self, *args, **kwargs) if result is None else result
 
     members = {"forward": forward, "plain_class": plain, "__module__": plain.__module__}
@@ -67,8 +74,14 @@ def _blocks(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, Replayed)]
 
 
+def _mix_in(module: Any) -> None:
+    plain: Any = type(module)
+    kind, module._replayer = _replayed_class(plain), _replayer_for(module)
+    change_class(module, kind)
+
+
 def install(model: nn.Module) -> None:
-    """On the blocks that take a cache, and have packed layers on the CPU."""
+    """On the blocks that take a cache, and have packed layers on the CPU, and on what follows them."""
     if native.extension is None:
         return
     for block in model.modules():
@@ -78,9 +91,10 @@ def install(model: nn.Module) -> None:
             and _CACHE_NAMES & inspect.signature(type(block).forward).parameters.keys()
             and any(layer.packed.codes.is_cpu for _, layer in packed_modules(block))
         ):
-            plain: Any = type(block)
-            kind, block._replayer = _replayed_class(plain), Replayer()
-            change_class(block, kind)
+            _mix_in(block)
+    for module in list(ending.modules_of(model, _blocks(model))):
+        if not isinstance(module, Replayed):
+            _mix_in(module)
 
 
 def remove(model: nn.Module) -> None:
@@ -90,7 +104,8 @@ def remove(model: nn.Module) -> None:
 
 
 def notes(model: nn.Module) -> list[str]:
-    outcomes = Counter(block._replayer.outcome for block in _blocks(model))
+    blocks = [block for block in _blocks(model) if isinstance(block, GradientCheckpointingLayer)]
+    outcomes = Counter(block._replayer.outcome for block in blocks)
     return [
         f"For the last token, {count} of {outcomes.total()} blocks {outcome}."
         for outcome, count in outcomes.items()

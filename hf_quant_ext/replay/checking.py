@@ -11,7 +11,7 @@ from transformers.cache_utils import DynamicLayer
 from hf_quant_kernels.faults import relative_error
 from hf_quant_kernels.replay.assembler import NotRecordable
 from hf_quant_kernels.replay.history import Heads, History
-from hf_quant_kernels.replay.program import Attention, Context
+from hf_quant_kernels.replay.program import Attention, Context, Program
 
 from .calls import MASK, BlockCall, cross_heads, names_of, put_together
 from .recording import Recording
@@ -165,6 +165,13 @@ def _errors(
     pairs = [(found, written.result) for found, written in zip(attended, expected.attended, strict=True)]
     pairs += [(a[:, :, _PAST:], b[:, :, _PAST:]) for a, b in zip(history.tensors(), expected.cached, strict=True)]
     return [_error(output, expected.output, call.inputs[0]), *(_error(*pair) for pair in pairs)]
+
+
+def gives(program: Program, inputs: list[Tensor], expected: Tensor) -> bool:
+    """For a program without attention."""
+    if not expected.isfinite().all():
+        raise NotRecordable("it gives values that are not finite")
+    return _error(program.run(inputs, ())[0], expected) < _ATTENTION_TOLERANCE
 
 
 def agrees(twin: nn.Module, recording: Recording, call: BlockCall, generator: torch.Generator) -> bool:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.modules import module as module_hooks
-from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import output_capturing
 
 from hf_quant_kernels.replay.program import Context
@@ -70,7 +69,7 @@ class Replayer:
             if (joined := self._lineups.pop()()) is not None:
                 joined.keep(0)
 
-    def _look_up(self, block: GradientCheckpointingLayer, signature: Signature) -> Member | str:
+    def _look_up(self, block: Any, signature: Signature) -> Member | str:
         self._credit = min(self._credit + 1, _FIRST_RECORDINGS * _STEPS_A_RECORDING)
         watch, recordings = self._known
         if watch is not None and not watch.holds(block):
@@ -95,7 +94,7 @@ class Replayer:
         count = self._sightings[call.signature] = self._sightings.get(call.signature, 0) + 1
         return count > _SIGHTINGS
 
-    def _prepare(self, block: GradientCheckpointingLayer, call: BlockCall | str, tokens: int) -> _Ready | str | None:
+    def _prepare(self, block: Any, call: BlockCall | str, tokens: int) -> _Ready | str | None:
         """A string says why the block must run as written. None means that this is no step of decoding."""
         if isinstance(call, str):
             return call if tokens == 1 else None
@@ -107,9 +106,7 @@ class Replayer:
         return contexts if isinstance(contexts, str) else _Ready(member, call, contexts)
 
     @torch.compiler.disable  # around a graph break, torch would try to compile this
-    def step(
-        self, block: GradientCheckpointingLayer, names: Sequence[str], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+    def step(self, block: Any, names: Sequence[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The block's result, or None if it must run as written. `names` are those of its positional arguments."""
         if (result := lineup.take_turn(block, args, kwargs)) is not None:
             self.outcome = REPLAYED

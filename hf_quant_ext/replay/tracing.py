@@ -19,7 +19,7 @@ from hf_quant_kernels.replay.recorder import Recorder
 from ..utils import compat
 from ..utils.messages import warn
 from . import checking
-from .calls import MASK, UNREAD, BlockCall, Signature, input_types, names_of, put_together
+from .calls import CACHE, MASK, UNREAD, BlockCall, Signature, input_types, names_of, put_together
 from .delegation import Delegating, noting_results
 from .origins import Callees
 from .recording import Recording
@@ -66,6 +66,16 @@ def _is_eager(block: nn.Module) -> bool:
     return "eager" in kinds
 
 
+def _follow(twin: nn.Module, call: BlockCall, recorder: Recorder) -> Any:
+    before = Snapshot([part for m in twin.modules() for part in (vars(m), m._parameters, m._buffers)])
+    args, kwargs = put_together(call)
+    with recorder:
+        result = type(twin).forward(twin, *args, **kwargs)
+    if not before.holds():
+        raise NotRecordable("it changes its own attributes")
+    return result
+
+
 def _trace(twin: nn.Module, call: BlockCall, constants: list[Tensor], results: dict[str, Any] | None) -> Recording:
     """With the `results` of its children, the one that takes the cache is left to run as written."""
     recorder = Recorder(call.inputs, constants)
@@ -76,19 +86,17 @@ def _trace(twin: nn.Module, call: BlockCall, constants: list[Tensor], results: d
         if "config" in state:
             state.update(config=copy.copy(state["config"]), _stand_in=stand_in)
             setattr(state["config"], compat.ATTENTION_IMPLEMENTATION, _ATTENTION)
-    before = Snapshot([part for m in twin.modules() for part in (vars(m), m._parameters, m._buffers)])
-    args, kwargs = put_together(call)
-    with recorder:
-        result = type(twin).forward(twin, *args, **kwargs)
-    if not before.holds():
-        raise NotRecordable("it changes its own attributes")
+    result = _follow(twin, call, recorder)
     parts = result if type(result) is tuple else (result,)
     outputs = [part for part in parts if part is not None and place_among(part, call.masks) is None]
     if not outputs or any(type(part) is not Tensor for part in outputs) or parts[0] is not outputs[0]:
         raise NotRecordable("it returns more than hidden states")
     if outputs[0].shape != call.inputs[0].shape:
         raise NotRecordable("it changes the shape of the hidden states")
-    program, delegate = recorder.assembler.finish(outputs), delegating.delegate if delegating else None
+    delegate = delegating.delegate if delegating else None
+    if not (stand_in.sources or delegate):
+        raise NotRecordable("it does not use transformers' attention interface")
+    program = recorder.assembler.finish(outputs)
     if len(stand_in.updates) != (0 if delegate else 1):
         raise NotRecordable("it updates the cache more than once")
     places = tuple(place_among(part, outputs + call.masks) for part in parts) if parts is result else None
@@ -123,11 +131,24 @@ def _traced(twin: Callable[[], Any], call: Callable[[], BlockCall], watch: Watch
         return recording._replace(delegate=recording.delegate and recording.delegate._replace(reason=str(reason)))
 
 
+def _without_a_cache(twin: nn.Module, call: BlockCall, watch: Watch, callees: Callees) -> Recording | None:
+    """For a norm or a head."""
+    with callees.following():
+        expected = type(twin).forward(twin, *call.inputs)
+    recorder = Recorder(call.inputs, watch.tensors)
+    if type(result := _follow(twin, call, recorder)) is not Tensor:
+        raise NotRecordable("it returns more than one tensor")
+    program = recorder.assembler.finish([result])
+    return Recording(program, (), False, None, None) if checking.gives(program, call.inputs, expected) else None
+
+
 def _record(block: nn.Module, kind: type[nn.Module], signature: Signature, watch: Watch) -> Recording | str | None:
     """None if the recording gives other results than the block."""
     generator, callees = torch.Generator().manual_seed(0), Callees()
     twin, call = functools.partial(_twin, block, kind), functools.partial(_random_call, signature, generator)
     try:
+        if not names_of(signature, CACHE):
+            return _without_a_cache(twin(), call(), watch, callees)
         recording = _traced(twin, call, watch, callees)
         return recording if any(checking.agrees(twin(), recording, call(), generator) for _ in range(_TRIES)) else None
     except NotRecordable as reason:

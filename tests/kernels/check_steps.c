@@ -92,7 +92,7 @@ static int reduction_passes(const Isa *isa) {
 }
 
 static int dense_passes(const Isa *isa) {
-    int64_t m = 1 + draw(3), n = 1 + draw(9), k = 1 + draw(100);
+    int64_t m = 1 + draw(5), n = 1 + draw(9), k = 1 + draw(100);
     Dtype dtype = (Dtype)draw(3);
     View v[] = {random_view((int64_t[]){1, 1, m, n}, dtype, 0, 0, 0), random_view((int64_t[]){1, 1, m, k}, dtype, 0, 1, 0),
                 random_view((int64_t[]){1, 1, n, k}, dtype, 0, 1, 0)};

@@ -16,8 +16,8 @@ from .program import Attention, Place, Program
 
 # The first two bases of a call: none, for constants, and the working memory. Inputs and then outputs follow.
 _CONSTANT, _WORKING = 0, 1
-# Past this, a float matmul of several rows is faster in torch.
-_MOST_DENSE_WORK = 1 << 22
+# Up to so many rows, a float matmul waits for memory. Past both limits, it is left to torch and any matrix units.
+_MOST_DENSE_ROWS, _MOST_DENSE_WORK = 8, 1 << 22
 
 Words = Sequence[int]
 _INDICES = (torch.int64,)
@@ -145,7 +145,9 @@ class Assembler:
 
     def dense(self, out: Tensor, x: Tensor, weight: Tensor) -> None:
         """out [m, n] = x [m, k] @ weight [n, k].T"""
-        if x.stride(1) != 1 or weight.stride(1) != 1 or (len(x) > 1 and len(x) * weight.numel() > _MOST_DENSE_WORK):
+        most_rows = 1 if weight.dtype == torch.float16 else _MOST_DENSE_ROWS
+        is_large = len(x) > most_rows and len(x) * weight.numel() > _MOST_DENSE_WORK
+        if x.stride(1) != 1 or weight.stride(1) != 1 or is_large:
             raise NotRecordable("it has a floating-point matmul that torch runs faster")
         self._add("dense", (len(x), *weight.shape), [self._operand(t, t.stride()) for t in (out, x, weight)])
 
@@ -214,8 +216,6 @@ class Assembler:
         return Place(tensor.dtype, tuple(tensor.shape), tensor.stride(), offset // tensor.element_size())
 
     def finish(self, outputs: Sequence[Tensor]) -> Program:
-        if self._pause is None:
-            raise NotRecordable("it does not use transformers' attention interface")
         if self._bases + len(outputs) > native.extension.MOST_BASES:
             raise NotRecordable("it has too many inputs and outputs")
         copies = [output.new_empty(output.shape) for output in outputs]
@@ -225,4 +225,5 @@ class Assembler:
         steps = list(map(_encode, self._steps))
         starts = [0, *itertools.accumulate(map(len, steps))]
         attentions = tuple(each._replace(end=starts[each.end]) for each in self._attentions)
-        return Program(b"".join(steps), starts[self._pause], self._memory_bytes, copies, attentions, self._constants)
+        pause = starts[-1 if self._pause is None else self._pause]
+        return Program(b"".join(steps), pause, self._memory_bytes, copies, attentions, self._constants)

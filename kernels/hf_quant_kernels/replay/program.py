@@ -114,7 +114,7 @@ class Program:
 
     def run(self, inputs: Sequence[Tensor], contexts: Sequence[Context]) -> list[Tensor]:
         """The first past gains the new keys and values. The caller raises the length of a `History`."""
-        update, new = contexts[0].past, self.attentions[0].new
+        update, new = (contexts[0].past, self.attentions[0].new) if contexts else (None, None)
         if not callable(update) or new is None:
             call, outputs = self.prepare(inputs, contexts)
             run_all(call)

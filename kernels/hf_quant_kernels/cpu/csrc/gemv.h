@@ -2,17 +2,6 @@
 
 enum { LONG_ROW = 2048 }; /* bytes */
 
-#ifndef FETCHES_ONCE
-#define FETCHES_ONCE 0
-#endif
-
-ALWAYS_INLINE void fetch(const void *line, int once) {
-    if (once)
-        __builtin_prefetch(line, 0, 0);
-    else
-        __builtin_prefetch(line);
-}
-
 /* A vector's worth of codes of up to 4 bits, of which `words` words exist once they are nibbles. Each byte of the two
  * results has one code, in the order that round_input() gives the input. */
 ALWAYS_INLINE void load_codes(const uint8_t *from, int64_t words, int bits, vi *first, vi *second) {

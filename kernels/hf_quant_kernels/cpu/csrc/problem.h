@@ -116,6 +116,7 @@ static inline char *on_cache_line(void *memory) { return (char *)memory + (64 - 
 /* For prefetching, which may name an address past the end of a tensor. */
 static inline const void *past_by(const void *start, int64_t bytes) { return (const void *)((uintptr_t)start + (uintptr_t)bytes); }
 
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 
 #endif

@@ -21,22 +21,29 @@ typedef struct {
     const int64_t *shape;
     const View *views;
     const Steps *steps;
-    float *x; /* the inputs, and then a row for each thread */
+    float *x; /* the inputs, each padded with zeros to SLACK */
 } Dense;
 
-static void dense_task(const void *job, int64_t column, int thread) {
+static void dense_task(const void *job, int64_t task, int thread) {
+    (void)thread;
     const Dense *d = job;
-    d->steps->dense_row(d->shape, d->views, d->x, column, d->x + (d->shape[1] + thread) * round_up(d->shape[3], SLACK));
+    d->steps->dense_rows(d->shape, d->views, d->x, task * DENSE_ROWS);
 }
 
 static int run_dense(const Step *step, const View *v, const Steps *steps, int threads) {
     int64_t m = step->shape[1], n = step->shape[2], k = step->shape[3], room = round_up(k, SLACK);
-    threads = threads_for(m * n * k, threads);
-    float *x = calloc((size_t)((m + threads) * room), 4);
-    if (!x) return -1;
-    for (int64_t i = 0; i < m; i++) read_floats(element(&v[1], 0, 0, i, 0), v[1].dtype, 0, k, x + i * room);
-    hfq_share((Tasks){NULL, dense_task, &(Dense){step->shape, v, steps, x}, n}, threads);
-    free(x);
+    void *memory = calloc((size_t)(64 + (m + 1) * room * 4), 1);
+    if (!memory) return -1;
+    float *x = (float *)on_cache_line(memory), *spare = x + m * room;
+    for (int64_t i = 0; i < m; i++) {
+        float *row = x + i * room;
+        read_floats(element(&v[1], 0, 0, i, 0), v[1].dtype, 0, k, v[2].dtype == BF16 ? spare : row);
+        /* A word of bfloat16 weights comes apart most cheaply as an even and an odd one, so the inputs are split alike. */
+        for (int64_t at = 0; v[2].dtype == BF16 && at < room / 2; at++) row[at] = spare[2 * at], row[room / 2 + at] = spare[2 * at + 1];
+    }
+    Tasks tasks = {NULL, dense_task, &(Dense){step->shape, v, steps, x}, (n + DENSE_ROWS - 1) / DENSE_ROWS};
+    hfq_share(tasks, threads_for(m * n * k, threads));
+    free(memory);
     return 0;
 }
 

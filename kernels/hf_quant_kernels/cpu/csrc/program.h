@@ -22,8 +22,9 @@
 typedef enum { FOR_EACH_OP(ENUMERATOR) } Op;
 
 enum { DIMS = 4, MOST_HEAD_SIZE = 512, MOST_BASES = 32, MOST_PASTS = 2 };
-enum { WIDEST = 16 }; /* floats in the widest vector */
-enum { SPAN = 128 };  /* positions that one attention task reads */
+enum { WIDEST = 16 };    /* floats in the widest vector */
+enum { DENSE_ROWS = 4 }; /* of a float weight, which one task takes */
+enum { SPAN = 128 };     /* positions that one attention task reads */
 
 /* It starts `offset` bytes into the memory `base` of the call. Strides count elements. */
 typedef struct {
@@ -69,7 +70,7 @@ typedef struct Attention {
 typedef struct Steps {
     void (*map)(Op, const int64_t *shape, const View *);
     void (*reduce)(Op, const int64_t *shape, const View *, int64_t count, float *row);
-    void (*dense_row)(const int64_t *shape, const View *, const float *x, int64_t n, float *row);
+    void (*dense_rows)(const int64_t *shape, const View *, const float *x, int64_t first);
     void (*attend_span)(const Attention *, int64_t row, int64_t key_head, int64_t span, float *scores);
     void (*join_spans)(const Attention *, int64_t head, void *out, Dtype);
 } Steps;

@@ -4,6 +4,17 @@
 
 typedef int32_t vs __attribute__((vector_size(4 * LANES)));
 
+#ifndef FETCHES_ONCE
+#define FETCHES_ONCE 0
+#endif
+
+ALWAYS_INLINE void fetch(const void *line, int once) {
+    if (once)
+        __builtin_prefetch(line, 0, 0);
+    else
+        __builtin_prefetch(line);
+}
+
 static inline vf choose(vs where, vf yes, vf no) { return (vf)((where & (vs)yes) | (~where & (vs)no)); }
 /* A NaN on either side stays. */
 static inline vf larger(vf a, vf b) { return choose((a > b) | (a != a), a, b); }
@@ -169,22 +180,7 @@ static void reduce(Op op, const int64_t *shape, const View *v, int64_t count, fl
     }
 }
 
-/* Column `n` of the output. `x` holds the inputs as floats, each padded with zeros to SLACK. */
-static void dense_row(const int64_t *shape, const View *v, const float *x, int64_t n, float *row) {
-    int64_t width = shape[3];
-    gather(element(&v[2], 0, 0, n, 0), v[2].dtype, v[2].strides[3], width, 0, row);
-    for (int64_t m = 0; m < shape[1]; m++, x += round_up(width, SLACK)) {
-        vf even = splat_f(0), odd = even;
-        int64_t at = 0;
-        for (; at + LANES < width; at += 2 * LANES) {
-            even = fmadd(load_f(row + at), load_f(x + at), even);
-            odd = fmadd(load_f(row + at + LANES), load_f(x + at + LANES), odd);
-        }
-        if (at < width) even = fmadd(load_f(row + at), load_f(x + at), even);
-        write_floats(&(float){sum_lanes(even + odd)}, 1, element(&v[0], 0, 0, m, n), v[0].dtype, 0);
-    }
-}
-
 #include "attention.h"
+#include "dense.h"
 
-static const Steps steps = {map, reduce, dense_row, attend_span, join_spans};
+static const Steps steps = {map, reduce, dense_rows, attend_span, join_spans};

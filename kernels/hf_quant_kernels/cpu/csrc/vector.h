@@ -5,7 +5,6 @@
  */
 #include "scalar.h"
 
-#define ALWAYS_INLINE static inline __attribute__((always_inline))
 #define NOINLINE static __attribute__((noinline)) /* in one large function the compiler spills the loops' pointers */
 
 enum {
