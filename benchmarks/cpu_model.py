@@ -126,11 +126,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plot", type=Path)
     given = parser.parse_args()
-    judge, speed, weights = (
-        Judge(given.model, windows(given.model, given.text, 1)),
-        bandwidth(),
-        load(given.model).num_parameters(),
-    )
+    judge, speed = Judge(given.model, windows(given.model, given.text, 1)), bandwidth()
+    shapes = [weight.shape for weight in load(given.model).parameters()]
+    weights, has_experts = sum(shape.numel() for shape in shapes), any(len(shape) == 3 for shape in shapes)
     ids, total = judge.ids[0], given.sequences * given.prompt
     prompts = windows(given.model, given.text, -(-total // WINDOW)).flatten()[:total].view(given.sequences, -1)
     figures: dict[str, tuple[list[float], list[float]]] = {kind: ([], []) for kind in given.only}
@@ -158,7 +156,7 @@ def main() -> None:
         medians = {kind: [statistics.median(found) for found in pair] for kind, pair in figures.items()}
         for kind, (decode, prefill) in medians.items():
             size, kl = facts[kind]
-            share = f"{size * decode / 1e9 / speed:.0%}"
+            share = "" if has_experts else f"{size * decode / 1e9 / speed:.0%}"  # a token reads only some of them
             row(kind, size / weights, f"{kl:.3f}", decode * given.sequences, share, f"{prefill:.0f}")
         for label, source in {"bf16": given.model, "ours": f"{folder}/ours"}.items() if "ours" in runners else ():
             times = [seconds(lambda s: load(s)(ids[None, :PROMPT], logits_to_keep=1), source) for _ in range(3)]

@@ -116,6 +116,15 @@ def test_linear_at_every_batch_size_and_dtype(kernel, scheme):
             assert kernel.name == "cpu" and scheme.axis == 0
 
 
+@pytest.mark.parametrize("path", instruction_sets())
+@pytest.mark.parametrize("scheme", [Scheme(4, 64), Scheme(4, 128, 1, "float"), SCHEMES[-1]], ids=str)
+def test_each_count_of_inputs_that_share_an_unpacking_in_c(path, scheme):
+    for rows, width in ((37, 384), (70, 4096 + (scheme.group_size or 0))):
+        weight = random_weight((rows, width), scheme, torch.float32)
+        for count in range(2, 11):
+            assert_linear(KERNELS[path], weight, count, torch.float32)
+
+
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_experts_run_only_their_tokens(kernel, scheme):
     stack = random_weight((5, 24, 192), scheme, torch.float32)

@@ -27,6 +27,7 @@ static int supported(void) {
 /* Stops the compiler from reordering a chain of sums into a tree, which spills. */
 #define KEEP_IN_REGISTER(v) __asm__("" : "+x"(v))
 enum { LANES = 8, GEMM_FROM = 4, GEMM_INPUTS = 4, WHOLE_INPUTS = 4, FP8_INPUTS = 2 };
+enum { GEMV_INPUTS = 1, MOST_SHARING = 1, FETCH_AHEAD = 2048, TWO_STREAMS_FROM = 2048 };
 typedef __m256i vi;
 typedef __m256 vf;
 

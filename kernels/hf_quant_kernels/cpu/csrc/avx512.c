@@ -18,6 +18,7 @@ static int supported(void) { return x86_has(ZMM_STATE, bit_AVX512F | bit_AVX512B
 #define HAS_F16C
 #define KEEP_IN_REGISTER(v) __asm__("" : "+v"(v))
 enum { LANES = 16, GEMM_FROM = 5, GEMM_INPUTS = 6, WHOLE_INPUTS = 8, FP8_INPUTS = 4 };
+enum { GEMV_INPUTS = 4, MOST_SHARING = 8, FETCH_AHEAD = 4096, TWO_STREAMS_FROM = INT32_MAX /* one is faster on Zen 5 */ };
 typedef __m512i vi;
 typedef __m512 vf;
 

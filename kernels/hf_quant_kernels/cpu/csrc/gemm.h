@@ -47,12 +47,17 @@ ALWAYS_INLINE void transpose_codes(const Problem *p, Tile tile, const uint8_t *c
         }
 }
 
-/* Starts the sums with what the zero points take away. In the main loop, they would not be in registers. */
+/* Starts the sums with what the zero points take away. The sums themselves may be in memory, so these are gathered apart. */
 ALWAYS_INLINE void gemm_zeros(const Scratch *s, const RowTask *pairs, int count, vf (*sums)[2]) {
-    UNROLL for (int m = 0; m < count; m++) sums[m][0] = sums[m][1] = splat_f(0);
-    for (int64_t g = 0; g < s->groups; g++)
-        UNROLL for (int m = 0; m < count; m++) UNROLL for (int h = 0; h < 2; h++) sums[m][h] =
-            fmadd(-load_f(s->tile_offsets + g * TILE_ROWS + h * LANES), splat_f(pairs[m].input.sums[g]), sums[m][h]);
+    vf taken[GEMM_INPUTS][2];
+    UNROLL for (int m = 0; m < count; m++) taken[m][0] = taken[m][1] = splat_f(0);
+    for (int64_t g = 0; g < s->groups; g++) {
+        UNROLL for (int m = 0; m < count; m++) UNROLL for (int h = 0; h < 2; h++) {
+            taken[m][h] = fmadd(load_f(s->tile_offsets + g * TILE_ROWS + h * LANES), splat_f(pairs[m].input.sums[g]), taken[m][h]);
+            KEEP_IN_REGISTER(taken[m][h]);
+        }
+    }
+    UNROLL for (int m = 0; m < count; m++) sums[m][0] = -taken[m][0], sums[m][1] = -taken[m][1];
 }
 
 /* A transposed tile times `count` inputs, at most GEMM_INPUTS. With `fetches`, the next tile comes into the cache
@@ -130,6 +135,7 @@ ALWAYS_INLINE void gemm_as(const Problem *p, Tile tile, const uint8_t *codes, co
                            Codes kind) {
     int64_t groups = s->groups, done = 0;
     for (int64_t r = 0; r < tile.rows; r++) {
+        if (kind != AS_FP4 && r % GEMV_ROWS == 0) fetch_groups(p, tile, s, r, GEMV_ROWS);
         Fields where = fields_of(p, tile, s, r, 1);
         for (int64_t g = 0, at = r * groups; g < groups; g += LANES, at += LANES) {
             vi fields = p->zero_kind == ZEROS_INT ? load_fields(where, groups, g) : splat_i(0);
@@ -147,8 +153,6 @@ ALWAYS_INLINE void gemm_as(const Problem *p, Tile tile, const uint8_t *codes, co
     if (done < count) gemm(p, tile, s, pairs + done, 1, kind, !done);
 }
 
-typedef void Gemm(const Problem *, Tile, const uint8_t *codes, const Scratch *, const RowTask *, int64_t count);
-
 #define GEMM(name, kind) \
     NOINLINE void name(const Problem *p, Tile tile, const uint8_t *codes, const Scratch *s, const RowTask *pairs, int64_t count) { \
         gemm_as(p, tile, codes, s, pairs, count, kind); \
@@ -157,4 +161,4 @@ GEMM(gemm_bytes, AS_BYTES)
 GEMM(gemm_nibbles, AS_NIBBLES)
 GEMM(gemm_fp4, AS_FP4)
 
-static inline Gemm *gemm_for(const Problem *p) { return is_fp4(p) ? gemm_fp4 : as_nibbles(p) ? gemm_nibbles : gemm_bytes; }
+static inline Kernel *gemm_for(const Problem *p) { return is_fp4(p) ? gemm_fp4 : as_nibbles(p) ? gemm_nibbles : gemm_bytes; }

@@ -19,6 +19,7 @@ static int supported(void) { return 1; } /* every Apple processor that runs macO
 
 #define KEEP_IN_REGISTER(v) __asm__("" : "+w"(v))
 enum { LANES = 4, GEMM_FROM = 5, GEMM_INPUTS = 6, WHOLE_INPUTS = 8, FP8_INPUTS = 4 };
+enum { GEMV_INPUTS = 1, MOST_SHARING = 1, FETCH_AHEAD = 2048, TWO_STREAMS_FROM = 2048 };
 typedef int32x4_t vi;
 typedef float32x4_t vf;
 

@@ -122,13 +122,17 @@ static inline void read_fp4_groups(const Problem *p, Tile tile, const Scratch *s
     read_block_scales(p, tile, done, to);
 }
 
-/* Converts a tile's scales, and its zeros if they are floats. Those of the next tile are fetched meanwhile. */
-static inline void read_groups(const Problem *p, Tile tile, const Scratch *s) {
-    int64_t first = tile.first * s->groups, count = tile.rows * s->groups, size = dtype_size(p->scale_dtype);
+/* Starts to fetch the scales and zeros of the next tile's rows [first, first + rows). A whole tile's at once would stall. */
+ALWAYS_INLINE void fetch_groups(const Problem *p, Tile tile, const Scratch *s, int64_t first, int64_t rows) {
+    int64_t start = (tile.first + TILE_ROWS + first) * s->groups, count = rows * s->groups, size = dtype_size(p->scale_dtype);
     int64_t zero_bits = p->zero_kind == ZEROS_INT ? p->bits : p->zero_kind == ZEROS_FLOAT ? 8 * size : 0;
-    for (int64_t line = 0; line < count * size; line += 64) __builtin_prefetch(past_by(tile.scales, (first + count) * size + line));
-    for (int64_t line = 0; line < count * zero_bits / 8; line += 64)
-        __builtin_prefetch(past_by(tile.zeros, (first + count) * zero_bits / 8 + line));
+    for (int64_t line = 0; line < count * size; line += 64) __builtin_prefetch(past_by(tile.scales, start * size + line));
+    for (int64_t line = 0; line < count * zero_bits / 8; line += 64) __builtin_prefetch(past_by(tile.zeros, start * zero_bits / 8 + line));
+}
+
+/* Converts a tile's scales, and its zeros if they are floats. */
+static inline void read_groups(const Problem *p, Tile tile, const Scratch *s) {
+    int64_t first = tile.first * s->groups, count = tile.rows * s->groups;
     read_floats(tile.scales, p->scale_dtype, first, count, s->scales);
     if (p->zero_kind == ZEROS_FLOAT) read_floats(tile.zeros, p->scale_dtype, first, count, s->zeros);
 }
@@ -171,12 +175,15 @@ static void widen(const Problem *p, const uint8_t *from, int64_t rows, uint8_t *
     }
 }
 
+typedef void Kernel(const Problem *, Tile, const uint8_t *codes, const Scratch *, const RowTask *, int64_t count);
+
 #include "gemm.h"
 #include "gemv.h"
 
 static void multiply(const Problem *p, Tile all, const RowTask *pairs, int64_t count, void *scratch) {
     Scratch s = is_fp8(p) ? (Scratch){0} : lay_out(p, scratch);
-    Gemv *gemv = gemv_for(p, !widens(p) ? p->bits : as_nibbles(p) ? 4 : 8);
+    int transposes = count >= GEMM_FROM && may_transpose(p) && !is_shared(p->bits, count);
+    Kernel *kernel = transposes ? gemm_for(p) : gemv_for(p, !widens(p) ? p->bits : as_nibbles(p) ? 4 : 8);
     for (int64_t start = 0; start < all.rows; start += TILE_ROWS) {
         Tile tile = part_of(all, start, TILE_ROWS);
         if (is_fp8(p)) {
@@ -186,9 +193,6 @@ static void multiply(const Problem *p, Tile all, const RowTask *pairs, int64_t c
         const uint8_t *codes = tile.codes + tile.first * row_bytes(p);
         (is_fp4(p) ? read_fp4_groups : read_groups)(p, tile, &s);
         if (widens(p)) widen(p, codes, tile.rows, s.widened), codes = s.widened;
-        if (count >= GEMM_FROM && may_transpose(p))
-            gemm_for(p)(p, tile, codes, &s, pairs, count);
-        else
-            for (int64_t i = 0; i < count; i++) gemv(p, tile, codes, &s, pairs + i);
+        kernel(p, tile, codes, &s, pairs, count);
     }
 }
