@@ -5,6 +5,11 @@ from torch import Tensor
 
 
 def kl_divergence(exact: Tensor, found: Tensor) -> Tensor:
-    """For each row of two sets of logits. A token that the exact model rules out counts for nothing."""
+    """For each row of two sets of logits. A model may rule tokens out.
+
+    It sums p log(p / q) - p + q, which is never negative. Without the last two, rounding swamps a small divergence.
+    """
     exact, found = exact.float().log_softmax(-1), found.float().log_softmax(-1)
-    return torch.where(exact.isfinite(), exact.exp() * (exact - found), 0).sum(-1)
+    gap, p, q = found - exact, exact.exp(), found.exp()
+    terms = torch.where(gap.abs() < 1, p * (gap.expm1() - gap), q - p - p * gap)
+    return torch.where(exact.isneginf(), q, terms).sum(-1)
