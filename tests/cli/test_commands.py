@@ -175,9 +175,8 @@ def test_eval_agrees_with_the_models_own_loss_and_torchs_kl(run, source, tmp_pat
     figures = json.loads(run("eval", out, "--against", source, *flags).out)
     ids = torch.tensor([int(word[1:]) for word in TEXT.split()[:256]]).view(2, 128)
     ours, base = (tiny.load(folder=folder)(ids, labels=ids) for folder in (out, source))
-    divergence = torch.nn.functional.kl_div(
-        *(x.logits.flatten(0, 1).log_softmax(-1) for x in (ours, base)), reduction="batchmean", log_target=True
-    )
+    logs = [x.logits.flatten(0, 1).double().log_softmax(-1) for x in (ours, base)]  # float32 loses so small a KL
+    divergence = torch.nn.functional.kl_div(*logs, reduction="batchmean", log_target=True)
     assert (figures["perplexity"], figures["base_perplexity"]) == pytest.approx(
         (ours.loss.exp().item(), base.loss.exp().item()), rel=1e-4
     )
