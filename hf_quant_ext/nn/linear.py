@@ -26,6 +26,7 @@ _STATE = (
     "spelling",
     "source",
     "scales_dtype",
+    "_replayer",  # a head's
 )
 _TRACED = tuple(PARAMETERS[field] for field in TENSOR_FIELDS)
 # On a layer that was written to: its packed weight, from which `quantize` tells what the change was.

@@ -70,7 +70,7 @@ def _replayed_class(plain: Any) -> type[nn.Module]:
     return type(plain.__name__, (Replayed, plain), members)
 
 
-def _blocks(model: nn.Module) -> list[Any]:
+def _replayed_modules(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, Replayed)]
 
 
@@ -92,19 +92,19 @@ def install(model: nn.Module) -> None:
             and any(layer.packed.codes.is_cpu for _, layer in packed_modules(block))
         ):
             _mix_in(block)
-    for module in list(ending.modules_of(model, _blocks(model))):
+    for module in list(ending.modules_of(model, _replayed_modules(model))):
         if not isinstance(module, Replayed):
             _mix_in(module)
 
 
 def remove(model: nn.Module) -> None:
-    for block in _blocks(model):
-        vars(block).pop("_replayer").forget()
-        change_class(block, block.plain_class)
+    for module in _replayed_modules(model):
+        vars(module).pop("_replayer").forget()
+        change_class(module, module.plain_class)
 
 
 def notes(model: nn.Module) -> list[str]:
-    blocks = [block for block in _blocks(model) if isinstance(block, GradientCheckpointingLayer)]
+    blocks = [block for block in _replayed_modules(model) if isinstance(block, GradientCheckpointingLayer)]
     outcomes = Counter(block._replayer.outcome for block in blocks)
     return [
         f"For the last token, {count} of {outcomes.total()} blocks {outcome}."

@@ -1,4 +1,4 @@
-"""Replays what follows a model's last block: the final norm, and a head that stays in floating point."""
+"""Replays what follows a model's last block: the final norm, and the head."""
 
 import threading
 import weakref
@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from ..model.structure import output_head
+from ..nn.linear import QuantLinear
+from . import turns
 from .calls import FLOATS
 from .replayer import Replayer
 
 # torch's float16 matmul is left to it, since our conversion of those is slow on Arm.
-_HEAD_DTYPES = (torch.bfloat16, torch.float32)
+_FLOAT_HEAD_DTYPES = (torch.bfloat16, torch.float32)
 
 
 class _Last(threading.local):
@@ -36,7 +38,7 @@ def modules_of(model: Any, blocks: Sequence[nn.Module]) -> Iterator[nn.Module]:
             if isinstance(child, nn.ModuleList) and len(child) and child[-1] in blocks:
                 yield from [other for other in children[at:] if "Norm" in type(other).__name__][:1]
     head = output_head(model)
-    if blocks and type(head) is nn.Linear and head.weight.is_cpu:
+    if blocks and head is not None and type(head) in (nn.Linear, QuantLinear) and next(head.parameters()).is_cpu:
         yield head
 
 
@@ -44,7 +46,7 @@ def _is_due(module: nn.Module, hidden: Tensor) -> bool:
     """Only within a step whose blocks were replayed. So a prompt's result never depends on what ran before it."""
     before = _last.output and _last.output()
     if isinstance(module, nn.Linear):  # which is given a slice
-        return before is not None and hidden.dtype in _HEAD_DTYPES
+        return before is not None and (hidden.dtype in _FLOAT_HEAD_DTYPES or isinstance(module, QuantLinear))
     return before is hidden
 
 
@@ -55,5 +57,11 @@ class EndingReplayer(Replayer):
     def step(self, block: nn.Module, names: Sequence[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if len(args) != 1 or kwargs or not _is_due(block, hidden := args[0]):
             return None
+        if (result := turns.take(block, args, kwargs)) is not None:
+            return result
         member = self._look_up(block, (1, ((names[0], FLOATS, (hidden.shape, hidden.dtype)),)))
-        return None if isinstance(member, str) else member.recording.program.run((hidden.contiguous(),), ())[0]
+        if isinstance(member, str):
+            return None
+        (output,) = member.recording.program.run((hidden.contiguous(),), ())
+        turns.join_ending(member, hidden, output)
+        return output

@@ -12,7 +12,7 @@ from transformers.utils import output_capturing
 from hf_quant_kernels.replay.program import Context
 
 from ..utils import compat
-from . import lineup
+from . import turns
 from .cache import count_tokens, is_empty
 from .calls import MASK, BlockCall, Signature, names_of, take_apart
 from .lineup import Lineup, Member
@@ -108,7 +108,7 @@ class Replayer:
     @torch.compiler.disable  # around a graph break, torch would try to compile this
     def step(self, block: Any, names: Sequence[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The block's result, or None if it must run as written. `names` are those of its positional arguments."""
-        if (result := lineup.take_turn(block, args, kwargs)) is not None:
+        if (result := turns.take(block, args, kwargs)) is not None:
             self.outcome = REPLAYED
             return result
         try:
@@ -129,12 +129,10 @@ class Replayer:
 
     def _run(self, ready: _Ready, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
         member, call, contexts = ready
-        if not (args and lineup.may_line_up(member, contexts)) or _is_collecting():
+        if not args or _is_collecting() or not (running := turns.trusted_callers(member, contexts)):
             return member.recording.program.run(call.inputs, contexts)
-        followers: tuple[Member, ...] = ()
-        if (own := lineup.joins_last(member, call, args, kwargs)) is None:
+        if (own := turns.join_block(member, call, args, kwargs, running)) is None:
             own = self._leads.get(call.signature)
             if own is None or own.members[:1] != (member,):
                 own = self._leads[call.signature] = Lineup(member, call.signature)
-            followers = own.followers()
-        return lineup.run(own, followers, member.recording, call, contexts, args, kwargs)
+        return turns.run(own, member, call, contexts, args, kwargs, running)

@@ -1,4 +1,7 @@
-"""The final norm and a float head, replayed after the blocks."""
+"""The final norm and the head, replayed after the blocks."""
+
+import copy
+import pickle
 
 import pytest
 import torch
@@ -48,7 +51,7 @@ def test_each_token_ends_in_c_and_the_prompt_does_not(family, dtype, rows, names
 def test_with_a_static_cache_and_a_packed_head(replayed):
     model = sharp(HqqExtConfig(effort="fast", lm_head_bits=8))
     found, expected = (decode(each, StaticCache(model.config, 9)) for each in (model, as_written(model)))
-    assert tiny.distance(found, expected) < 0.01 and replayed == ["LlamaRMSNorm"] * 4
+    assert tiny.distance(found, expected) < 0.01 and replayed == ["LlamaRMSNorm", "QuantLinear"] * 4
 
 
 def test_a_prompt_gives_the_same_bits_whatever_ran_before():
@@ -85,6 +88,15 @@ def test_a_vocabulary_that_grows():
     decode(model := sharp())
     model.resize_token_embeddings(300)
     assert agrees(model) and decode(model).shape[-1] == 300
+
+
+@pytest.mark.filterwarnings("ignore:A quantized layer's weight was changed")
+def test_a_packed_head_that_was_replayed_can_be_pickled_and_written_to():
+    before = decode(model := sharp(HqqExtConfig(effort="fast", lm_head_bits=8)))
+    assert torch.equal(decode(pickle.loads(pickle.dumps(model))), before)
+    model.lm_head.weight = -model.lm_head.weight
+    for each in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert tiny.distance(decode(each), -before) < 0.01
 
 
 def test_a_head_that_was_replayed_can_be_packed():

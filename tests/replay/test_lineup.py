@@ -10,16 +10,16 @@ from transformers import DynamicCache
 import tiny
 from decoding import as_written, decode, sharp
 from hf_quant_ext import HqqExtConfig
-from hf_quant_ext.replay import lineup
+from hf_quant_ext.replay import turns
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 
 
 @pytest.fixture
 def calls(monkeypatch):
-    """How many blocks each call of C has run."""
-    seen, run_all = [], lineup.run_all
-    monkeypatch.setattr(lineup, "run_all", lambda *given: (seen.append(len(given)), run_all(*given)))
+    """How many modules each call of C has run. After the blocks come two more, the norm and the head."""
+    seen, run_all = [], turns.run_all
+    monkeypatch.setattr(turns, "run_all", lambda *given: (seen.append(len(given)), run_all(*given)))
     return seen
 
 
@@ -37,8 +37,8 @@ def agrees(model, **options):
 def test_from_the_second_token_on_all_blocks_run_in_one_call_with_the_same_result(padded, calls, monkeypatch):
     model = sharp(num_hidden_layers=4)
     together = decode(model, padded=padded)
-    assert calls == [1, 1, 1, 1, 4, 4, 4]
-    monkeypatch.setattr(lineup, "may_line_up", lambda *_: False)
+    assert calls == [1, 1, 1, 1, 6, 6, 6]
+    monkeypatch.setattr(turns, "trusted_callers", lambda *_: [])
     assert torch.equal(decode(model, padded=padded), together)
 
 
@@ -46,7 +46,7 @@ def test_blocks_with_other_arguments_start_another_call(calls):
     kinds = ("sliding_attention", "sliding_attention", "full_attention")
     folder = tiny.made("gemma3_text", {"num_hidden_layers": 3, "layer_types": list(kinds), "sliding_window": 6})
     assert agrees(tiny.load(HqqExtConfig(effort="fast"), "gemma3_text", folder), steps=6)
-    assert calls[-2:] == [2, 1]
+    assert calls[-2:] == [2, 3]
 
 
 CHANGES = {
@@ -66,7 +66,7 @@ def test_a_change_to_a_later_block_is_followed(model, change, calls):
     before = decode(model)
     CHANGES[change](model.model.layers[2])
     assert agrees(model) and tiny.distance(decode(model), before) > 0.05
-    assert calls[-1] == 4
+    assert calls[-1] == 6
 
 
 @pytest.mark.parametrize("place", [0, 1])
@@ -128,8 +128,70 @@ def test_what_was_run_ahead_is_dropped_if_the_model_does_otherwise(model, how, c
     for each in (model, plain):
         each.model.layers.__class__, each.model.layers.call = Meddling, MEDDLING[how]
     assert tiny.distance(decode(model, caches[0]), decode(plain, caches[1])) < 0.01
-    assert calls[0] == 4 and max(calls[1:]) == 2
+    assert calls == [6, 1, *[2, 3] * 3]  # the third block is called by other code, and so by itself
     assert len({tuple(layer.get_seq_length() for layer in cache.layers) for cache in caches}) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_packed_head_is_in_the_call(dtype, calls):
+    model = sharp(HqqExtConfig(effort="fast", lm_head_bits=8), dtype=dtype)
+    assert tiny.distance(decode(model), decode(as_written(model))) < 0.05 and calls[-1] == 4
+
+
+def test_the_head_runs_ahead_only_for_the_model_that_calls_it(model, calls):
+    def results(model):
+        decode(model, cache := DynamicCache(config=model.config))
+        hidden = model.model(tiny.token_ids(2, 1), past_key_values=cache).last_hidden_state
+        model.lm_head.weight.neg_()
+        return torch.cat([model.lm_head(hidden), model(tiny.token_ids(2, 1), past_key_values=cache).logits])
+
+    expected = results(as_written(model))
+    assert tiny.distance(results(model), expected) < 0.01 and calls[-2:] == [5, 6]
+
+
+def own_forward(model, change):
+    forward = model.model.forward
+    model.model.forward = lambda **named: (forward(**named), change())[0]
+
+
+BEFORE_THE_HEAD = {
+    "a hook on the base model": lambda model, change: model.model.register_forward_hook(lambda *_: change()),
+    "a forward of the user's own": own_forward,
+    "a hook on the norm": lambda model, change: model.model.norm.register_forward_hook(lambda *_: change()),
+    "a hook on the head": lambda model, change: model.lm_head.register_forward_pre_hook(lambda *_: change()),
+}
+
+
+@pytest.mark.parametrize("where", BEFORE_THE_HEAD)
+def test_code_that_edits_the_head_in_place_during_a_step_is_followed(model, where):
+    def results(model):
+        BEFORE_THE_HEAD[where](model, lambda: (model.lm_head.weight.data.neg_(), None)[1])
+        return decode(model)
+
+    expected = results(as_written(model))
+    assert tiny.distance(results(model), expected) < 0.01
+
+
+class MeddlingAtTheEnd(torch.nn.ModuleList):
+    def __getitem__(self, _):
+        return [*list(self)[:-1], lambda *given, **named: list(self)[-1](*given, **named).neg_()]
+
+
+def test_an_edit_before_the_norm_is_followed(model):
+    plain = as_written(model)
+    model.model.layers.__class__ = plain.model.layers.__class__ = MeddlingAtTheEnd
+    assert tiny.distance(decode(model), decode(plain)) < 0.01
+
+
+def test_the_head_may_be_given_other_positions(calls):
+    def results(model):
+        decode(model, cache := DynamicCache(config=model.config))
+        for _ in range(20):
+            model(tiny.token_ids(2, 2), past_key_values=cache, logits_to_keep=torch.tensor([0, 1]))
+        return model(tiny.token_ids(2, 2), past_key_values=cache, logits_to_keep=torch.tensor([1, 0])).logits
+
+    expected = results(as_written(model := sharp()))
+    assert tiny.distance(results(model), expected) < 0.01 and calls[-1] == 4
 
 
 def test_blocks_that_are_not_reached_gain_no_keys(model):

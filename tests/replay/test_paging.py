@@ -8,7 +8,7 @@ from transformers.generation.continuous_batching.cache import PagedAttentionCach
 
 import tiny
 from decoding import REPLAYED, as_written, note, sharp
-from hf_quant_ext.replay import lineup, paging
+from hf_quant_ext.replay import paging, turns
 
 pytestmark = [
     pytest.mark.usefixtures("no_gradients"),
@@ -32,10 +32,10 @@ def tokens(model, count):
 
 @pytest.mark.parametrize("count", [1, 3])
 def test_all_blocks_run_in_one_call_on_the_caches_own_memory(count, monkeypatch):
-    model, calls, run_all = sharp(), [], lineup.run_all
-    monkeypatch.setattr(lineup, "run_all", lambda *given: (calls.append(len(given)), run_all(*given)))
+    model, calls, run_all = sharp(), [], turns.run_all
+    monkeypatch.setattr(turns, "run_all", lambda *given: (calls.append(len(given)), run_all(*given)))
     assert tokens(model, count) == tokens(as_written(model), count)
-    assert note(model) == REPLAYED and calls[-1] == model.config.num_hidden_layers
+    assert note(model) == REPLAYED and calls[-1] == model.config.num_hidden_layers + 2  # with the norm and the head
 
 
 def test_a_sliding_window_is_left_to_the_cache():
