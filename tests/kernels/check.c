@@ -94,7 +94,7 @@ static int matmul_passes(const Isa *isa) {
     };
     p.x = buffers[0], p.codes = buffers[1], p.scales = buffers[2], p.zeros = buffers[3];
     p.input_scales = buffers[4], p.bias = buffers[5], p.ids = ids, p.out = buffers[7];
-    int good = !hfq_matmul(&p, 1, isa, 1 + (int)draw(40)) && error_of(&p) < (is_fp8(&p) && p.rounds ? 0.06 : 0.015);
+    int good = !hfq_matmul(&p, 1, isa, 1 + (int)draw(40), NULL) && error_of(&p) < (is_fp8(&p) && p.rounds ? 0.06 : 0.015);
     if (!good) printf("%s is off by %g at kind %d, %d bits\n", isa->name, error_of(&p), kind, (int)p.bits);
     for (size_t i = 0; i < sizeof buffers / sizeof *buffers; i++) free(buffers[i]);
     return good;

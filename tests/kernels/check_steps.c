@@ -30,7 +30,9 @@ static void run(const Isa *isa, Op op, const int64_t *shape, const View *views, 
         memcpy(next + 3, views[i].strides, sizeof views[i].strides);
     }
     for (int i = 0; i < 5; i++) *next++ = numbers[i];
-    if (hfq_run(words, next - words, (char *[]){NULL}, past, isa, 1 + (int)draw(40))) abort();
+    Call call = {words, next};
+    if (past) memcpy(call.pasts, past, sizeof call.pasts);
+    if (hfq_run(&call, 1, isa, 1 + (int)draw(40))) abort();
 }
 
 #define EACH(index, count) for (int64_t index = 0; index < (count); index++)

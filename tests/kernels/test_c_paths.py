@@ -47,6 +47,15 @@ def test_no_overrun_and_no_undefined_behaviour(tmp_path):
     assert paths_that_pass(program) == instruction_sets()
 
 
+def test_each_task_runs_once_and_no_threads_race(tmp_path):
+    require(shutil.which("gcc"), "gcc")
+    files = [HERE / "races.c", SOURCES / "threads.c", SOURCES / "crew.c"]
+    subprocess.run(["gcc", "-O1", "-fsanitize=thread", f"-I{SOURCES}", *files, "-o", tmp_path / "races"], check=True)
+    # The sanitizer's own memory map clashes with some kernels' random addresses, and some sandboxes forbid fixed ones.
+    fixed = ["setarch", "-R"] if subprocess.getstatusoutput("setarch -R true")[0] == 0 else []
+    assert paths_that_pass(*fixed, tmp_path / "races") == ("0", "errands")
+
+
 CLANG = shutil.which("clang-19") or shutil.which("clang") or "clang-19"
 # All that the kernels may need of a C library. Windows and macOS have these too.
 LIBRARY = {
@@ -83,7 +92,9 @@ def test_it_compiles_for_windows_and_macos_and_needs_no_runtime(flags, fast_path
     )
     assert fast_path in defined
     systems_own = {"chkstk", "fltused", "bzero"}  # which the compiler itself calls there
-    assert needed - defined - systems_own <= {"malloc", "calloc", "free", "memcpy", "memmove", "memset", "sqrtf"}
+    yielding = {"sched_yield", "imp_SwitchToThread"}  # from the C library, and from kernel32
+    memory = {"malloc", "calloc", "free", "memcpy", "memmove", "memset"}
+    assert needed - defined - systems_own <= memory | yielding | {"sqrtf"}
 
 
 SANITIZED = """

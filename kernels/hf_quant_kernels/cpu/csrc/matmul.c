@@ -6,6 +6,8 @@
 
 enum { TASK_WORK = 1 << 15 }; /* multiplications, below which handing a task out costs too large a share */
 enum { ROUNDING_WORK = 16 };  /* multiplications that take as long as rounding one input */
+/* Of the codes that a thread fetches while it waits: at first, at each later turn, and in all, which its own cache must hold. */
+enum { FIRST_BYTES = 4096, PIECE_BYTES = 1024, MOST_FETCHED = 256 << 10 };
 
 int hfq_supported_isas(const Isa **isas) {
     const Isa *const built[MOST_ISAS] = {
@@ -54,12 +56,16 @@ static int64_t route(const Problem *p, char *inputs, RowTask *pairs, int64_t *en
     return count;
 }
 
+/* Of a matrix's first `rows` rows. */
+static int64_t grid_bytes(const Problem *p, int64_t rows) { return rows * (is_fp4(p) ? 1 : group_count(p)) * dtype_size(p->scale_dtype); }
+static int64_t zeros_bytes(const Problem *p, int64_t rows) {
+    if (is_fp4(p)) return rows * block_scale_count(p);
+    return p->zero_kind == ZEROS_INT ? round_up(rows * p->bits, 32) / 8 * group_count(p) : grid_bytes(p, rows);
+}
+
 static Tile tile_at(const Problem *p, int64_t expert, int64_t first, int64_t rows) {
-    int64_t groups = group_count(p), grid_bytes = p->n * groups * dtype_size(p->scale_dtype);
-    int64_t zeros_bytes = p->zero_kind == ZEROS_INT ? round_up(p->n * p->bits, 32) / 8 * groups : grid_bytes;
-    if (is_fp4(p)) grid_bytes = p->n * dtype_size(p->scale_dtype), zeros_bytes = p->n * block_scale_count(p);
-    return (Tile){(const uint8_t *)p->codes + expert * p->n * row_bytes(p), (const char *)p->scales + expert * grid_bytes,
-                  p->zeros ? (const char *)p->zeros + expert * zeros_bytes : NULL, first, smaller(rows, p->n - first)};
+    return (Tile){(const uint8_t *)p->codes + expert * p->n * row_bytes(p), (const char *)p->scales + expert * grid_bytes(p, p->n),
+                  p->zeros ? (const char *)p->zeros + expert * zeros_bytes(p, p->n) : NULL, first, smaller(rows, p->n - first)};
 }
 
 /* What the tasks of one call read. */
@@ -103,12 +109,40 @@ static void multiply_part(const void *job, int64_t task, int thread) {
                      j->scratches + (size_t)thread * j->scratch_bytes);
 }
 
-int hfq_matmul(const Problem *p, int count, const Isa *isa, int threads) {
-    int64_t total = p->tokens * p->slots;
-    Job j = {p, isa, .rows = total ? task_rows(p, isa) : 1, .scratch_bytes = (size_t)round_up((int64_t)isa->scratch_bytes(p), 64)};
+static Job divide(const Problem *p, int count, const Isa *isa) {
+    Job j = {p, isa, .rows = p->tokens ? task_rows(p, isa) : 1};
     for (int i = 0; i < count; i++) j.all_parts += j.parts[i] = (p[i].n + j.rows - 1) / j.rows;
+    return j;
+}
+
+static int64_t multiplications(const Job *j) { return j->problems->tokens * j->problems->slots * j->all_parts * j->rows * j->problems->k; }
+
+static void fetch_bytes(const void *start, int64_t first, int64_t end) {
+    for (int64_t at = first; start && at < end; at += 64) __builtin_prefetch(past_by(start, at));
+}
+
+int hfq_fetch_weights(const Problem *p, int count, const Isa *isa, int threads, int thread, int64_t turn) {
+    Job j = divide(p, count, isa);
+    threads = (int)smaller(threads_for(multiplications(&j), threads), j.all_parts);
+    int64_t rows = 1 + PIECE_BYTES / row_bytes(p);                                                   /* of a piece */
+    if (p->experts > 1 || thread >= threads || turn * rows * row_bytes(p) >= MOST_FETCHED) return 0; /* experts are yet to be chosen */
+    int64_t row = first_task(j.all_parts, thread, threads) * j.rows + turn * rows;
+    if (row >= first_task(j.all_parts, thread + 1, threads) * j.rows) return 0;
+    for (const int64_t *parts = j.parts; row >= *parts * j.rows; parts++, p++) row -= *parts * j.rows;
+    /* A kernel reads a whole tile's scales before any of its codes, and then prefetches by itself. */
+    int64_t end = row + (turn ? rows : isa->tile_rows);
+    fetch_bytes(p->scales, grid_bytes(p, row), grid_bytes(p, end));
+    fetch_bytes(p->zeros, zeros_bytes(p, row), zeros_bytes(p, end));
+    fetch_bytes(p->codes, row * row_bytes(p), row * row_bytes(p) + (turn ? rows * row_bytes(p) : FIRST_BYTES));
+    return 1;
+}
+
+int hfq_matmul(const Problem *p, int count, const Isa *isa, int threads, Crew *crew) {
+    int64_t total = p->tokens * p->slots;
+    Job j = divide(p, count, isa);
     if (!total || !j.all_parts) return 0;
-    threads = threads_for(total * j.all_parts * j.rows * p->k, threads);
+    threads = threads_for(multiplications(&j), threads);
+    j.scratch_bytes = (size_t)round_up((int64_t)isa->scratch_bytes(p), 64);
     size_t inputs_bytes = (size_t)(p->tokens * input_bytes(p)), scratches_bytes = (size_t)threads * j.scratch_bytes;
     void *memory =
         malloc(64 + inputs_bytes + scratches_bytes + (size_t)(count * total) * sizeof(RowTask) + 2 * (size_t)p->experts * sizeof(int64_t));
@@ -118,8 +152,8 @@ int hfq_matmul(const Problem *p, int count, const Isa *isa, int threads) {
     int64_t *ends = (int64_t *)(pairs + count * total), *active = ends + p->experts, active_count = 0;
     for (int i = 0; i < count; i++) active_count = route(p + i, j.inputs, pairs + i * total, ends, active);
     j.pairs = pairs, j.ends = ends, j.active = active;
-    hfq_share((Tasks){NULL, round_token, &j, p->tokens}, threads_for(ROUNDING_WORK * p->tokens * p->k, threads));
-    hfq_share((Tasks){prepare_scratch, multiply_part, &j, active_count * j.all_parts}, threads);
+    hfq_share((Tasks){NULL, round_token, &j, p->tokens}, threads_for(ROUNDING_WORK * p->tokens * p->k, threads), crew);
+    hfq_share((Tasks){prepare_scratch, multiply_part, &j, active_count * j.all_parts}, threads, crew);
     free(memory);
     return 0;
 }

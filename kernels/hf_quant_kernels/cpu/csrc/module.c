@@ -74,7 +74,7 @@ static PyObject *matmul(PyObject *module, PyObject *const *args, Py_ssize_t coun
     problem.tokens = v[TOKENS], problem.slots = v[SLOTS], problem.dtype = (Dtype)v[DTYPE];
     int status;
     Py_BEGIN_ALLOW_THREADS
-    status = hfq_matmul(&problem, 1, isas[v[ISA]], (int)v[THREADS]);
+    status = hfq_matmul(&problem, 1, isas[v[ISA]], (int)v[THREADS], NULL);
     Py_END_ALLOW_THREADS
     if (status) return PyErr_NoMemory();
     /* Not Py_RETURN_NONE: newer headers drop its increment, which older interpreters need. */
@@ -109,14 +109,6 @@ static PyObject *sweep(PyObject *module, PyObject *words) {
 
 static View view_of(const int64_t *v) { return (View){(char *)(uintptr_t)v[0], (Dtype)v[1], {v[2], v[3], v[4], v[5]}}; }
 
-/* One program, and what it runs on. */
-typedef struct {
-    char *words, *bases[MOST_BASES];
-    Py_ssize_t bytes;
-    long long memory_bytes; /* to provide as base 1, if any */
-    Past pasts[MOST_PASTS];
-} Call;
-
 static int are_below(int64_t limit, const int64_t *slots, int64_t count) {
     int all = 1;
     for (int64_t i = 0; slots && i < count; i++) all &= slots[i] >= 0 && slots[i] < limit;
@@ -130,13 +122,15 @@ enum { VIEW = 2 + DIMS, LENGTH = 4 * VIEW, EMPTY, READ_SLOTS, WRITE_SLOTS, WRITE
 static int read_call(PyObject *given, Call *call) {
     int64_t addresses[MOST_BASES] = {0}, v[MOST_PASTS * PAST];
     if (PyTuple_Size(given) != 4) return PyErr_Format(PyExc_TypeError, "a call is a tuple of 4") != NULL;
-    Py_ssize_t count = 0;
-    if (PyBytes_AsStringAndSize(PyTuple_GetItem(given, 0), &call->words, &call->bytes) < 0 ||
+    Py_ssize_t count = 0, bytes;
+    char *words;
+    if (PyBytes_AsStringAndSize(PyTuple_GetItem(given, 0), &words, &bytes) < 0 ||
         read_integers(PyTuple_GetItem(given, 1), addresses, MOST_BASES) < 0 ||
         (count = read_integers(PyTuple_GetItem(given, 3), v, MOST_PASTS * PAST)) < 0)
         return 0;
     if ((call->memory_bytes = PyLong_AsLongLong(PyTuple_GetItem(given, 2))) < 0 || count % PAST)
         return PyErr_Format(PyExc_ValueError, "bad settings for a run") != NULL;
+    call->words = (const int64_t *)words, call->end = call->words + bytes / 8;
     for (int i = 0; i < MOST_BASES; i++) call->bases[i] = (char *)(uintptr_t)addresses[i];
     for (Py_ssize_t i = 0; i < count / PAST; i++) {
         const int64_t *w = v + i * PAST;
@@ -149,20 +143,6 @@ static int read_call(PyObject *given, Call *call) {
         call->pasts[i] = past;
     }
     return 1;
-}
-
-/* They take turns with one working memory. Returns 0, or -1 when memory ran out. */
-static int run_calls(Call *calls, Py_ssize_t count, const Isa *isa, int threads) {
-    long long most = 0;
-    for (Py_ssize_t i = 0; i < count; i++) most = calls[i].memory_bytes > most ? calls[i].memory_bytes : most;
-    void *memory = malloc(64 + (size_t)most);
-    int status = memory ? 0 : -1;
-    for (Call *call = calls; !status && call < calls + count; call++) {
-        if (call->memory_bytes) call->bases[1] = on_cache_line(memory);
-        status = hfq_run((const int64_t *)call->words, call->bytes / 8, call->bases, call->pasts, isa, threads);
-    }
-    free(memory);
-    return status;
 }
 
 /* run(calls, threads, isa), with a tuple of what read_call() takes. */
@@ -178,7 +158,7 @@ static PyObject *run(PyObject *module, PyObject *const *args, Py_ssize_t given) 
     for (Py_ssize_t i = 0; is_sound && i < count; i++) is_sound = read_call(PyTuple_GetItem(args[0], i), calls + i);
     if (is_sound) {
         Py_BEGIN_ALLOW_THREADS
-        status = run_calls(calls, count, isas[isa], (int)smaller(threads, MOST_THREADS));
+        status = hfq_run(calls, count, isas[isa], (int)smaller(threads, MOST_THREADS));
         Py_END_ALLOW_THREADS
     }
     free(calls);

@@ -95,7 +95,10 @@ int hfq_supported_isas(const Isa **isas);
 /* Solves `count` problems that differ only in their weights' rows, zeros and biases, and in their outputs. They share
  * one rounding of the input. Returns 0, or -1 when memory ran out. */
 enum { MOST_JOINED = 4 };
-int hfq_matmul(const Problem *, int count, const Isa *, int threads);
+int hfq_matmul(const Problem *, int count, const Isa *, int threads, Crew *);
+
+/* Prefetches one more piece, number `turn`, of the weights that `thread` will start on in that call. Returns 0 if there is none. */
+int hfq_fetch_weights(const Problem *, int count, const Isa *, int threads, int thread, int64_t turn);
 
 static inline int64_t dtype_size(Dtype dtype) { return dtype == F32 ? 4 : dtype == I64 ? 8 : dtype == BOOL8 ? 1 : 2; }
 static inline int64_t round_up(int64_t value, int64_t step) { return (value + step - 1) / step * step; }

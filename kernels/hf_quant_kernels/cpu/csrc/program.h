@@ -75,11 +75,19 @@ typedef struct Steps {
     void (*join_spans)(const Attention *, int64_t head, void *out, Dtype);
 } Steps;
 
-/* Runs the steps in words [0, count). Returns 0, or -1 when memory ran out. */
-int hfq_run(const int64_t *words, int64_t count, char *const *bases, const Past *, const Isa *, int threads);
+/* One program, and what it runs on. */
+typedef struct {
+    const int64_t *words, *end; /* its steps */
+    char *bases[MOST_BASES];
+    int64_t memory_bytes; /* to provide as base 1, if any */
+    Past pasts[MOST_PASTS];
+} Call;
+
+/* Runs them one after another. Returns 0, or -1 when memory ran out. */
+int hfq_run(Call *, int64_t count, const Isa *, int threads);
 
 /* For hfq_run(), in attend.c. */
-int hfq_attend(const Step *, const View *, const int64_t *numbers, const Past *pasts, const Steps *, int threads);
+int hfq_attend(const Step *, const View *, const int64_t *numbers, const Past *pasts, const Steps *, int threads, Crew *);
 
 #define EACH_ROW(shape) \
     for (int64_t i = 0; i < (shape)[0]; i++) \

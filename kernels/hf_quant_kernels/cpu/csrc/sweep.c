@@ -37,5 +37,5 @@ static void sweep_strip(const void *sweep, int64_t strip, int thread) {
 
 void hfq_sweep(const Sweep *s, int threads) {
     threads = threads_for(s->columns * s->columns * s->rows / 2, threads);
-    hfq_share((Tasks){NULL, sweep_strip, s, (s->rows + STRIP - 1) / STRIP}, threads);
+    hfq_share((Tasks){NULL, sweep_strip, s, (s->rows + STRIP - 1) / STRIP}, threads, NULL);
 }

@@ -5,10 +5,14 @@ enum { NEIGHBOURS = 3 };
 
 ParallelFor *hfq_parallel_for;
 
-/* A thread's own run of tasks. Processors fetch cache lines in pairs, so it has two to itself. */
 typedef struct {
-    _Alignas(128) int64_t next;
-    int64_t end;
+    _Alignas(8) uint32_t first;
+    uint32_t end;
+} Run;
+
+/* What is left of a thread's own tasks. Processors fetch cache lines in pairs, so it has two to itself. */
+typedef struct {
+    _Alignas(128) Run left;
 } Queue;
 
 typedef struct {
@@ -17,17 +21,28 @@ typedef struct {
     Queue *queues;
 } Team;
 
+/* Taking tasks stalls the processor, so this takes a quarter. A helper takes the last, which the owner has not prefetched. */
+static Run take(Queue *queue, int is_own) {
+    Run left, rest, taken;
+    __atomic_load(&queue->left, &left, __ATOMIC_RELAXED);
+    do {
+        if (left.first == left.end) return left;
+        uint32_t count = (left.end - left.first + 3) / 4, cut = is_own ? left.first + count : left.end - count;
+        Run front = {left.first, cut}, back = {cut, left.end};
+        taken = is_own ? front : back, rest = is_own ? back : front;
+    } while (!__atomic_compare_exchange(&queue->left, &left, &rest, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
+    return taken;
+}
+
 /* Its own run keeps a thread's reads sequential. Helping with the others' then evens out the finish. */
-static void work(const Team *team, int thread) {
+static void work(const void *context, int thread) {
+    const Team *team = context;
     const Tasks tasks = team->tasks;
     if (tasks.start) tasks.start(tasks.job, thread);
     for (int turn = 0; turn <= NEIGHBOURS && turn < team->threads; turn++) {
         Queue *queue = team->queues + (thread + turn) % team->threads;
-        /* Taking tasks stalls the processor, so a thread takes a quarter of what it last saw left. */
-        for (int64_t left; (left = queue->end - __atomic_load_n(&queue->next, __ATOMIC_RELAXED)) > 0;) {
-            int64_t taken = (left + 3) / 4, first = __atomic_fetch_add(&queue->next, taken, __ATOMIC_RELAXED);
-            for (int64_t task = first; task < first + taken && task < queue->end; task++) tasks.run(tasks.job, task, thread);
-        }
+        for (Run run = take(queue, !turn); run.first < run.end; run = take(queue, !turn))
+            for (int64_t task = run.first; task < run.end; task++) tasks.run(tasks.job, task, thread);
     }
 }
 
@@ -35,13 +50,16 @@ static void work_as_each(int64_t first, int64_t end, void *team) {
     for (int64_t thread = first; thread < end; thread++) work(team, (int)thread);
 }
 
-void hfq_share(Tasks tasks, int threads) {
+void hfq_share(Tasks tasks, int threads, Crew *crew) {
     if (tasks.count < threads) threads = (int)tasks.count;
     Queue queues[MOST_THREADS];
-    for (int i = 0; i < threads; i++) queues[i] = (Queue){tasks.count * i / threads, tasks.count * (i + 1) / threads};
+    for (int i = 0; i < threads; i++)
+        queues[i].left = (Run){(uint32_t)first_task(tasks.count, i, threads), (uint32_t)first_task(tasks.count, i + 1, threads)};
     Team team = {tasks, threads, queues};
+    if (crew && threads > 1) hfq_assign(crew, work, &team, threads);
     /* If torch cannot start its threads, the tasks are still in the queues. */
-    if (threads < 2 || !hfq_parallel_for || hfq_parallel_for(0, threads, 1, work_as_each, &team)) work_as_each(0, threads, &team);
+    else if (threads < 2 || !hfq_parallel_for || hfq_parallel_for(0, threads, 1, work_as_each, &team))
+        work_as_each(0, threads, &team);
 }
 
 static void count_one(int64_t first, int64_t end, void *count) {

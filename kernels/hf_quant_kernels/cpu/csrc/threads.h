@@ -4,6 +4,8 @@
 
 #include <stdint.h>
 
+#include "crew.h"
+
 enum { MOST_THREADS = 256 };
 
 /* `torch_parallel_for`, of torch's stable C interface. Until it is set, the calling thread does everything. */
@@ -14,11 +16,14 @@ typedef struct {
     void (*start)(const void *job, int thread); /* if there is one, it runs before a thread's first task */
     void (*run)(const void *job, int64_t task, int thread);
     const void *job;
-    int64_t count;
+    int64_t count; /* below 2^31 */
 } Tasks;
 
-/* Returns when all are done. Threads may run one after another, so no task may wait for another. */
-void hfq_share(Tasks, int threads);
+/* Returns when all are done. Threads may run one after another, so no task may wait for another. `crew` may be NULL. */
+void hfq_share(Tasks, int threads, Crew *crew);
+
+/* Where a thread's own run of tasks starts. */
+static inline int64_t first_task(int64_t count, int thread, int threads) { return count * thread / threads; }
 
 /* How many threads really take part, when `most` are asked for. */
 int hfq_count_threads(int most);
