@@ -116,16 +116,28 @@ def past_of(call: BlockCall, index: int, heads: Heads) -> History | Pages | Upda
     layer: Any = cache.layers[index] if index < len(cache.layers) else None
     if isinstance(layer, _Growing) and type(layer.history) is list:
         _settle(layer)
-    kind = type(layer)
-    if kind in _GROWING and _may_grow(layer) and Heads.of(layer.keys, layer.values) == heads:
+    if (kind := type(layer)) in _GROWING and _may_grow(layer) and Heads.of(layer.keys, layer.values) == heads:
         layer.history = History(heads, layer.keys, layer.values)
-        layer.__class__ = kind = _GROWING[kind]
+        layer.__class__ = _GROWING[kind]
         del vars(layer)["keys"], vars(layer)["values"]
-    if kind in (GrowingLayer, GrowingWindowLayer) and _may_grow(layer) and layer.history.heads == heads:
-        return layer.history
+    if (history := _history_in(layer, heads)) is not None:
+        return history
     if is_known(getattr(cache.layer_class_to_replicate if layer is None else layer, "update", None)):
         return lambda keys, values: cache.update(keys, values, index)
     return None
+
+
+def _history_in(layer: Any, heads: Heads) -> History | None:
+    if type(layer) not in (GrowingLayer, GrowingWindowLayer) or type(history := layer.history) is not History:
+        return None
+    return history if history.heads == heads and _may_grow(layer) else None
+
+
+def past_like(call: BlockCall, index: int, other: History) -> History | None:
+    """A layer's past, if it is as long as the `other` that `past_of` has just found in the same cache."""
+    layers = _own_cache(call).layers
+    history = _history_in(layers[index], other.heads) if index < len(layers) else None
+    return history if history is not None and history.length == other.length else None
 
 
 def _may_grow(layer: DynamicLayer) -> bool:

@@ -1,8 +1,10 @@
 """Neighbouring blocks that run in one call of C, with the final norm and the head after the last of them."""
 
+import functools
 import weakref
 from dataclasses import dataclass
 from types import CodeType
+from typing import Any
 
 from .calls import Signature
 from .recording import Recording
@@ -15,7 +17,11 @@ class Member:
     recording: Recording
     lineups: "set[weakref.ref[Lineup]]"  # all that its module is in
 
-    @property
+    @functools.cached_property
+    def outline(self) -> tuple[Any, ...] | None:
+        return self.recording.outline()
+
+    @functools.cached_property
     def layer(self) -> int | None:
         """Its place in the cache. A norm or a head has none."""
         sources = self.recording.sources

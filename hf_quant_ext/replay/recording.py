@@ -35,6 +35,11 @@ class Recording(NamedTuple):
             found.append(Context(past, mask, bias))
         return found
 
+    def outline(self) -> tuple[Any, ...] | None:
+        """Two that have the same one take the same from a call, but for their layers of the cache."""
+        outline = self.program.outline()
+        return outline and (*outline, self.sources[0].mask, self.sources[0].bias, self.is_eager)
+
     def result(self, outputs: list[Tensor], call: BlockCall) -> Any:
         """The program's outputs in the form that the block returns."""
         if self.places is None:

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from hf_quant_kernels.replay.history import History, Pages
-from hf_quant_kernels.replay.program import Context, run_all
+from hf_quant_kernels.replay.program import Call, Context, run_all
 
-from .cache import count_tokens, holds_past
+from .cache import count_tokens, holds_past, past_like
 from .callers import model_forwards
 from .calls import BlockCall
 from .lineup import Lineup, Member
@@ -24,25 +24,11 @@ from .lineup import Lineup, Member
 # The pasts that C adds to by itself. A block that runs after all writes its keys to the same places.
 _IN_PLACE = (History, Pages)
 
-
-class _BlockTurn(NamedTuple):
-    """What else a block must find when it is called."""
-
-    call: BlockCall
-    others: tuple[Any, ...]
-    layer: int
-    past: History | Pages
-    length: int
-
-
-class _Turn(NamedTuple):
-    """A module's result, which waits for its call."""
-
-    member: Member
-    hidden: Tensor
-    content: bytes  # of `hidden`, which the model might edit in place
-    outputs: list[Tensor]
-    block: _BlockTurn | None
+# Plain tuples, since a token makes one of each for every block.
+# What a block must find when it is called: the first block's call and `_others`, and its layer's past and length.
+_Foreseen = tuple[BlockCall, tuple[Any, ...], int, History | Pages, int]
+# A result that waits for its call: the input, the input's bytes (the model might edit it in place), and the outputs.
+_Turn = tuple[Member, Tensor, bytes, list[Tensor], _Foreseen | None]
 
 
 class _LastRun(NamedTuple):
@@ -110,6 +96,18 @@ def join_ending(member: Member, hidden: Tensor, output: Tensor) -> None:
         _progress.last = last._replace(members=last.members + 1, output=weakref.ref(output))
 
 
+def _prepare_block(
+    member: Member, call: BlockCall, hidden: Tensor
+) -> tuple[Call, list[Tensor], History | Pages] | None:
+    contexts: Any = member.recording.contexts(call)
+    if type(contexts) is str or type(past := contexts[0].past) not in _IN_PLACE:
+        return None
+    try:
+        return *member.recording.program.prepare((hidden, *call.inputs[1:]), contexts), past
+    except ValueError:  # that block will raise it when it is called
+        return None
+
+
 def run(
     lineup: Lineup,
     member: Member,
@@ -123,25 +121,27 @@ def run(
     leads = lineup.members[:1] == (member,)
     followers, others = lineup.followers(running) if leads else (), _others(args, kwargs)
     first, outputs = member.recording.program.prepare(call.inputs, contexts)
-    calls, planned, hidden, rest = [first], [], outputs[0], call.inputs[1:]
+    calls, planned, hidden = [first], [], outputs[0]
+    own_past: Any = contexts[0].past
+    block: _Foreseen | None
+    outline = member.outline if type(own_past) is History else None
     for follower in followers:
-        recording, layer, block = follower.recording, follower.layer, None
+        program, layer, block = follower.recording.program, follower.layer, None
         if layer is None:
-            prepared, results = recording.program.prepare((hidden,), ())
+            prepared, results = program.prepare((hidden,), ())
+        elif outline and follower.outline == outline and (history := past_like(call, layer, own_past)) is not None:
+            prepared, results = program.prepare_like(first, hidden, history)
+            block = call, others, layer, history, history.length
+        elif found := _prepare_block(follower, call, hidden):
+            prepared, results, past = found
+            block = call, others, layer, past, past.length
         else:
-            found: Any = recording.contexts(call)
-            if type(found) is str or type(past := found[0].past) not in _IN_PLACE:
-                break
-            try:
-                prepared, results = recording.program.prepare((hidden, *rest), found)
-            except ValueError:  # that block will raise it when it is called
-                break
-            block = _BlockTurn(call, others, layer, past, past.length)
+            break
         calls.append(prepared)
         planned.append((follower, hidden, results, block))
         hidden = results[0]
     run_all(*calls)
-    _progress.turns = [_Turn(each, x, _content(x), results, block) for each, x, results, block in reversed(planned)]
+    _progress.turns = [(each, x, _content(x), results, block) for each, x, results, block in reversed(planned)]
     count = 1 + len(planned) if leads else len(lineup.members)
     _progress.last = _LastRun(weakref.ref(lineup), count, weakref.ref(hidden), tuple(map(id, others)), running)
     return outputs

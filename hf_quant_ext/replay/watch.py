@@ -1,5 +1,6 @@
 """What a recording of a block rests on, and whether that still holds."""
 
+from array import array
 from collections.abc import Iterator
 from itertools import chain
 from operator import attrgetter
@@ -42,10 +43,11 @@ class Snapshot:
     def __init__(self, containers: list[Any]) -> None:
         distinct = {(id(c[0]), c[1]) if isinstance(c, tuple) else id(c): c for c in containers}
         self._containers = tuple(distinct.values())
-        self._contents = tuple(chain.from_iterable(map(_contents, self._containers)))
+        self._contents = tuple(chain.from_iterable(map(_contents, self._containers)))  # so that no id is used again
+        self._ids = array("Q", map(id, self._contents)).tobytes()
 
     def holds(self) -> bool:
-        return native.extension.unchanged(self._containers, self._contents)
+        return native.extension.unchanged(self._containers, self._ids)
 
 
 class Facts:

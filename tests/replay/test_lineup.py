@@ -49,6 +49,26 @@ def test_blocks_with_other_arguments_start_another_call(calls):
     assert calls[-2:] == [2, 3]
 
 
+def test_layers_of_the_cache_may_differ_in_length(model, calls):
+    def results(model):
+        decode(model, cache := DynamicCache(config=model.config))
+        cache.layers[2].crop(-4)
+        return torch.cat([model(tiny.token_ids(2, 1, seed), past_key_values=cache).logits for seed in range(3)])
+
+    expected = results(as_written(model))
+    assert tiny.distance(results(model), expected) < 0.01 and calls[-1] == 6
+
+
+def test_a_later_layer_of_the_cache_that_is_given_another_update_is_followed(model):
+    def results(model):
+        decode(model, cache := DynamicCache(config=model.config))
+        cache.layers[2].update = lambda keys, values, *_, **__: (keys, values)
+        return model(tiny.token_ids(2, 1), past_key_values=cache).logits
+
+    expected = results(as_written(model))
+    assert tiny.distance(results(model), expected) < 0.01
+
+
 CHANGES = {
     "attribute": lambda block: setattr(block.self_attn, "scaling", 3.0),
     "new data": lambda block: setattr(block.input_layernorm.weight, "data", torch.randn(64)),

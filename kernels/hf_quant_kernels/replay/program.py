@@ -112,6 +112,19 @@ class Program:
         bases = (0, 0, *map(Tensor.data_ptr, inputs), *map(Tensor.data_ptr, outputs))
         return (self.steps, bases, self.memory_bytes, self._pasts(contexts)), outputs
 
+    def prepare_like(self, other: Call, first_input: Tensor, past: History) -> tuple[Call, list[Tensor]]:
+        """A quicker `prepare`, from the call of a program of the same `outline` on a `History` of the same length."""
+        output, (views, _) = torch.empty_like(first_input), past.make_room(self.attentions[0].tokens)
+        bases = (0, 0, first_input.data_ptr(), *other[1][3:-1], output.data_ptr())
+        return (self.steps, bases, self.memory_bytes, views + other[3][len(views) :]), [output]
+
+    def outline(self) -> tuple[Any, ...] | None:
+        """All that its calls depend on, if it has one attention step and one output."""
+        if len(self.attentions) != 1 or len(self.outputs) != 1:
+            return None
+        (attention,), (output,) = self.attentions, self.outputs
+        return attention.heads, attention.query_heads, attention.tokens, output.shape, output.dtype
+
     def run(self, inputs: Sequence[Tensor], contexts: Sequence[Context]) -> list[Tensor]:
         """The first past gains the new keys and values. The caller raises the length of a `History`."""
         update, new = (contexts[0].past, self.attentions[0].new) if contexts else (None, None)

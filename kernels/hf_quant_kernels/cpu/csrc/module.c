@@ -165,29 +165,35 @@ static PyObject *run(PyObject *module, PyObject *const *args, Py_ssize_t given) 
     return !is_sound ? NULL : status ? PyErr_NoMemory() : Py_NewRef(Py_None);
 }
 
-/* unchanged(containers, contents). `contents` has each dict's keys and values, each list's items, or for a pair of a dict
- * and a key the value if there is one, and then Ellipsis.
+typedef struct {
+    const uint64_t *next, *end;
+} Ids;
+
+static int comes_next(Ids *ids, const PyObject *object) { return ids->next < ids->end && *ids->next++ == (uintptr_t)object; }
+
+/* unchanged(containers, ids). The bytes `ids` have the 64-bit id of each dict's keys and values, of each list's items, or for
+ * a pair of a dict and a key of the value if there is one, and then of Ellipsis.
  * Python would touch every object to compare it, and after a matmul none is in the cache. */
 static PyObject *unchanged(PyObject *module, PyObject *const *args, Py_ssize_t given) {
     (void)module;
     if (given != 2) return PyErr_Format(PyExc_TypeError, "unchanged takes 2 arguments");
-    PyObject *containers = args[0], *contents = args[1];
-    Py_ssize_t count = PyTuple_Size(containers), end = PyTuple_Size(contents), at = 0;
-    for (Py_ssize_t i = 0; i < count; i++) __builtin_prefetch(PyTuple_GetItem(containers, i));
+    char *start;
+    Py_ssize_t bytes, count = PyTuple_Size(args[0]);
+    if (count < 0 || PyBytes_AsStringAndSize(args[1], &start, &bytes) < 0) return NULL;
+    Ids ids = {(const uint64_t *)start, (const uint64_t *)start + bytes / 8};
+    for (Py_ssize_t i = 0; i < count; i++) __builtin_prefetch(PyTuple_GetItem(args[0], i));
     int same = 1;
     for (Py_ssize_t i = 0; same && i < count; i++) {
-        PyObject *container = PyTuple_GetItem(containers, i), *key, *value;
+        PyObject *container = PyTuple_GetItem(args[0], i), *key, *value;
         Py_ssize_t place = 0;
         if (PyDict_Check(container))
-            while (same && PyDict_Next(container, &place, &key, &value))
-                same = at + 2 < end && PyTuple_GetItem(contents, at++) == key && PyTuple_GetItem(contents, at++) == value;
+            while (same && PyDict_Next(container, &place, &key, &value)) same = comes_next(&ids, key) && comes_next(&ids, value);
         else if (PyTuple_Check(container)) {
             PyObject *space = PyTuple_GetItem(container, 0), *name = PyTuple_GetItem(container, 1);
-            if (space && name && (value = PyDict_GetItem(space, name))) same = at + 1 < end && PyTuple_GetItem(contents, at++) == value;
+            if (space && name && (value = PyDict_GetItem(space, name))) same = comes_next(&ids, value);
         } else
-            while (same && place < PyList_Size(container))
-                same = at + 1 < end && PyTuple_GetItem(contents, at++) == PyList_GetItem(container, place++);
-        same = same && at < end && PyTuple_GetItem(contents, at++) == Py_Ellipsis;
+            while (same && place < PyList_Size(container)) same = comes_next(&ids, PyList_GetItem(container, place++));
+        same = same && comes_next(&ids, Py_Ellipsis);
     }
     return PyErr_Occurred() ? NULL : PyBool_FromLong(same);
 }
