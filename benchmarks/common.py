@@ -13,6 +13,7 @@ import transformers
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from hf_quant_ext.algorithms.divergence import kl_divergence
 from hf_quant_ext.exporters import GgufExporter
 from hf_quant_ext.model.structure import find_layers
 from hf_quant_ext.nn import float_weight
@@ -68,7 +69,7 @@ class Judge:
         divergences, losses = [], []
         for row, expected, found in zip(self.ids, self.expected, logits, strict=True):
             found = found.float().log_softmax(-1)
-            divergences.append((expected.exp() * (expected - found)).sum(-1).mean())
+            divergences.append(kl_divergence(expected, found).mean())
             losses.append(nn.functional.nll_loss(found[:-1], row[1:]))
         return float(torch.stack(divergences).mean()), float(torch.stack(losses).mean().exp())
 

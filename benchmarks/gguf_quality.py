@@ -14,6 +14,7 @@ import torch
 from transformers import AutoTokenizer
 
 from common import SMALL, WINDOW, header, machine, row, windows, write_float_gguf
+from hf_quant_ext.algorithms.divergence import kl_divergence
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import llama_cpp
@@ -50,8 +51,7 @@ def measure(label: str, command: list[object], path: Path, first: list[float] | 
         subprocess.run(list(map(str, command)), check=True, capture_output=True)
     seconds, found = time.perf_counter() - start, []
     for ids, wanted in zip(texts, expected, strict=True):
-        got = llama_cpp.logits(path, ids, WINDOW).log_softmax(-1)
-        found.append(float((wanted.exp() * (wanted - got)).sum(-1).mean()))
+        found.append(float(kl_divergence(wanted, llama_cpp.logits(path, ids, WINDOW)).mean()))
     shares = [f"{kl:.4f} ({kl / base:.2f})" for kl, base in zip(found, first or found, strict=True)]
     row(label, f"{path.stat().st_size / 1e6:.1f}", f"{seconds:.0f}", *shares)
     return found

@@ -13,7 +13,7 @@ from hf_quant_kernels import QuantizedWeight, Scheme, gptq
 
 from . import ggml_grids
 from .ggml_grids import BLOCK
-from .gptq import HessianFactor, factor_hessian, stacked
+from .gptq import HessianFactor, block_targets, columns_in_order, factor_hessian, stacked
 from .grid import Grid
 from .recipe import CalibratedSolver
 from .solve import check_finite
@@ -26,17 +26,14 @@ def _solve(
     """As `gptq_solve`. Each factor's order keeps a block's columns together."""
     for weight in weights:
         check_finite(weight)
-    columns = stacked([weight.T[factor.order].float() for weight, factor in zip(weights, factors, strict=True)])
+    columns = columns_in_order(weights, factors)
     orders, carry, costs = (stacked(list(field)) for field in zip(*factors, strict=True))
     units = stacked([ggml_grids.units_of(weight, scheme).transpose(0, 1) for weight in weights])
     count, width, height = columns.shape
     group, matrices = scheme.group_size or width, torch.arange(count, device=columns.device)[:, None]
     scales, zeros = columns.new_empty(2, count, width // group, height)
     codes = torch.empty_like(columns)
-    for first in range(0, width, BLOCK):
-        block = slice(first, first + BLOCK)
-        # Each finished row of `columns` holds its error in place of its weights.
-        targets = torch.baddbmm(columns[:, block], carry[:, block, :first], columns[:, :first])
+    for block, targets in block_targets(columns, carry, BLOCK):
         # The search takes all the matrices' blocks side by side, with their columns as they are stored.
         stored, places = orders[:, block].sort()
         grid = ggml_grids.search(

@@ -80,8 +80,6 @@ def search(weight: Tensor, scheme: Scheme, costs: Tensor, units: Tensor) -> Grid
     return free._replace(scales=(units * torch.where(integers == 0, 1, integers)).flatten(1))
 
 
-def find_ggml_grid(
-    weight: Tensor, scheme: Scheme, dtype: torch.dtype, absmax: float | None, costs: Tensor | None
-) -> Grid:
+def find_ggml_grid(weight: Tensor, scheme: Scheme, dtype: torch.dtype, absmax: float | None) -> Grid:
     check_finite(weight)
-    return search(weight, scheme, column_importance(weight) if costs is None else costs, units_of(weight, scheme))
+    return search(weight, scheme, column_importance(weight), units_of(weight, scheme))

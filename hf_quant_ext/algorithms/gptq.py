@@ -1,6 +1,7 @@
 """GPTQ, in LDL form: rounds one column at a time, and lets the columns still to come make up for its error."""
 
 import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -59,6 +60,18 @@ def stacked(tensors: list[Tensor]) -> Tensor:
     return tensors[0][None].contiguous() if len(tensors) == 1 else torch.stack(tensors)  # one may be large: no copy
 
 
+def columns_in_order(weights: list[Tensor], factors: list[HessianFactor]) -> Tensor:
+    """[matrices, K, N], which the caller may change."""
+    return stacked([weight.T[factor.order].float() for weight, factor in zip(weights, factors, strict=True)])
+
+
+def block_targets(columns: Tensor, carry: Tensor, size: int) -> Iterator[tuple[slice, Tensor]]:
+    """Each block's columns, moved to make up for those before. The caller leaves a block's errors in `columns`."""
+    for first in range(0, columns.shape[1], size):
+        block = slice(first, first + size)
+        yield block, torch.baddbmm(columns[:, block], carry[:, block, :first], columns[:, :first])
+
+
 @torch.no_grad()
 def gptq_solve(
     weights: list[Tensor],
@@ -78,16 +91,13 @@ def _round_columns(
     weights: list[Tensor], grids: list[Grid], scheme: Scheme, factors: list[HessianFactor], in_c: bool
 ) -> list[Tensor]:
     """The codes' values [N, K]."""
-    columns = stacked([weight.T[factor.order].float() for weight, factor in zip(weights, factors, strict=True)])
+    columns = columns_in_order(weights, factors)
     group = scheme.group_size or columns.shape[1]
     scales, zeros = stacked([grid.scales.T for grid in grids]), stacked([grid.zeros.T for grid in grids])
     orders, carry = stacked([factor.order for factor in factors]), stacked([factor.carry for factor in factors])
     matrices, groups = torch.arange(len(weights), device=columns.device)[:, None], orders // group
     codes = torch.empty_like(columns)
-    for first in range(0, columns.shape[1], GPTQ_BLOCK):
-        block = slice(first, first + GPTQ_BLOCK)
-        # Each finished row of `columns` holds its error in place of its weights.
-        targets = torch.baddbmm(columns[:, block], carry[:, block, :first], columns[:, :first])
+    for block, targets in block_targets(columns, carry, GPTQ_BLOCK):
         at = matrices, groups[:, block]
         gptq.round_block(targets, columns[:, block], carry[:, block, block], scales[at], zeros[at], scheme, in_c)
         codes[:, block] = targets

@@ -23,5 +23,5 @@ class Grid(NamedTuple):
         return weight.replace(block_scales=block.encode(self.scales / self.tensor_scale))
 
 
-# Takes a weight [N, K], the model's dtype, perhaps an absmax that siblings share, and perhaps each column's cost [K].
-FindGrid = Callable[[Tensor, Scheme, torch.dtype, float | None, Tensor | None], Grid]
+# Takes a weight [N, K], the model's dtype, and perhaps an absmax that siblings share.
+FindGrid = Callable[[Tensor, Scheme, torch.dtype, float | None], Grid]

@@ -62,7 +62,7 @@ def solve(
     weight: Tensor, scheme: Scheme, dtype: torch.dtype, absmax: float | None = None, find: FindGrid = find_grid
 ) -> QuantizedWeight:
     """`weight` [N, K], with scales in `dtype`. `absmax` lets siblings share a per-tensor scale."""
-    grid = find(weight, scheme, dtype, absmax, None)
+    grid = find(weight, scheme, dtype, absmax)
     return grid.pack(_round(weight, grid.scales, grid.zeros, scheme), scheme)
 
 

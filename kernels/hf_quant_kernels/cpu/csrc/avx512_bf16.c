@@ -58,8 +58,7 @@ static inline void decode_row(const uint8_t *codes, int64_t count, uint16_t *to)
 }
 
 /* ROWS decoded rows times `count` inputs, into columns [first, first + ROWS) of `totals`. */
-static inline __attribute__((always_inline)) void products(int64_t k, const uint16_t *dense, const RowTask *pairs, int count,
-                                                           float (*totals)[TILE_ROWS], int64_t first) {
+ALWAYS_INLINE void products(int64_t k, const uint16_t *dense, const RowTask *pairs, int count, float (*totals)[TILE_ROWS], int64_t first) {
     __m512 sums[INPUTS][ROWS];
     UNROLL for (int m = 0; m < count; m++) UNROLL for (int r = 0; r < ROWS; r++) sums[m][r] = _mm512_setzero_ps();
     for (int64_t i = 0; i < k; i += VALUES) {
