@@ -16,6 +16,8 @@ from hf_quant_kernels.cpu import instruction_sets, native
 
 HERE = Path(__file__).parent
 SOURCES = HERE.parents[1] / "kernels/hf_quant_kernels/cpu/csrc"
+STRICT = ["-std=gnu11", "-Wall", "-Werror", "-Wno-unknown-pragmas", "-Wno-unused-function"]
+SANITIZERS = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
 
 def require(found, what):
@@ -24,14 +26,24 @@ def require(found, what):
         pytest.skip(f"needs {what}")
 
 
-def build(compiler, flags, folder, sources=SOURCES):
+def without_python(sources=SOURCES):
+    return [path for path in sources.glob("*.c") if path.name != "module.c"]
+
+
+def build(compiler, flags, folder, sources=SOURCES, objects=()):
     require(shutil.which(compiler), compiler)
-    files = [*HERE.glob("check*.c"), *(path for path in sources.glob("*.c") if path.name != "module.c")]
-    warnings = ["-Wall", "-Werror", "-Wno-unknown-pragmas", "-Wno-unused-function"]
-    subprocess.run(
-        [compiler, "-std=gnu11", *warnings, *flags, f"-I{sources}", *files, "-lm", "-o", folder / "check"], check=True
-    )
+    files = [*HERE.glob("check*.c"), *(objects or without_python(sources))]
+    subprocess.run([compiler, *STRICT, *flags, f"-I{sources}", *files, "-lm", "-o", folder / "check"], check=True)
     return folder / "check"
+
+
+@pytest.fixture(scope="module")
+def sanitized(tmp_path_factory):
+    """The kernels' object files. They take a minute to compile, so two tests share them."""
+    require(shutil.which("gcc"), "gcc")
+    folder = tmp_path_factory.mktemp("sanitized")
+    subprocess.run(["gcc", *STRICT, *SANITIZERS, "-fPIC", "-c", *without_python()], cwd=folder, check=True)
+    return list(folder.glob("*.o"))
 
 
 def paths_that_pass(*command):
@@ -42,8 +54,9 @@ def paths_that_pass(*command):
     return tuple(result.stdout.split())
 
 
-def test_no_overrun_and_no_undefined_behaviour(tmp_path):
-    program = build("cc", ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"], tmp_path)
+@pytest.mark.xdist_group("sanitized")
+def test_no_overrun_and_no_undefined_behaviour(sanitized, tmp_path):
+    program = build("gcc", SANITIZERS, tmp_path, objects=sanitized)
     assert paths_that_pass(program) == instruction_sets()
 
 
@@ -83,8 +96,7 @@ def test_it_compiles_for_windows_and_macos_and_needs_no_runtime(flags, fast_path
     require(shutil.which(CLANG), "clang 19")
     for name, declarations in LIBRARY.items():
         (tmp_path / name).write_text(f"#include <stddef.h>\n{declarations}\n")
-    files = [path for path in SOURCES.glob("*.c") if path.name != "module.c"]
-    subprocess.run([CLANG, *flags, "-Werror", "-I.", "-c", "--", *files], cwd=tmp_path, check=True)
+    subprocess.run([CLANG, *flags, "-Werror", "-I.", "-c", "--", *without_python()], cwd=tmp_path, check=True)
     lister = Path(shutil.which(CLANG)).resolve().with_name("llvm-nm")
     listed = subprocess.check_output([lister, "--extern-only", *tmp_path.glob("*.o*")], text=True)
     needed, defined = (
@@ -128,11 +140,10 @@ for function, arguments in calls:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads a library")
-def test_the_module_under_the_sanitizers_on_real_tensors_and_on_junk(tmp_path):
-    require(shutil.which("gcc"), "gcc")
-    flags = ["-O1", "-shared", "-fPIC", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    module, headers = tmp_path / "_native.so", sysconfig.get_path("include")
-    subprocess.run(["gcc", "-std=gnu11", *flags, f"-I{headers}", *SOURCES.glob("*.c"), "-o", module], check=True)
+@pytest.mark.xdist_group("sanitized")
+def test_the_module_under_the_sanitizers_on_real_tensors_and_on_junk(sanitized, tmp_path):
+    module, flags = tmp_path / "_native.so", [*SANITIZERS, "-shared", "-fPIC", f"-I{sysconfig.get_path('include')}"]
+    subprocess.run(["gcc", "-std=gnu11", *flags, SOURCES / "module.c", *sanitized, "-o", module], check=True)
     # The sanitizer must find C++'s exceptions as it starts, and torch raises some.
     found = [subprocess.getoutput(f"gcc -print-file-name={name}") for name in ("libasan.so", "libstdc++.so.6")]
     variables = {"LD_PRELOAD": " ".join(found), "ASAN_OPTIONS": "detect_leaks=0", "PYTHONPATH": str(HERE.parent)}
