@@ -4,7 +4,7 @@ import functools
 import weakref
 from dataclasses import dataclass
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from .calls import Signature
 from .recording import Recording
@@ -28,51 +28,56 @@ class Member:
         return sources[0].layer if sources else None
 
 
+class _State(NamedTuple):
+    """One value, as threads share it."""
+
+    members: tuple[Member, ...]
+    callers: tuple[CodeType | None, ...]  # for each, the function that must be running; a block needs none
+    facts: Facts | None = None
+
+
 class Lineup:
     """Modules that each get the output of the one before. Its blocks are otherwise given the same arguments."""
 
     def __init__(self, first: Member, signature: Signature) -> None:
         self.signature = signature
         self.is_closed = False  # the model once did something else after the last of them
-        self._callers: dict[Member, CodeType] = {}  # of the norm and the head
-        self._hold((first,))
+        self._hold((first,), (None,))
 
-    def _hold(self, members: tuple[Member, ...]) -> None:
-        self._state: tuple[tuple[Member, ...], Facts | None] = members, None  # one value, as threads share it
+    def _hold(self, members: tuple[Member, ...], callers: tuple[CodeType | None, ...]) -> None:
+        self._state = _State(members, callers)
         if members:
             members[-1].lineups.add(weakref.ref(self))
 
     @property
     def members(self) -> tuple[Member, ...]:
-        return self._state[0]
+        return self._state.members
 
-    def add(self, member: Member, place: int, caller: CodeType) -> bool:
-        members, is_block = self.members, member.layer is not None
+    def add(self, member: Member, place: int, caller: CodeType | None = None) -> bool:
+        """A norm or a head names its `caller`."""
+        (members, callers, _), is_block = self._state, member.layer is not None
         if self.is_closed or len(members) != place:
             return False
         if is_block and (members[-1].layer is None or any(other.layer == member.layer for other in members)):
             return False
-        if not is_block:
-            self._callers = {**self._callers, member: caller}
-        self._hold((*members, member))
+        self._hold((*members, member), (*callers, caller))
         return True
 
     def keep(self, count: int) -> None:
-        kept = self.members[:count]
-        self._hold(kept)
-        self._callers = {member: caller for member, caller in self._callers.items() if member in kept}
+        members, callers, _ = self._state
+        self._hold(members[:count], callers[:count])
 
     def followers(self, running: list[CodeType]) -> tuple[Member, ...]:
         """Those after the first that the `running` functions will call, if nothing in any of them has changed."""
-        members, facts = self._state
+        members, callers, facts = self._state
         if len(members) < 2:
             return ()
         if facts is None and (facts := Facts.of_all([member.watch for member in members[1:]])):
-            self._state = members, facts
+            self._state = _State(members, callers, facts)
         if facts is None or not facts.hold():
             self.keep(1)
             return ()
-        for member, caller in self._callers.items():
-            if caller not in running and member in members:  # as when a base model is called without its head
-                members = members[: members.index(member)]
+        for place, caller in enumerate(callers):
+            if caller is not None and caller not in running:  # as when a base model is called without its head
+                return members[1:place]
         return members[1:]

@@ -131,7 +131,7 @@ class Replayer:
         member, call, contexts = ready
         if not args or _is_collecting() or not (running := turns.trusted_callers(member, contexts)):
             return member.recording.program.run(call.inputs, contexts)
-        if (own := turns.join_block(member, call, args, kwargs, running)) is None:
+        if (own := turns.join_block(member, call, args, kwargs)) is None:
             own = self._leads.get(call.signature)
             if own is None or own.members[:1] != (member,):
                 own = self._leads[call.signature] = Lineup(member, call.signature)

@@ -72,16 +72,14 @@ def trusted_callers(member: Member, contexts: list[Context]) -> list[CodeType]:
     return model_forwards() if type(contexts[0].past) in _IN_PLACE and member.watch.is_called_plainly() else []
 
 
-def join_block(
-    member: Member, call: BlockCall, args: tuple[Any, ...], kwargs: dict[str, Any], running: list[CodeType]
-) -> Lineup | None:
+def join_block(member: Member, call: BlockCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Lineup | None:
     """The lineup that has just run, if this block goes on from it, and is now its last member."""
     last = _progress.last
     if last is None or last.output() is not args[0] or last.others != tuple(map(id, _others(args, kwargs))):
         return None
     if (lineup := last.lineup()) is None or lineup.signature != call.signature:
         return None
-    return lineup if lineup.add(member, last.members, running[0]) else None
+    return lineup if lineup.add(member, last.members) else None
 
 
 def join_ending(member: Member, hidden: Tensor, output: Tensor) -> None:
