@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from common import LARGE, WINDOW, Judge, header, linears, load, machine, row, seconds, windows
 from cpu_layer import bandwidth
-from hf_quant_ext import Fp4ExtConfig, HqqExtConfig, W8A8ExtConfig, replay
+from hf_quant_ext import Fp4ExtConfig, HqqExtConfig, W8A8ExtConfig, decode
 from hf_quant_ext.tools.evaluation.language import decode_speed
 
 PREFILL, PROMPT, DECODED = 256, 16, 24
@@ -84,7 +84,7 @@ def make(kind: str, name: str, folder: Path, length: int, sequences: int = 1) ->
             load(name, HqqExtConfig(lm_head_bits=8, effort="fast")).save_pretrained(folder / "ours")
         model = load(str(folder / "ours"))
         if kind == "ours-no-replay":
-            replay.remove(model)
+            decode.remove(model)
     elif kind.endswith("fp4"):
         load(name, Fp4ExtConfig(kind.removeprefix("ours-"), lm_head_bits=8, effort="fast")).save_pretrained(
             folder / kind
@@ -154,10 +154,10 @@ def main() -> None:
         print(f"{given.model} on {machine()}. Memory reads at {speed:.1f} GB/s.")
         header("", "bytes a weight", "KL", "decode, tokens/s", "share of bandwidth", f"prefill of {PREFILL}, tokens/s")
         medians = {kind: [statistics.median(found) for found in pair] for kind, pair in figures.items()}
-        for kind, (decode, prefill) in medians.items():
+        for kind, (decoding, prefill) in medians.items():
             size, kl = facts[kind]
-            share = "" if has_experts else f"{size * decode / 1e9 / speed:.0%}"  # a token reads only some of them
-            row(kind, size / weights, f"{kl:.3f}", decode * given.sequences, share, f"{prefill:.0f}")
+            share = "" if has_experts else f"{size * decoding / 1e9 / speed:.0%}"  # a token reads only some of them
+            row(kind, size / weights, f"{kl:.3f}", decoding * given.sequences, share, f"{prefill:.0f}")
         for label, source in {"bf16": given.model, "ours": f"{folder}/ours"}.items() if "ours" in runners else ():
             times = [seconds(lambda s: load(s)(ids[None, :PROMPT], logits_to_keep=1), source) for _ in range(3)]
             print(f"Loading {label} to its first token: {statistics.median(times):.2f} s")

@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from common import load
-from hf_quant_ext import HqqExtConfig, replay
+from hf_quant_ext import HqqExtConfig, decode
 
 SIZES = {
     64: "hidden_size d_model n_embd emb_dim hidden_dim moe_intermediate_size embedding_size "
@@ -83,7 +83,7 @@ def check(folder: str, expected: torch.Tensor) -> str:
 
 def check_replay(folder: str) -> str:
     model, plain = (load(f"{folder}/out") for _ in range(2))
-    replay.remove(plain)
+    decode.remove(plain)
     options = {"max_new_tokens": 2, "eos_token_id": 1 << 30, "output_logits": True, "return_dict_in_generate": True}
     try:
         expected = plain.generate(IDS, do_sample=False, **options).logits[1]
@@ -93,7 +93,7 @@ def check_replay(folder: str) -> str:
         warnings.filterwarnings("error", "A recording")
         found = model.generate(IDS, do_sample=False, **options).logits[1]
     assert (found - expected).norm() <= 0.02 * expected.norm(), "it decodes otherwise when replayed"
-    replayed = ["were replayed" in note for note in replay.notes(model)]
+    replayed = ["were replayed" in note for note in decode.notes(model)]
     return "not replayed" if not any(replayed) else "replayed" if all(replayed) else "partly replayed"
 
 

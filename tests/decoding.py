@@ -6,7 +6,8 @@ import torch
 from transformers import DynamicCache
 
 import tiny
-from hf_quant_ext import HqqExtConfig, replay, summary
+from hf_quant_ext import HqqExtConfig, summary
+from hf_quant_ext.decode import remove
 
 REPLAYED = "For the last token, 2 of 2 blocks were replayed in C."
 
@@ -19,7 +20,7 @@ def sharp(config=None, family="llama", dtype=torch.float32, **changes):
 
 def as_written(model):
     twin = copy.deepcopy(model)
-    replay.remove(twin)
+    remove(twin)
     return twin
 
 

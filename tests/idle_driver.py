@@ -61,16 +61,19 @@ class InterpretingDriver(IdleDriver):
     def launcher_cls(self, source, metadata):
         def launch(x, y, z, stream, function, packed, about, on_enter, on_exit, *arguments):
             self.launches.append((metadata.name, stream))
-            kinds = source.signature.values()
-            given = [
-                _at(a, k) if k[0] == "*" and isinstance(a, int) else a for a, k in zip(arguments, kinds, strict=True)
-            ]
+            given = map(_as_given, arguments, source.signature.values())
             with mock.patch.object(
                 JITFunction, "__call__", lambda self, *a, **k: InterpretedFunction(self.fn)(*a, **k)
             ):
                 InterpretedFunction(source.fn.fn)[x, y, z](*given)
 
         return launch
+
+
+def _as_given(argument, kind):
+    if isinstance(kind, tuple):
+        return tuple(map(_as_given, argument, kind))
+    return _at(argument, kind) if kind[0] == "*" and isinstance(argument, int) else argument
 
 
 def _at(address, kind):

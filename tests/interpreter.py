@@ -1,4 +1,7 @@
-"""Makes Triton's interpreter right for bfloat16, which it computes on as if it were uint16, and quicker."""
+"""Makes Triton's interpreter right for bfloat16, which it computes on as if it were uint16, and quicker.
+
+It also gains inline assembly, which ptx.py runs.
+"""
 
 import dataclasses
 import functools
@@ -9,6 +12,8 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+import ptx
 
 
 def _is_brain(handle):
@@ -55,7 +60,18 @@ def _skip_idle_work():
     interpreter._get_np_dtype = lambda kind: (numpy_dtype if kind.scalar.is_ptr() else remembered)(kind.scalar)
 
 
+def _inline_assembly(self, code, constraints, operands, kinds, is_pure, pack):
+    outputs = ptx.run(code, [operand.data for operand in operands], len(kinds))
+    scalars = [getattr(kind, "element_ty", kind) for kind in kinds]
+    handles = [
+        TensorHandle(bits.astype(f"u{kind.primitive_bitwidth // 8}").view(interpreter._get_np_dtype(kind)), kind)
+        for bits, kind in zip(outputs, scalars, strict=True)
+    ]
+    return types.SimpleNamespace(get_result=handles.__getitem__)
+
+
 def install():
+    InterpreterBuilder.create_inline_asm = _inline_assembly
     _patch_once_a_launch()
     _skip_idle_work()
     cast, binary, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op, InterpreterBuilder.create_dot

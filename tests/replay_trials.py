@@ -14,7 +14,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, StaticCache
 
 import tiny
-from hf_quant_ext import Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig, replay, summary
+from hf_quant_ext import Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig, decode, summary
 
 FAMILIES = [
     "llama",
@@ -121,7 +121,7 @@ def trial(seed):
         warnings.simplefilter("ignore")
         warnings.filterwarnings("error", "A recording of")
         model = model_for(random.Random(seed))
-        replay.remove(plain := copy.deepcopy(model))
+        decode.remove(plain := copy.deepcopy(model))
         for found, expected in zip(outcomes(model, seed), outcomes(plain, seed), strict=True):
             if isinstance(expected, torch.Tensor):
                 assert tiny.distance(found, expected) < 0.02, (seed, model.config)

@@ -2,6 +2,7 @@
 
 Inside `devices("cuda")`, "cuda:0" and "cuda:1" work in `.to()`, `device=` and `device_map=`, memory runs out, TF32
 follows torch's setting, and Triton's kernels run in its interpreter. Custom ops and backward passes run unlabelled.
+simulated_capture.py adds streams and graphs.
 """
 
 import contextlib
@@ -17,6 +18,8 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+import simulated_capture
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 _MATMULS = {"linear": 0, "matmul": 0, "__matmul__": 0, "mm": 0, "bmm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}
@@ -55,6 +58,16 @@ def _is_mapped(address):
     return False
 
 
+def _wait_for(tensor):
+    """Shows a tracer that the host reads it, as the copy from a real device would."""
+    if torch._C._len_torch_dispatch_stack() and tensor.numel():
+        tensor.flatten()[0].item()
+
+
+def _linear_in_float32(*args, **kwargs):
+    return torch.nn.functional.linear(*(None if part is None else part.float() for part in args), **kwargs).bfloat16()
+
+
 def _tf32(x):
     if x.dtype != torch.float32:
         return x
@@ -77,6 +90,7 @@ class Simulation:
     def __init__(self, kind, memory):
         self.kind, self.memory, self.current = kind, memory, 0
         self.peak, self.moved, self.waits, self.launches = Counter(), Counter(), Counter(), []
+        self.cuda = simulated_capture.Cuda()
         gc.collect()  # or an earlier model would be freed later, and count as room gained
         self.before = held.copy()
 
@@ -107,11 +121,19 @@ class Simulation:
             raise torch.OutOfMemoryError(f"{device} is out of memory")
         return tensor
 
+    def operate(self, func, name, args, kwargs):
+        return self.cuda.operate(func, name, args, kwargs, _tensors_in, lambda tensor: where(tensor) == CPU)
+
     def move(self, tensor, device, dtype=None, copy=False):
         source = where(tensor)
         if device == META:
             return tensor.to(device, dtype)
+        if device == source and dtype not in (None, tensor.dtype) and self.cuda.thread.graph is not None:
+            return self.label(self.operate(Tensor.to, "to", (tensor, dtype), {}), device)
         if device != source:
+            self.cuda.refuse("a copy between devices")
+            if device == CPU:
+                _wait_for(tensor)
             self.moved[source.type, device.type] += tensor.nbytes
         return self.label(tensor.to(CPU, dtype, copy=copy or device != source), device)
 
@@ -130,6 +152,11 @@ class _Mode(TorchFunctionMode):
             return where(args[0]) if what == "device" else func(*args)
         if name == "histc" and not args[0].is_floating_point():  # only CUDA has it for integers
             return sim.label(func(args[0].float(), *args[1:], **kwargs).to(args[0].dtype), where(args[0]))
+        if name == "copy_" and where(args[0]) != CPU and isinstance(args[1], Tensor):
+            if where(args[1]) == CPU:
+                sim.cuda.refuse("a copy from the host")
+            return sim.operate(func, name, args, kwargs)
+        kwargs.pop("pin_memory", None)
         if name in ("device", "_parse_to") or name in _ANY_MIX:
             return func(*args, **kwargs)
         if name in ("cpu", "cuda"):
@@ -160,9 +187,8 @@ class _Mode(TorchFunctionMode):
             args = self._on_a_gpu(name, args, kwargs, device)
         if name == "linear" and device != CPU and args[0].dtype == args[1].dtype == torch.bfloat16:
             # As a GPU adds up. Most CPUs are also several times as quick this way.
-            result = func(*(None if part is None else part.float() for part in args), **kwargs).bfloat16()
-        else:
-            result = func(*args, **kwargs)
+            func = _linear_in_float32
+        result = func(*args, **kwargs) if device in (CPU, META) else sim.operate(func, name, args, kwargs)
         for tensor in _tensors_in(result):
             sim.label(tensor, device, name)
         return result
@@ -174,6 +200,8 @@ class _Mode(TorchFunctionMode):
             raise RuntimeError(f"a generator of another device on {device}")
         if name in _WAITS:
             self.simulation.waits[name] += 1
+        if name == "tolist":
+            _wait_for(args[0])
         if name in _MATMULS and device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
             first = _MATMULS[name]
             return (*args[:first], *map(_tf32, args[first : first + 2]), *args[first + 2 :])
@@ -215,16 +243,22 @@ def _device_module(sim, count):
 def _interpreting(sim):
     from triton.runtime.interpreter import GridExecutor
 
-    plain = GridExecutor.__call__
+    plain, lock = GridExecutor.__call__, threading.Lock()
+
+    def one_at_a_time(*arguments):  # the interpreter's state belongs to the process
+        with lock:
+            plain(*arguments)
 
     def launch(self, *arguments):
-        places = {where(argument) for argument in arguments if isinstance(argument, Tensor)}
+        places = set(map(where, _tensors_in(arguments)))
         labelled = torch._C._len_torch_function_stack() > 0  # not inside a custom op
         if labelled and (len(places) != 1 or CPU in places):
             raise ValueError(f"{self.fn.__name__} was given tensors on {sorted(map(str, places))}")
         sim.launches.append(self.fn.__name__)
+        if (graph := sim.cuda.thread.graph) is not None:
+            return graph.add(self.fn.__name__, lambda: one_at_a_time(self, *arguments))
         with torch._C.DisableTorchFunction():
-            plain(self, *arguments)
+            one_at_a_time(self, *arguments)
 
     return mock.patch.object(GridExecutor, "__call__", launch)
 
@@ -234,15 +268,21 @@ def _with_tall_tiles(plan_for, case, *more):
     return plan._replace(bn=64) if plan and case.n % 64 == 0 else plan
 
 
+def _deep(plan_for, case):
+    return plan_for(case)._replace(bk=128)
+
+
 def _forget():
     import transformers.utils
 
     from hf_quant_kernels import dispatch
-    from hf_quant_kernels.triton import gpus, matmul
+    from hf_quant_kernels.graph import fused_kernel
+    from hf_quant_kernels.triton import attention, gpus, matmul
 
     dispatch.forget_choices()
     matmul.forget()
-    gpus.gpu_of.cache_clear()
+    for cached in (gpus.gpu_of, attention.attention_for, fused_kernel.kernel_for):
+        cached.cache_clear()
     for kind in ("cuda", "mps", "xpu"):
         getattr(getattr(transformers.utils, f"is_torch_{kind}_available"), "cache_clear", lambda: None)()
 
@@ -253,6 +293,7 @@ def devices(kind="cuda", count=1, memory=1 << 30, interpret_gptq=False):
     import transformers.modeling_utils as loader
     from transformers.integrations import hub_kernels
 
+    from hf_quant_ext.decode import origins
     from hf_quant_kernels import gptq
     from hf_quant_kernels.triton import plans
 
@@ -266,6 +307,7 @@ def devices(kind="cuda", count=1, memory=1 << 30, interpret_gptq=False):
     patches = [
         mock.patch.multiple(torch.cuda, is_available=lambda: False, device_count=lambda: 0),
         mock.patch.multiple(module, **{k: v for k, v in _device_module(sim, count).items() if hasattr(module, k)}),
+        *(sim.cuda.patches() if kind == "cuda" else ()),
         mock.patch.multiple(torch.backends.mps, is_available=lambda: kind == "mps", is_built=lambda: kind == "mps"),
         mock.patch.object(torch, "Event", lambda **_: mock.Mock()),
         mock.patch.object(torch.accelerator, "current_accelerator", lambda **_: torch.device(kind)),
@@ -278,8 +320,10 @@ def devices(kind="cuda", count=1, memory=1 << 30, interpret_gptq=False):
         mock.patch.object(loader, "caching_allocator_warmup", lambda *_: None),
         mock.patch.object(hub_kernels, "_kernels_kernelize", lambda *_, **__: None, create=True),  # they are binaries
         _interpreting(sim),
+        mock.patch.object(origins, "_CLOSED", (*origins._CLOSED, "simulated_")),  # this code stands for torch's C++
         mock.patch.object(plans, "GEMV", plans.GEMV._replace(bn=128, bk=128)),  # the interpreter pays by the program
         mock.patch.object(plans, "_wide_gemv", functools.partial(_with_tall_tiles, plans._wide_gemv)),
+        mock.patch.object(plans, "_through_shared_memory", functools.partial(_deep, plans._through_shared_memory)),
         *[mock.patch.object(gptq, "obstacle", lambda _: "the interpreter is slow")] * (not interpret_gptq),
         _Mode(sim),
     ]

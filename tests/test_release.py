@@ -4,7 +4,6 @@ import functools
 import os
 import pickle
 import subprocess
-import sysconfig
 from pathlib import Path
 
 import pytest
@@ -12,7 +11,6 @@ import torch
 
 import hf_quant_ext
 import tiny
-from hf_quant_ext import summary
 
 ROOT, RELEASE = Path(__file__).parents[1], "b1bd8ae"
 CASES = {
@@ -44,7 +42,6 @@ for family, source in sources.items():
         config = eval(code)
         model = AutoModelForCausalLM.from_pretrained(source, quantization_config=config)
         model.save_pretrained(out / family / name)
-        (out / family / name / "pickle").write_bytes(pickle.dumps((model, config, summary(model))))
 """
 
 pytestmark = pytest.mark.xdist_group("release")
@@ -59,13 +56,6 @@ def released(tmp_path_factory):
     if archive.returncode:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs the git history")
     subprocess.run(["tar", "x"], input=archive.stdout, cwd=out, check=True)
-    # With its C extension, so that its pickles hold replayed blocks.
-    sources = sorted((out / "kernels/hf_quant_kernels/cpu/csrc").glob("*.c"))
-    include = f"-I{sysconfig.get_paths()['include']}"
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", "-O1", include, *sources, "-lm", "-o", sources[0].parents[1] / "_native.abi3.so"],
-        check=True,
-    )
     (out / "work").write_bytes(pickle.dumps((CASES, {family: tiny.source(family) for family in FAMILIES}, DATA)))
     tiny.python(SCRIPT, out, cwd=out, env=os.environ | {"PYTHONPATH": str(out / "kernels")})
     return out
@@ -81,27 +71,13 @@ def one_thread():
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("name", CASES)
-def test_fast_saves_the_same_tensors_and_its_pickles_work(released, one_thread, family, name, tmp_path):
+def test_fast_saves_the_same_tensors(released, one_thread, family, name, tmp_path):
     kinds = [name for name in hf_quant_ext.__all__ if name.endswith("Config")]
     names = {kind: functools.partial(getattr(hf_quant_ext, kind), effort="fast") for kind in kinds}
     model = tiny.load(eval(CASES[name], names | {"DATA": DATA}), family)
     model.save_pretrained(tmp_path / "now")
     expected = tiny.stored(released / family / name)
     assert tiny.same_tensors(tiny.stored(tmp_path / "now"), expected)
-
-    old, config, report = pickle.loads((released / family / name / "pickle").read_bytes())
-    assert torch.equal(tiny.output(old), tiny.output(model)) and report.layers == summary(model).layers
-    assert torch.equal(*(m.generate(DATA[:1, :4], max_new_tokens=3, do_sample=False) for m in (old, model)))
-    assert config.effort == "balanced"
-    config.effort = "fast"
-    for place, again in enumerate((old, tiny.load(config, family))):
-        again.save_pretrained(tmp_path / str(place))
-        assert tiny.same_tensors(tiny.stored(tmp_path / str(place)), expected)
-
-
-def test_a_new_process_finds_the_modules_that_moved(released):
-    code = "import pickle, sys; print(type(pickle.load(open(sys.argv[1], 'rb'))[0].hf_quantizer).__name__)"
-    assert tiny.python(code, released / "gemma/awq/pickle").strip() == "AwqExtQuantizer"
 
 
 def test_it_opens_what_the_new_settings_save(released, tmp_path):

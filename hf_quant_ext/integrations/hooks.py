@@ -4,33 +4,11 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 # Set to 1, this variable does what `enable()` does. Unlike a call, it reaches child processes.
 ENABLE = "HF_QUANT_EXT_ENABLE"
-# Pickles from release 0.1.0 name these modules.
-_MOVED = {
-    "hf_quant_ext.calibration.sources": "hf_quant_ext.config.data.sources",
-    "hf_quant_ext.configs": "hf_quant_ext.config",
-    "hf_quant_ext.conversion": "hf_quant_ext.tools.convert",
-    "hf_quant_ext.integrations.quantizers": "hf_quant_ext.integrations.transformers.quantizers",
-    "hf_quant_ext.report": "hf_quant_ext.model.report",
-}
-
-
-class _MovedModules:
-    """An import hook that gives a module under its old name."""
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name in _MOVED else None  # type: ignore[arg-type]
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
-
-    def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = importlib.import_module(_MOVED[module.__name__])
 
 
 def _module(name: str) -> Any:
@@ -73,7 +51,7 @@ def install() -> None:
         "sentence_transformers": lambda module: _module("sentence_transformers").keep_our_card(module),
     }
     hook = _AfterImport()
-    sys.meta_path[:0] = hook, _MovedModules()
+    sys.meta_path.insert(0, hook)
     for name, step in steps.items():
         if name in sys.modules:
             step(sys.modules[name])

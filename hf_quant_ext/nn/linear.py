@@ -13,7 +13,7 @@ from hf_quant_kernels.ops import TENSOR_FIELDS, traced_linear
 from ..utils import compat
 from ..utils.messages import warn
 from .lazy_weight import LazyWeight
-from .packed import PARAMETERS, Packed, _Shortcut  # noqa: F401  (models that 0.1.0 pickled name it here)
+from .packed import PARAMETERS, Packed
 
 _STATE = (
     "scheme",

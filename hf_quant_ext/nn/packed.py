@@ -41,7 +41,7 @@ class Packed(nn.Module):
     backend: str
     transposed = False  # the float weight is [K, N]
     bound: _Shortcut | None = None
-    spelling = ""  # the settings in one string; a layer that 0.1.0 pickled has none
+    spelling = ""  # the settings in one string
 
     def __setattr__(self, name: str, value: Any) -> None:
         if self.bound is not None:
@@ -49,10 +49,6 @@ class Packed(nn.Module):
         super().__setattr__(name, value)
         if name in _SETTINGS and vars(self).keys() >= _SETTINGS:
             self.spelling = spell(self.scheme, self.packed_width, self.backend)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        renamed = {"stored_dtype" if name == "dtype" else name: value for name, value in state.items()}  # from 0.1.0
-        super().__setstate__(renamed)
 
     @property
     def dtype(self) -> torch.dtype:

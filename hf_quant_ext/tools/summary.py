@@ -4,7 +4,7 @@ import dataclasses
 
 from torch import nn
 
-from .. import replay
+from .. import decode
 from ..model.report import Summary, summarize, summarize_holder
 from ..model.structure import outermost_models
 
@@ -22,5 +22,5 @@ def summary(model: nn.Module) -> Summary:
         model = unwrap()
     parts = outermost_models(model)
     report = summarize(model) if "" in parts else summarize_holder(model, parts)
-    notes = [note for part in parts.values() for note in replay.notes(part)]
+    notes = [note for part in parts.values() for note in decode.notes(part)]
     return dataclasses.replace(report, notes=report.notes + notes)

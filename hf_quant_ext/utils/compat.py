@@ -41,6 +41,9 @@ GENERATE_ARGUMENTS = _private("_prepare_generate_kwargs", "transformers.pipeline
 ATTENTION_IMPLEMENTATION = _private("_attn_implementation_internal", "transformers.configuration_utils", OPTIONAL)
 CHECKPOINTING = _private("_gradient_checkpointing_func", "transformers.modeling_layers", OPTIONAL)
 OUTPUT_COLLECTOR = _private("_active_collector", "transformers.utils.output_capturing", OPTIONAL)
+SAMPLE = _private("_sample", "transformers.generation.utils", OPTIONAL)
+HUB_KERNEL = _private("_kernel_repo", "kernels._internals.layer.layer", OPTIONAL)
+HUB_FUNCTIONS = _private("_kernel_funcs", "kernels._internals.layer.layer", OPTIONAL)
 PAGED_VIEWS = _private(
     "_kv_token_views", "transformers.generation.continuous_batching.cache_allocators.full_attention", OPTIONAL
 )

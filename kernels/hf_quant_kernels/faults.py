@@ -19,6 +19,10 @@ class KernelFault(RuntimeError):
     """A kernel failed on a layer that it had accepted."""
 
 
+class NotRecordable(Exception):
+    """Says what a recording cannot repeat, as the end of a sentence about a module."""
+
+
 def relative_error(found: Tensor, expected: Tensor, dim: int | None = None, order: float = 2) -> Tensor:
     """The norm of the difference over that of `expected`, in all or along `dim`."""
     expected = expected.float()

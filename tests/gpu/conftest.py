@@ -1,9 +1,12 @@
 import contextlib
+import types
 
 import pytest
 import torch
 
 import simulated_gpu
+from hf_quant_ext.decode.cuda import CudaBackend
+from hf_quant_kernels.graph.capture import Captured, GraphPool
 
 REAL = torch.cuda.device_count()
 
@@ -26,3 +29,31 @@ def simulated():
     if REAL:
         pytest.skip("needs the simulated GPU, which runs where there is no real one")
     return simulated_gpu.devices
+
+
+@pytest.fixture(scope="module")
+def gpu():
+    """One GPU for a module's tests, so that each kernel is checked once. It gives the simulation, if it is one."""
+    with contextlib.nullcontext() if REAL else simulated_gpu.devices() as simulation:
+        yield simulation
+
+
+@pytest.fixture
+def graphs(gpu, monkeypatch):
+    """Counts captures and replays. The first token is captured, where a user's model would wait for many."""
+    counts = types.SimpleNamespace(captures=0, replays=0)
+    capture, replay = GraphPool.capture, Captured.replay
+
+    def counted(name, function):
+        def call(*given):
+            result = function(*given)
+            setattr(counts, name, getattr(counts, name) + 1)
+            return result
+
+        return call
+
+    monkeypatch.setattr(GraphPool, "capture", counted("captures", capture))
+    monkeypatch.setattr(Captured, "replay", counted("replays", replay))
+    monkeypatch.setattr(CudaBackend, "warmup_steps", 0)
+    with torch.no_grad():
+        yield counts

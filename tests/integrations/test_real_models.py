@@ -56,7 +56,8 @@ def test_smolvlm_describes_a_picture(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.argv", ["describe_image.py"])
     runpy.run_path(str(Path(__file__).parents[2] / "examples/describe_image.py"))
-    assert "circle" in capsys.readouterr().out.lower()
+    said = capsys.readouterr().out.lower()  # its wording depends on the processor's rounding
+    assert "red" in said and ("circle" in said or "circular" in said)
 
 
 def test_flan_t5_translates():

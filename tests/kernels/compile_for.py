@@ -17,8 +17,9 @@ import triton
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import idle_driver
+import traced
 from hf_quant_kernels import Scheme
-from hf_quant_kernels.triton import gptq, launcher, plans, programs, sorting
+from hf_quant_kernels.triton import attention, gptq, launcher, plans, programs, sorting
 from hf_quant_kernels.triton.plans import Case, Routed
 
 HALF, BRAIN, SINGLE = torch.float16, torch.bfloat16, torch.float32
@@ -52,6 +53,8 @@ def some_cases(gpu):
     yield from (case(gpu, Scheme(4, 128), HALF, rows, shape=(8192, 8192)) for rows in (1, 16))
     yield case(gpu, Scheme(4, 128), BRAIN, 16, scale_dtype=HALF)
     yield case(gpu, FOUR, SINGLE, 16)
+    for rows in (1, 16):
+        yield case(gpu, FOUR, BRAIN, rows, shape=(6144, 4096))._replace(siblings=(4096, 1024, 1024))
     yield from (
         case(gpu, Scheme(bits, 64), BRAIN, rows) for bits, rows in ((1, 16), (2, 16), (3, 1), (3, 32), (5, 16), (6, 1))
     )
@@ -73,6 +76,17 @@ def all_cases(gpu):
         yield from (case(gpu, scheme, SINGLE, rows, routed) for scheme in (FOUR, INT8))
         yield case(gpu, Scheme(4, 128), BRAIN, rows, routed, scale_dtype=HALF)
         yield case(gpu, FOUR, BRAIN, rows, routed, shape=(1536, 576))
+
+
+def build_a_graphs_kernels(device):
+    """For a Llama-8B's heads, Gemma's with their cap, and gpt-oss's with their sinks."""
+    for size, group, softcap, sinks in ((128, 4, 0.0, None), (256, 2, 50.0, None), (64, 8, 0.0, BRAIN)):
+        strides = (8 * group * size, size, *(8 * size, size) * 2)
+        attention.Attention(
+            attention.AttentionCase(8, group, size, size, BRAIN, strides, 0.1, softcap, sinks, True), device
+        )
+    for node in traced.fused(traced.between_matmuls, *traced.block_tensors(2, 4096, 14336, 128, BRAIN)).nodes:
+        node.op.build(device)
 
 
 def tool(path, option, binary):
@@ -152,6 +166,7 @@ def main():
         sorting.build(cpu)
         gptq.build(cpu, Scheme(4, 64))
         gptq.build(cpu, FP8)
+        build_a_graphs_kernels(cpu)
         report(None, case="no layer", plan="", rows=0, in_registers=False)
 
 

@@ -96,16 +96,17 @@ def is_right(layer, x):
 
 @pytest.mark.parametrize("scheme", [FOUR, Scheme(3, 64), *EIGHT_BIT], ids=str)
 @pytest.mark.parametrize("count", [1, 16])
-def test_decoding_is_one_launch_and_no_other_work(scheme, count, launches, monkeypatch):
+def test_decoding_is_one_matmul_and_no_other_work(scheme, count, launches, monkeypatch):
     layer, x = layer_of(scheme), rows(count)
     assert is_right(layer, x) and is_right(layer, x)
     launches.clear()
     monkeypatch.setattr(programs, "case_of", None)  # nothing is looked up again
     with Calls(monkeypatch) as calls:
         layer(x)
-    [(kernel, grid)] = launches
+    *before, (kernel, grid) = launches
+    assert [name for name, _ in before] == ["round_inputs"] * scheme.rounds_inputs
     assert kernel.endswith("gemv") or grid[2] > 1
-    assert set(calls.names) <= {"empty", "new_empty"} and len(calls.names) <= 2
+    assert set(calls.names) <= {"empty", "new_empty"} and len(calls.names) <= 2 + scheme.rounds_inputs
 
 
 @pytest.mark.parametrize("scheme", [FOUR, INT8], ids=str)

@@ -35,7 +35,7 @@ def test_default_plans_compile_well(target):
         return [f"{build['plan']}: {build['case']}" for build in builds if condition(build)]
 
     eight_bit = {"gemm_8bit", "round_inputs"} if gpu.has_tensor_cores else set()
-    everywhere = {"gemv", "wide_gemv", "gemm", "expand", "sort_pairs", "sweep"}
+    everywhere = {"gemv", "wide_gemv", "gemm", "expand", "sort_pairs", "sweep", "flash_decoding", "fused"}
     assert {build["kernel"] for build in builds} == everywhere | eight_bit
     assert not cases(lambda build: build["spilled"])
     matmuls = [build for build in builds if "gem" in build["kernel"]]
@@ -66,7 +66,6 @@ def test_default_plans_compile_well(target):
 
 def test_what_tuning_tries_compiles():
     builds = run("compile_for.py", "sm_90", "--tuning", "--only", "8192x8192.* 16 rows")
-    assert {"gemm", "sliced_gemm"} <= {build["kernel"] for build in builds}
     assert len(builds) > 5 and not any(build["spilled"] or build["stores_weights"] for build in builds)
 
 
@@ -77,11 +76,11 @@ def test_compiled_launches_are_given_the_right_arguments(call):
     assert {name: launches for name, (launches, _) in found.items()} == {
         "4-bit": ["gemm"],
         "4-bit, one row": ["wide_gemv"],
-        "4-bit, tuned": ["sliced_gemm"],
         "4-bit, many rows": ["expand"],
-        "3-bit": ["gemv"],
-        "static FP8": ["gemm_8bit"],
+        "3-bit": ["gemm"],
+        "static FP8": ["round_inputs", "gemm_8bit"],
         "int8, many rows": ["round_inputs", "gemm_8bit"],
         "experts": ["sort_pairs", "gemm"],
+        "siblings": ["gemm"],
     }
     assert all(error < 0.01 for _, error in found.values())

@@ -52,12 +52,8 @@ def test_every_plan_covers_its_layer():
         for plan in plans.candidates(case):
             assert plan.split <= -(-case.k // plan.bk)
             assert plan.split == 1 or case.rows < plans.BUCKETS[-1]  # the last has no limit on its rows
-            assert plan.kernel not in ("wide_gemv", "sliced_gemm") or case.n % plan.bn == 0
-            assert (
-                not plan.run
-                or plan.kernel == "sliced_gemm"
-                or (plan.bk * scheme.bits % 512, plan.bn % (16 * plan.warps)) == (0, 0)
-            )
+            assert plan.kernel != "wide_gemv" or case.n % plan.bn == 0
+            assert not plan.run or plan.bk % (4 * plans.codes_in_a_thread(case)) == plan.bn % (16 * plan.warps) == 0
         assert case.rows > 16 or plans.default(case).kernel != "expand"
 
 

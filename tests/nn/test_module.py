@@ -35,10 +35,6 @@ def test_generating_leaves_the_weights_packed(family, config):
     assert tensor_bytes(model) == before == model.get_memory_footprint()
 
 
-def test_what_the_first_release_pickled_for_a_layer_that_had_run_still_loads():
-    assert pickle.loads(b"chf_quant_ext.nn.linear\n_Shortcut\n)R.").call is None
-
-
 @each_kind
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_copies_are_equal_and_independent(family, config, duplicate, tmp_path):

@@ -12,7 +12,7 @@ from transformers.quantizers.base import HfQuantizer
 
 from hf_quant_kernels.cpu import native
 
-from ... import replay
+from ... import decode
 from ...checkpoints import stock
 from ...checkpoints.inventory import CARRIED, Carried
 from ...checkpoints.origin import Origin, find_origin
@@ -95,7 +95,7 @@ class ExtQuantizer(HfQuantizer):
                 if name in module._parameters:
                     getattr(module, name).requires_grad_(False)
         self.quantization_config.calibration_data = None
-        replay.install(model)
+        decode.install(model)
         layout = self.refresh(model)
         if not self.pre_quantized and layout.passed_over and not self.expects_own_format:
             warn(f"This model will be saved as {layout.writer.name}: {layout.passed_over}.")
@@ -138,7 +138,7 @@ class ExtQuantizer(HfQuantizer):
             )
         encoding.end(model)
         own = model.dtype
-        replay.remove(model)
+        decode.remove(model)
         for name, module in modules:
             # `config.dtype`, which is the default, does not follow `model.to()`.
             wanted = module.dtype if dtype in (None, own, model.config.dtype) else dtype

@@ -24,6 +24,7 @@ def _load() -> tuple[Any, str]:
     try:
         module = importlib.import_module("._native", __package__)
         module.use_threads(_parallel_for())
+        module.use_prefetch(module.known_prefetch() or module.PREFETCH_L1)
         return module, ""
     except ModuleNotFoundError:
         return None, "its C extension was not built (install a C compiler, then reinstall hf-quant-ext)"
@@ -40,6 +41,7 @@ def _enum(prefix: str) -> dict[str, int]:
 
 
 OPS, NUMBERS, ZEROS = _enum("OP_"), _enum("NUMBER_"), _enum("ZEROS_")
+PREFETCH_HINTS = _enum("PREFETCH_")
 DTYPES = {torch.float32: extension.F32, torch.float16: extension.F16, torch.bfloat16: extension.BF16} if OPS else {}
 # A program's small steps also compute on indices and masks.
 STEP_DTYPES = DTYPES | {torch.int64: extension.I64, torch.bool: extension.BOOL8} if OPS else {}

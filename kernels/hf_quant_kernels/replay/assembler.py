@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from ..cpu import native
+from ..faults import NotRecordable
+from ..kv_buffer import Heads
 from ..weight import QuantizedWeight
-from .history import Heads
 from .program import Attention, Place, Program
 
 # The first two bases of a call: none, for constants, and the working memory. Inputs and then outputs follow.
@@ -25,15 +26,16 @@ _INDICES = (torch.int64,)
 _ON_INDICES, _ON_MASKS = ("copy", "larger", "smaller"), ("copy", "subtract")
 
 
-class NotRecordable(Exception):
-    """Says what a program cannot do, as the end of a sentence about a module."""
-
-
 class _Step(NamedTuple):
     op: str  # a key of `native.OPS`
     shape: Words
     operands: list[Words]
     numbers: list[int]
+
+
+def suits_dense(rows: int, weight: Tensor) -> bool:
+    most_rows = 1 if weight.dtype == torch.float16 else _MOST_DENSE_ROWS
+    return weight.stride(1) == 1 and (rows <= most_rows or rows * weight.numel() <= _MOST_DENSE_WORK)
 
 
 def _padded(values: Iterable[int], filler: int) -> list[int]:
@@ -145,9 +147,7 @@ class Assembler:
 
     def dense(self, out: Tensor, x: Tensor, weight: Tensor) -> None:
         """out [m, n] = x [m, k] @ weight [n, k].T"""
-        most_rows = 1 if weight.dtype == torch.float16 else _MOST_DENSE_ROWS
-        is_large = len(x) > most_rows and len(x) * weight.numel() > _MOST_DENSE_WORK
-        if x.stride(1) != 1 or weight.stride(1) != 1 or is_large:
+        if x.stride(1) != 1 or not suits_dense(len(x), weight):
             raise NotRecordable("it has a floating-point matmul that torch runs faster")
         self._add("dense", (len(x), *weight.shape), [self._operand(t, t.stride()) for t in (out, x, weight)])
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .assembler import Assembler, NotRecordable
+from ..faults import NotRecordable
+from .assembler import Assembler
 
 aten = torch.ops.aten
 

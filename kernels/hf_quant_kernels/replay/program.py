@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ..cpu import native
-from .history import Heads, History, Pages, view_of
+from ..kv_buffer import Heads, KVBuffer
+from .pages import Pages
 
 _NO_VIEW, _NO_SLOTS = (0,) * 6, (0,) * 4
 _FASTEST_ISA = 0  # of `native.instruction_sets`
@@ -34,7 +35,7 @@ class Place(NamedTuple):
 class Context(NamedTuple):
     """What an attention step reads besides its queries. The keys and values of cross-attention are just a pair."""
 
-    past: History | Pages | Update | tuple[Tensor, Tensor]
+    past: KVBuffer | Pages | Update | tuple[Tensor, Tensor]
     mask: Tensor | None
     bias: Tensor | None
 
@@ -70,14 +71,30 @@ class Attention(NamedTuple):
         if (Heads.of(*past) if kind is tuple else past.heads) != self.heads:
             raise ValueError(f"the cache's keys and values do not fit the layer's, which are {self.heads}")
         slots: tuple[int, ...] = _NO_SLOTS
-        if kind is History:
-            views, empty = past.make_room(self.tokens)
-            length = past.length + self.tokens
+        if kind is KVBuffer:
+            past.make_room(self.tokens)
+            views, empty, length = _views_of(past), past.length, past.length + self.tokens
         elif kind is Pages:
             views, empty, length, slots = past.views(), 0, past.length, past.slots(self.tokens)
         else:
-            views, empty, length = (*view_of(past[0]), *view_of(past[1])), -1, past[0].shape[2]
+            views, empty, length = (*_view_of(past[0]), *_view_of(past[1])), -1, past[0].shape[2]
         return *views, *_broadcast(mask, length), *_broadcast(bias, length), length, empty, *slots
+
+
+def _view_of(tensor: Tensor) -> tuple[int, ...]:
+    """A `View` of csrc/program.h."""
+    return tensor.data_ptr(), native.DTYPES[tensor.dtype], *tensor.stride()
+
+
+def _views_of(past: KVBuffer) -> tuple[int, ...]:
+    """From plain numbers, as this runs for each block of each token."""
+    _, number, key_size, value_size, dtype, _ = past.heads
+    (keys, values), slots, code = past.addresses, past.capacity, native.DTYPES[dtype]
+    skipped = past.start * dtype.itemsize
+    return (
+        *(keys + skipped * key_size, code, number * slots * key_size, slots * key_size, key_size, 1),
+        *(values + skipped * value_size, code, number * slots * value_size, slots * value_size, value_size, 1),
+    )
 
 
 def _broadcast(mask: Tensor | None, length: int) -> tuple[int, ...]:
@@ -106,31 +123,16 @@ class Program:
     attentions: tuple[Attention, ...]  # only the first adds to its keys and values
     constants: list[Tensor]  # keeps valid the addresses in the steps
 
-    def prepare(self, inputs: Sequence[Tensor], contexts: Sequence[Context]) -> tuple[Call, list[Tensor]]:
-        """What to give `run_all`, and the tensors that it will fill. No past may be an `Update`."""
-        outputs = [*map(torch.empty_like, self.outputs)]
-        bases = (0, 0, *map(Tensor.data_ptr, inputs), *map(Tensor.data_ptr, outputs))
-        return (self.steps, bases, self.memory_bytes, self._pasts(contexts)), outputs
-
-    def prepare_like(self, other: Call, first_input: Tensor, past: History) -> tuple[Call, list[Tensor]]:
-        """A quicker `prepare`, from the call of a program of the same `outline` on a `History` of the same length."""
-        output, (views, _) = torch.empty_like(first_input), past.make_room(self.attentions[0].tokens)
-        bases = (0, 0, first_input.data_ptr(), *other[1][3:-1], output.data_ptr())
-        return (self.steps, bases, self.memory_bytes, views + other[3][len(views) :]), [output]
-
-    def outline(self) -> tuple[Any, ...] | None:
-        """All that its calls depend on, if it has one attention step and one output."""
-        if len(self.attentions) != 1 or len(self.outputs) != 1:
-            return None
-        (attention,), (output,) = self.attentions, self.outputs
-        return attention.heads, attention.query_heads, attention.tokens, output.shape, output.dtype
+    def call_on(self, addresses: Sequence[int], contexts: Sequence[Context]) -> Call:
+        """What to give `run_all`, for inputs and then outputs at these addresses. No past may be an `Update`."""
+        return self.steps, (0, 0, *addresses), self.memory_bytes, self._pasts(contexts)
 
     def run(self, inputs: Sequence[Tensor], contexts: Sequence[Context]) -> list[Tensor]:
-        """The first past gains the new keys and values. The caller raises the length of a `History`."""
+        """The first past gains the new keys and values. The caller raises the length of a `KVBuffer`."""
         update, new = (contexts[0].past, self.attentions[0].new) if contexts else (None, None)
         if not callable(update) or new is None:
-            call, outputs = self.prepare(inputs, contexts)
-            run_all(call)
+            outputs = [*map(torch.empty_like, self.outputs)]
+            run_all(self.call_on([*map(Tensor.data_ptr, (*inputs, *outputs))], contexts))
             return outputs
 
         def updated(memory: Tensor) -> list[Context]:

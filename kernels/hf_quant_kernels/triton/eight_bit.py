@@ -1,7 +1,7 @@
 """The kernels for int8 and FP8 activations, which multiply on 8-bit tensor cores.
 
-A few rows are rounded inside the GEMM, so that a decoding step is one launch. Each of its programs would repeat that
-work, so many rows are rounded beforehand, into rows of PITCH bytes: the codes, and from SCALES_AT on float32 scales.
+Inputs are rounded in a launch of their own, into rows of PITCH bytes: the codes, and from SCALES_AT on float32 scales.
+Only experts with static scales round inside the GEMM, since each rounds the same token in its own way.
 
 Divisions are IEEE ones. Triton's `/` is approximate, and -absmax divides to a tie, which must fall as in torch.
 """
@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from .outputs import is_spare, own_rows, own_steps, peek_counter, store_sums
+from .siblings import own, own_layer
 from .tiles import load_inputs, load_within, tile_rows
 
 
@@ -27,13 +28,12 @@ def nearest(values, FP8: tl.constexpr):
 
 
 @triton.jit
-def divide(values, scale, UNBOUNDED: tl.constexpr):
+def divide(values, scale):
     """An IEEE division of many values by few scales, in three instructions a value (Markstein's correction).
 
-    The GPU's own takes about ten, and far more for a zero, which every row that only fills a tile is.
+    The GPU's own takes about ten.
     """
-    if UNBOUNDED:  # these saturate in any case, and must not overflow
-        values = tl.minimum(tl.maximum(values, -512.0 * scale), 512.0 * scale)
+    values = tl.minimum(tl.maximum(values, -512.0 * scale), 512.0 * scale)  # these saturate, and must not overflow
     inverse = tl.div_rn(1.0, scale)
     guess = values * inverse
     return tl.fma(tl.fma(-guess, scale, values), inverse, guess)
@@ -57,16 +57,6 @@ def poisoned(scale, absmax):
 
 
 @triton.jit
-def row_absmax(starts, end, LENGTH: tl.constexpr, BK: tl.constexpr):
-    """The largest magnitude among the first `end` values of each row. `end` is at most LENGTH."""
-    peaks = tl.zeros((starts.shape[0], BK), tl.int32)
-    for step in range((LENGTH + BK - 1) // BK):
-        columns = step * BK + tl.arange(0, BK)[None, :]
-        peaks = tl.maximum(peaks, magnitudes(tl.load(starts[:, None] + columns, mask=columns < end, other=0.0)))
-    return tl.max(peaks, 1)
-
-
-@triton.jit
 def round_inputs(
     x, rounded, static,
     K: tl.constexpr, GROUP: tl.constexpr, FP8: tl.constexpr, PITCH: tl.constexpr, SCALES_AT: tl.constexpr,
@@ -77,7 +67,11 @@ def round_inputs(
     first = tl.program_id(1) * GROUP
     end = tl.minimum(GROUP, K - first)
     source, target = x + row * K + first, rounded + row * PITCH
-    absmax = tl.max(row_absmax(source + tl.zeros((1,), tl.int32), end, GROUP, BK), 0)
+    peaks = tl.zeros((BK,), tl.int32)
+    for step in range((GROUP + BK - 1) // BK):
+        columns = step * BK + tl.arange(0, BK)
+        peaks = tl.maximum(peaks, magnitudes(tl.load(source + columns, mask=columns < end, other=0.0)))
+    absmax = tl.max(peaks, 0)
     if static is None:
         scale = scale_for(absmax, FP8)
     else:
@@ -96,11 +90,11 @@ def gemm_8bit(
     x, out, scratch, ids, order, m,
     bias, codes, scales, static, n, slots, experts,
     K: tl.constexpr, GROUP: tl.constexpr, FP8: tl.constexpr, PITCH: tl.constexpr, SCALES_AT: tl.constexpr,
-    BN: tl.constexpr, BK: tl.constexpr, BM: tl.constexpr, SPLIT: tl.constexpr, ONE_ROW: tl.constexpr,
+    BN: tl.constexpr, BK: tl.constexpr, BM: tl.constexpr, SPLIT: tl.constexpr, SIBLINGS: tl.constexpr,
 ):  # fmt: skip
     """BM input rows times BN rows of codes, over one of SPLIT parts of K. BK divides GROUP unless that is all of K.
 
-    Where `x` is floating point it is rounded here, and then BK is GROUP unless that is all of K.
+    Where `x` is floating point it is rounded here, by its expert's static scale.
     """
     GROUPS: tl.constexpr = (K + GROUP - 1) // GROUP
     ROUNDS: tl.constexpr = x.dtype.element_ty.primitive_bitwidth > 8
@@ -110,35 +104,33 @@ def gemm_8bit(
             return
     seen = peek_counter(scratch, SPLIT)
     expert, exists, pairs, live = own_rows(ids, order, m, experts, BM)
-    weight_rows = expert * n + tile_rows(tl.program_id(1).to(tl.int64) * BN, n, BN)
+    layer, before, first = own_layer(n, BN, SIBLINGS)
+    first = first.to(tl.int64)
+    if SIBLINGS > 1:
+        out += m.to(tl.int64) * before
+        codes, scales, n = own(codes, layer, SIBLINGS), own(scales, layer, SIBLINGS), own(n, layer, SIBLINGS)
+        if bias is not None:
+            bias = own(bias, layer, SIBLINGS)
+    weight_rows = expert * n + tile_rows(first, n, BN)
     # Rows of codes are padded to whole words.
     weight_starts = codes.to(tl.pointer_type(CODE)) + weight_rows * ((K + 3) // 4 * 4)
     starts = x + pairs // slots * (K if ROUNDS else PITCH)
     if not ROUNDS:
         x_scales = (starts + SCALES_AT).to(tl.pointer_type(tl.float32))
         x_scale = tl.load(x_scales)
-    elif static is not None:
-        x_scale = tl.maximum(tl.load(static + expert).to(tl.float32), 1e-30) + tl.zeros((BM,), tl.float32)
-    elif GROUPS > 1:
-        x_scale = tl.zeros((BM,), tl.float32)  # found at each step
-    elif ONE_ROW:
-        only = x + tl.max(pairs, 0) // slots * K + tl.zeros((1,), tl.int32)
-        x_scale = scale_for(tl.max(row_absmax(only, K, K, 4096), 0), FP8) + tl.zeros((BM,), tl.float32)
     else:
-        x_scale = scale_for(row_absmax(starts, K, K, 4096 // BM), FP8)
+        x_scale = tl.maximum(tl.load(static + expert).to(tl.float32), 1e-30) + tl.zeros((BM,), tl.float32)
     sums = tl.zeros((BN, BM), tl.float32 if FP8 else tl.int32)
     peaks = tl.zeros((BK, BM), tl.int32)
     begin, end = own_steps(K, BK, SPLIT)
     for step in range(begin, end):
         columns = step * BK + tl.arange(0, BK)
         tile = load_within(weight_starts[:, None] + columns[None, :], columns[None, :], K, K % BK == 0)
-        inputs = load_inputs(starts, live, step, K, BK)
+        inputs = load_inputs(starts, tl.arange(0, BK), step, K, BK)
         step_scale = x_scale
         if ROUNDS:
             peaks = tl.maximum(peaks, magnitudes(inputs))
-            if GROUPS > 1 and static is None:
-                step_scale = scale_for(tl.max(magnitudes(inputs), 0), FP8)
-            inputs = nearest(divide(inputs.to(tl.float32), step_scale[None, :], static is not None), FP8).to(CODE)
+            inputs = nearest(divide(inputs.to(tl.float32), step_scale[None, :]), FP8).to(CODE)
         elif GROUPS > 1:
             step_scale = tl.load(x_scales + step * BK // GROUP)
         if not FP8:
@@ -154,4 +146,4 @@ def gemm_8bit(
         total *= tl.load(scales + weight_rows).to(tl.float32)[:, None] * x_scale[None, :]
     if ROUNDS:
         total = poisoned(total, tl.max(peaks, 0)[None, :])
-    store_sums(total, bias, out, scratch, seen, exists, pairs, live, m, n, SPLIT)
+    store_sums(total, bias, out, scratch, seen, exists, pairs, live, first, n, SPLIT)

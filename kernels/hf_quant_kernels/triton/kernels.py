@@ -6,8 +6,9 @@ Each takes a line of arguments that change from call to call, then a line of the
 import triton
 import triton.language as tl
 
-from .fragments import as_fragments, match_fragments, restore_rows
+from .fragments import as_fragments, fragment_columns, load_integer_fragments, restore_rows, waited_for
 from .outputs import is_spare, own_rows, own_steps, peek_counter, store_sums
+from .siblings import own, own_layer
 from .tiles import load_inputs, load_weight, load_within, tile_rows
 
 
@@ -48,31 +49,56 @@ def gemm(
     bias, codes, scales, zeros, n, scale_rows, slots, experts,
     K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr, ZEROS: tl.constexpr, BN: tl.constexpr,
     BK: tl.constexpr, BM: tl.constexpr, SPLIT: tl.constexpr, PAIRS: tl.constexpr, RUN: tl.constexpr,
-    WARPS: tl.constexpr,
+    WARPS: tl.constexpr, HELD: tl.constexpr, ASSEMBLY: tl.constexpr, CONSTRAINTS: tl.constexpr, WGMMA: tl.constexpr,
+    SIBLINGS: tl.constexpr,
 ):  # fmt: skip
-    """BM input rows times BN weight rows, over one of SPLIT parts of K. With a RUN, see fragments.py."""
+    """BM input rows times BN weight rows, over one of SPLIT parts of K.
+
+    With a RUN, the tile stays in registers (fragments.py), and integers are dequantized by the ASSEMBLY.
+    """
+    DTYPE: tl.constexpr = x.dtype.element_ty
     if order is not None:
         if is_spare(order, BM):
             return
     seen = peek_counter(scratch, SPLIT)
     expert, exists, pairs, live = own_rows(ids, order, m, experts, BM)
-    first = tl.program_id(1).to(tl.int64) * BN
+    layer, before, first = own_layer(n, BN, SIBLINGS)
+    first = first.to(tl.int64)
+    if SIBLINGS > 1:
+        out += m.to(tl.int64) * before
+        codes, scales, n = own(codes, layer, SIBLINGS), own(scales, layer, SIBLINGS), own(n, layer, SIBLINGS)
+        scale_rows = n
+        if zeros is not None:
+            zeros = own(zeros, layer, SIBLINGS)
+        if bias is not None:
+            bias = own(bias, layer, SIBLINGS)
     starts = x + pairs // slots * K
+    if RUN > 0:
+        columns = fragment_columns(BK, HELD, RUN)
+    else:
+        columns = tl.arange(0, BK)
     sums = tl.zeros((BN, BM), tl.float32)
     begin, end = own_steps(K, BK, SPLIT)
     for step in range(begin, end):
-        inputs = load_inputs(starts, live, step, K, BK)
-        tile = load_weight(
-            codes, scales, zeros, expert, first, step, n, scale_rows,
-            K, BITS, GROUP, SPAN, ZEROS, BN, BK, inputs.dtype, PAIRS, RUN > 0,
-        )  # fmt: skip
-        if RUN > 0:
-            tile, inputs = as_fragments(tile, BITS, RUN, WARPS), match_fragments(inputs, BITS, RUN, PAIRS)
+        if ASSEMBLY is not None:
+            tile = load_integer_fragments(
+                codes, scales, zeros, expert, first, step, n,
+                K, BITS, GROUP, ZEROS, BN, BK, DTYPE, HELD, RUN, WARPS, ASSEMBLY, CONSTRAINTS,
+            )  # fmt: skip
+        else:
+            tile = load_weight(
+                codes, scales, zeros, expert, first, step, n, scale_rows,
+                K, BITS, GROUP, SPAN, ZEROS, BN, BK, DTYPE, PAIRS, RUN > 0,
+            )  # fmt: skip
+            if RUN > 0:
+                tile = as_fragments(tile, HELD, RUN, WARPS)
         # The weight goes on the left, the one operand that Hopper's tensor cores take from registers.
-        sums = tl.dot(tile, inputs, sums, input_precision="ieee")
-    if RUN > 0:
+        sums = tl.dot(tile, load_inputs(starts, columns, step, K, BK), sums, input_precision="ieee")
+        if WGMMA and RUN > 0:
+            sums = waited_for(sums)
+    if RUN > 0 and ASSEMBLY is None:
         sums = restore_rows(sums, WARPS)
-    store_sums(sums, bias, out, scratch, seen, exists, pairs, live, m, n, SPLIT)
+    store_sums(sums, bias, out, scratch, seen, exists, pairs, live, first, n, SPLIT)
 
 
 @triton.jit(do_not_specialize=["start", "end"])

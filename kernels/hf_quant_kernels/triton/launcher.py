@@ -11,6 +11,7 @@ from torch import Tensor
 Grid = tuple[int, int, int]
 Launch = Callable[..., None]  # takes a grid and the arguments that vary
 
+ANY_SIZE = 2  # an example of a size that a kernel is not specialized on
 # These releases call a compiled kernel's launcher alike. Others get the public call, which costs a few microseconds.
 DIRECT = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
 
@@ -25,6 +26,12 @@ class _Pointer:
         return 0
 
 
+def _each(values: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    if type(values) is tuple:
+        return tuple([_each(value, kind, change) for value in values])
+    return change(values) if isinstance(values, kind) else values
+
+
 def on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
@@ -36,17 +43,17 @@ class Launcher:
         self,
         kernel: Any,
         device: torch.device,
-        leading: tuple[torch.dtype | int | None, ...],
-        sizes: tuple[int, ...] = (),
+        leading: tuple[Any, ...],
+        sizes: tuple[Any, ...] = (),
         warps: int = 4,
         stages: int = 3,
         registers: int | None = None,
-        **constants: int,
+        **constants: Any,
     ) -> None:
-        """`leading` has a dtype for each tensor, and an example of each size that varies."""
+        """`leading` has a dtype for each tensor, and an example of each size that varies. Tuples of them may nest."""
         self._kernel, self._device = kernel, device
         self._last = (*sizes, *(constants[name] for name in kernel.arg_names[len(leading) + len(sizes) :]))
-        arguments = [_Pointer(kind) if isinstance(kind, torch.dtype) else kind for kind in leading]
+        arguments = _each(leading, torch.dtype, _Pointer)
         options = {"num_warps": warps, "num_stages": stages} | ({"maxnreg": registers} if registers else {})
         with on(device):
             self.compiled = kernel.warmup(*arguments, *self._last, grid=(1,), **options)
@@ -54,12 +61,12 @@ class Launcher:
                 self.compiled[1, 1, 1]  # loads it, or raises if this GPU is too small for it
                 self._index = triton.runtime.driver.active.get_current_device()
 
-    def bind(self, *tensors: Tensor | None) -> Launch:
+    def bind(self, *tensors: Any) -> Launch:
         """The result keeps the tensors' addresses, and not the tensors."""
         kernel, compiled, device = self._kernel, self.compiled, self._device
         if compiled is None:
             return lambda grid, *varying: kernel[grid](*varying, *tensors, *self._last)
-        fixed = (*[None if tensor is None else tensor.data_ptr() for tensor in tensors], *self._last)
+        fixed = (*_each(tensors, Tensor, Tensor.data_ptr), *self._last)
 
         def launch_publicly(grid: Grid, *varying: Any) -> None:
             with on(device):

@@ -3,6 +3,8 @@
 import functools
 import itertools
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -89,6 +91,50 @@ def multiply(
     return program.bind(weight, bias, shape)(_aligned(x), ids, order)
 
 
+def _apart(joint: Tensor, case: Case) -> list[Tensor]:
+    shape = joint.shape[:-1]
+    parts = joint.flatten().split([shape.numel() * n for n in case.siblings])
+    return [part.view(*shape, n) for part, n in zip(parts, case.siblings, strict=True)]
+
+
+def _fault_of_siblings(program: Program, case: Case, weights: Any, biases: Any) -> str | None:
+    """Against each layer's own program, which has been checked."""
+    shape, generator = (min(case.rows, program.plan.bm + 3), case.k), torch.Generator().manual_seed(0)
+    x = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(
+        weights[0].codes.device, case.dtype
+    )
+    found = _apart(program.bind(weights, biases, x.shape[:1])(x, None, None), case)
+    expected = [multiply(x, weight, biases and biases[at], None, None) for at, weight in enumerate(weights)]
+    return next(filter(None, map(mismatch, found, expected)), None)
+
+
+@functools.cache
+def _program_for_siblings(case: Case, device: torch.device) -> FirstLaunch[Program]:
+    options = {f"the plan {plans.default(case)}": lambda: programs.build(case, plans.default(case), device)}
+    return FirstLaunch(str(case), device, options, lambda program, *layers: _fault_of_siblings(program, case, *layers))
+
+
+def siblings_case(
+    weights: Sequence[QuantizedWeight], biases: Sequence[Any], dtype: torch.dtype, shape: Shape
+) -> Case | None:
+    """None unless one launch can serve these layers, on the same input."""
+    cases = [programs.case_of(weight, bias, dtype, shape) for weight, bias in zip(weights, biases, strict=True)]
+    case = cases[0]._replace(n=sum(each.n for each in cases), siblings=tuple(each.n for each in cases))
+    tensors = [
+        *(bias for bias in biases if bias is not None),
+        *(t for weight in weights for t in weight.tensors().values()),
+    ]
+    is_alike = len({each._replace(n=0) for each in cases}) == 1 and case.scheme.axis == 1
+    is_plain = all(tensor.is_contiguous() and is_aligned(tensor) for tensor in tensors)
+    return case if is_alike and is_plain and plans.serves_siblings(case, plans.default(case)) else None
+
+
+def multiply_siblings(x: Tensor, weights: tuple[QuantizedWeight, ...], biases: Any, case: Case) -> list[Tensor]:
+    """`biases` is a tuple, or None. The results are views of one tensor."""
+    program = _program_for_siblings(case, x.device).get(weights, biases)
+    return _apart(program.bind(weights, biases, x.shape[:-1])(_aligned(x.contiguous()), None, None), case)
+
+
 @functools.cache
 def _expansion_for(case: Case, device: torch.device) -> FirstLaunch[programs.Expand]:
     options = {"expansion": lambda: programs.Expand(case, plans.EXPAND, device)}
@@ -103,6 +149,6 @@ def expand(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
 
 def forget() -> None:
     """Plan, compile and check afresh. Layers that are bound already keep their programs."""
-    for cached in (program_for, _expansion_for, sorting.sorter):
+    for cached in (program_for, _program_for_siblings, _expansion_for, sorting.sorter):
         cached.cache_clear()
     tuned.forget()

@@ -50,8 +50,8 @@ def own_steps(K: tl.constexpr, BK: tl.constexpr, SPLIT: tl.constexpr):
 
 
 @triton.jit
-def own_counter(scratch):
-    return scratch + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+def own_tile():
+    return tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
 
 
 @triton.jit
@@ -60,11 +60,11 @@ def peek_counter(scratch, SPLIT: tl.constexpr):
     if SPLIT == 1:
         return 0
     else:
-        return tl.load(own_counter(scratch), volatile=True)
+        return tl.load(scratch + own_tile(), volatile=True)
 
 
 @triton.jit
-def is_last_to_arrive(counter, seen, SPLIT: tl.constexpr):
+def is_last_to_arrive(counter, seen, parts):
     """Counts this program in, once all its threads have stored their sums.
 
     The counter is fresh, uninitialized memory of this launch alone. Zeroing it would take a second launch, and one that
@@ -74,15 +74,15 @@ def is_last_to_arrive(counter, seen, SPLIT: tl.constexpr):
     counting = tl.full((), _COUNTING, tl.int64)
     tl.atomic_cas(counter, tl.where(seen >> 8 == counting >> 8, counting - 1, seen), counting, sem="relaxed")
     tl.debug_barrier()
-    last = tl.atomic_add(counter, 1, sem="acq_rel") == counting + (SPLIT - 1)
+    last = tl.atomic_add(counter, 1, sem="acq_rel") == counting + (parts - 1)
     if last:
         tl.store(counter, 0)
     return last
 
 
 @triton.jit
-def store_total(total, bias, out, exists, pairs, live, n):
-    wanted = tl.program_id(1).to(tl.int64) * total.shape[0] + tl.arange(0, total.shape[0])
+def store_total(total, bias, out, exists, pairs, live, first, n):
+    wanted = first + tl.arange(0, total.shape[0])
     if bias is not None:
         total += tl.load(bias + wanted, mask=wanted < n, other=0.0).to(tl.float32)[:, None]
     total = tl.where(exists, total, 0.0).to(out.dtype.element_ty)
@@ -90,22 +90,22 @@ def store_total(total, bias, out, exists, pairs, live, n):
 
 
 @triton.jit
-def store_sums(sums, bias, out, scratch, seen, exists, pairs, live, m, n, SPLIT: tl.constexpr):
+def store_sums(sums, bias, out, scratch, seen, exists, pairs, live, first, n, SPLIT: tl.constexpr):
     """Writes sums [BN, BM]. Of a split K, the last part to finish adds them all in a fixed order, so results repeat.
 
-    `scratch` holds an int64 counter for each tile, padded to a multiple of 16, and then float32 [SPLIT, m, n].
+    `scratch` holds an int64 counter for each tile, padded to a multiple of 16, and then float32 [tiles, SPLIT, BM, BN].
     """
     if SPLIT == 1:
-        store_total(sums, bias, out, exists, pairs, live, n)
+        store_total(sums, bias, out, exists, pairs, live, first, n)
     else:
+        BN: tl.constexpr = sums.shape[0]
+        BM: tl.constexpr = sums.shape[1]
         counters = (tl.num_programs(0) * tl.num_programs(1) + 15) // 16 * 16
-        wanted = tl.program_id(1).to(tl.int64) * sums.shape[0] + tl.arange(0, sums.shape[0])
-        parts = (scratch + counters).to(tl.pointer_type(tl.float32)) + pairs[None, :] * n + wanted[:, None]
-        inside = live[None, :] & (wanted < n)[:, None]
-        pitch = m.to(tl.int64) * n
-        tl.store(parts + tl.program_id(2) * pitch, sums, mask=inside)
-        if is_last_to_arrive(own_counter(scratch), seen, SPLIT):
+        parts = (scratch + counters).to(tl.pointer_type(tl.float32)) + own_tile().to(tl.int64) * (SPLIT * BM * BN)
+        parts += tl.arange(0, BM)[None, :] * BN + tl.arange(0, BN)[:, None]
+        tl.store(parts + tl.program_id(2) * (BM * BN), sums, mask=live[None, :])
+        if is_last_to_arrive(scratch + own_tile(), seen, SPLIT):
             total = tl.zeros(sums.shape, tl.float32)
             for part in tl.static_range(SPLIT):
-                total += tl.load(parts + part * pitch, mask=inside, other=0.0, cache_modifier=".cg")
-            store_total(total, bias, out, exists, pairs, live, n)
+                total += tl.load(parts + part * (BM * BN), mask=live[None, :], other=0.0, cache_modifier=".cg")
+            store_total(total, bias, out, exists, pairs, live, first, n)

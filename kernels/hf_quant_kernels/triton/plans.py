@@ -7,9 +7,9 @@ import torch
 
 from ..weight import Scheme
 from .gpus import Gpu
+from .pair_assembly import codes_held
 
 BUCKETS = (1, 16, 32, 64, 128, 256, 512, 1024, 4096)
-# Up to this many rows a layer is one launch, whatever its scheme.
 DECODING_ROWS = 16
 _MOST_PARTS = 8
 
@@ -35,11 +35,14 @@ class Case(NamedTuple):
     bias_dtype: torch.dtype | None = None
     static_dtype: torch.dtype | None = None
     routed: Routed | None = None
+    siblings: tuple[int, ...] = ()  # the rows of each layer, where several share a launch. `n` is their sum.
 
     def __str__(self) -> str:
         shape = f"{self.routed.experts} experts of " if self.routed else ""
         dtypes = " with scales in ".join(dict.fromkeys(map(str, (self.dtype, self.scale_dtype)))).replace("torch.", "")
-        return f"{shape}{self.n}x{self.k}, {self.scheme}, {dtypes}, {self.rows} rows"
+        return (
+            f"{shape}{'+'.join(map(str, self.siblings)) or self.n}x{self.k}, {self.scheme}, {dtypes}, {self.rows} rows"
+        )
 
     @property
     def group(self) -> int:
@@ -63,6 +66,15 @@ class Case(NamedTuple):
         widths = {torch.float16: (1, 2, 4, 8), torch.bfloat16: (1, 2, 4) if self.gpu.has_tensor_cores else ()}
         plain = self.scheme.is_integer and self.scheme.zero_point != "float" and self.scale_dtype == self.dtype
         return self.scheme.bits in widths.get(self.dtype, ()) and plain and self.has_wide_groups
+
+    @property
+    def has_pair_assembly(self) -> bool:
+        """Whether pair_assembly.py serves it. In float16, a float zero or a wider scale would lose too much."""
+        is_served = self.gpu.capability >= 80 and self.scheme.is_integer and self.scheme.bits != 7
+        if not (is_served and self.has_wide_groups and self.k % 32 == 0):
+            return False
+        is_plain = self.scheme.zero_point != "float" and self.scale_dtype == self.dtype
+        return self.dtype == torch.bfloat16 or (self.dtype == torch.float16 and is_plain)
 
     @property
     def has_wide_groups(self) -> bool:
@@ -101,25 +113,27 @@ def _tile_height(case: Case, most: int) -> int:
     return min(max(case.rows, 16 if case.gpu.capability in (0, 90) else 8), most)
 
 
+def codes_in_a_thread(case: Case) -> int:
+    """How many neighbours it loads for a tile that stays in registers."""
+    return codes_held(case.scheme.bits) if case.has_pair_assembly else 128 // case.scheme.bits
+
+
 def _in_registers(case: Case) -> LaunchPlan | None:
     """Tiles that never leave registers. Each warp must own its weight rows, which limits a tile's input rows."""
-    bits, capability = case.scheme.bits, case.gpu.capability
-    if capability < 80 or case.dtype == torch.float32 or bits not in (2, 4, 8) or not case.has_wide_groups:
+    has_wide_loads = case.scheme.bits in (4, 8) and case.has_wide_groups and case.dtype != torch.float32
+    if case.gpu.capability < 80 or not (case.has_pair_assembly or has_wide_loads):
         return None
-    narrowest = 512 // bits  # 16 words
-    if capability == 90:  # wgmma
-        if case.rows >= 128 and case.in_pairs:  # a taller tile dequantizes less often, which pays for shared memory
-            return None
-        bm = _tile_height(case, 64 if bits > 2 else 32)
+    narrowest = 4 * codes_in_a_thread(case)
+    if case.gpu.capability == 90:  # wgmma
+        bm = _tile_height(case, 128 if case.has_pair_assembly else 64)
         if bm <= 16:
-            return LaunchPlan("gemm", bm, 64, min(2 * narrowest, 256), run=2)
-        return LaunchPlan("gemm", bm, 128, max(narrowest, 128), run=2, warps=8)
+            return LaunchPlan("gemm", bm, 64, 2 * narrowest, run=2)
+        return LaunchPlan("gemm", bm, 128, 128, run=2, warps=8)
     # mma.sync. Given four warps, Blackwell would use tcgen05, which cannot read an operand from registers.
     bm = _tile_height(case, 32)
     if bm <= 16 and not case.gpu.has_tensor_memory:
-        return LaunchPlan("gemm", bm, 64, min(2 * narrowest, 256), run=4)
-    # At 2 bits a thread's share of even the narrowest tile would not fit its registers.
-    return LaunchPlan("gemm", bm, 64, narrowest, run=4, warps=2) if bits > 2 else None
+        return LaunchPlan("gemm", bm, 64, 2 * narrowest, run=4)
+    return LaunchPlan("gemm", bm, 64, narrowest, run=4, warps=2)
 
 
 def _wide_gemv(case: Case, warps: int = 4) -> LaunchPlan | None:
@@ -133,18 +147,7 @@ def _wide_gemv(case: Case, warps: int = 4) -> LaunchPlan | None:
     return LaunchPlan("wide_gemv", bn=bn, bk=held * lanes * warps, warps=warps)
 
 
-def _sliced(case: Case) -> list[LaunchPlan]:
-    """Those that fit the layer. This kernel has been timed on no GPU, so only tuning chooses it."""
-    is_served = case.gpu.capability >= 80 and case.routed is None and case.rows == DECODING_ROWS
-    if not (is_served and case.scheme.bits == 4 and case.in_pairs and case.k % 32 == 0):
-        return []
-    warps, heights = 8 if case.k > 512 else 4, [height for height in (64, 32, 16) if case.n % height == 0]
-    return [LaunchPlan("sliced_gemm", DECODING_ROWS, bn, 128 * warps, run=4, warps=warps, stages=1) for bn in heights]
-
-
 def _through_shared_memory(case: Case) -> LaunchPlan:
-    if case.gpu.capability == 90 and case.in_pairs and case.rows >= 128:
-        return LaunchPlan("gemm", 128, 128, 64, warps=8)
     bm = max(16, _tile_height(case, 64 if case.in_pairs and case.gpu.has_tensor_cores else 32))
     is_bulky = 4 < case.scheme.bits < 8  # a deeper tile of these spills registers
     if not case.gpu.has_tensor_cores or case.dtype == torch.float32 or not case.has_wide_groups or is_bulky:
@@ -159,8 +162,7 @@ def _eight_bit(case: Case) -> LaunchPlan:
         bm = _tile_height(case, 32 if case.gpu.has_tensor_memory else 64)
     bn, bk = max(bm, 64), 128 if case.group == case.k else math.gcd(case.group, 128)
     # Experts with static scales each round the same token in their own way.
-    own_rounding = case.routed is not None and case.scheme.activations == "static"
-    inside = own_rounding or (case.rows <= DECODING_ROWS and case.group in (case.k, bk))
+    inside = case.routed is not None and case.scheme.activations == "static"
     if case.gpu.capability == 90 and case.rows == BUCKETS[-1] and case.group == case.k:
         return LaunchPlan("round_8bit", 128 if case.is_fp8 else 256, 128, bk, warps=8, stages=4 if case.is_fp8 else 3)
     return LaunchPlan("gemm_8bit" if inside else "round_8bit", min(bm, 32) if inside else bm, bn, bk, warps=bn // 16)
@@ -186,9 +188,7 @@ def register_limit(case: Case, plan: LaunchPlan) -> int | None:
     """Without one, ptxas may spill a few registers to fit one more program than the plan counts on."""
     if case.gpu.is_amd:
         return None
-    if plan.kernel == "sliced_gemm":
-        return 255
-    has_fast_dequant = case.gpu.capability >= 90 if plan.rounds_inputs else case.in_pairs
+    has_fast_dequant = case.gpu.capability >= 90 if plan.rounds_inputs else case.has_pair_assembly
     return 168 if has_fast_dequant and plan.bm <= 16 and _occupancy(case, plan) == 3 else 255
 
 
@@ -200,7 +200,7 @@ def _tiles(case: Case) -> LaunchPlan:
 
 def _fused_rows(case: Case) -> int:
     """Past this many rows the weight is reused so often that expanding it for the vendor's matmul should win."""
-    return DECODING_ROWS if not case.gpu.has_tensor_cores else 256 if case.in_pairs else 64
+    return DECODING_ROWS if not case.gpu.has_tensor_cores else 256 if case.in_pairs or case.has_pair_assembly else 64
 
 
 def default(case: Case) -> LaunchPlan:
@@ -218,6 +218,11 @@ def default(case: Case) -> LaunchPlan:
     return _split(case, tiles, _occupancy(case, tiles))
 
 
+def serves_siblings(case: Case, plan: LaunchPlan) -> bool:
+    is_whole_tiles = all(n % plan.bn == 0 for n in case.siblings)
+    return plan.kernel in ("wide_gemv", "gemm", "round_8bit") and is_whole_tiles and case.scheme.activations != "static"
+
+
 def plainest(case: Case) -> LaunchPlan:
     """What runs if the chosen plan fails. It asks the least of the compiler and the GPU."""
     return GEMV if case.routed else EXPAND
@@ -227,15 +232,14 @@ def candidates(case: Case) -> list[LaunchPlan]:
     """What tuning tries, from the default on."""
     usual = _tiles(case)
     shapes = [usual, usual._replace(stages=2 if case.rows > 64 else usual.stages + 1)]
-    if usual.bn == 64 and (case.rounds_inputs or case.in_pairs) and not case.gpu.has_tensor_memory:
+    if (
+        usual.bn == 64
+        and (case.rounds_inputs or case.in_pairs or case.has_pair_assembly)
+        and not case.gpu.has_tensor_memory
+    ):
         shapes.append(usual._replace(bn=128, warps=2 * usual.warps))
-    if usual.run and case.rows > 32:  # it dequantizes less often, which may pay for the shared memory
-        shapes.append(_through_shared_memory(case))
     others = [_split(case, plan, share * _occupancy(case, plan)) for plan in shapes for share in (0.5, 1, 2)]
-    if usual.kernel == "gemm_8bit" and case.routed is None:  # a second launch, but each input is rounded only once
-        others.append(default(case)._replace(kernel="round_8bit"))
     if not case.rounds_inputs:
-        others += _sliced(case)
         if case.rows == 1:
             others += [*filter(None, (_wide_gemv(case, warps) for warps in (2, 4, 8))), GEMV]
         if case.rows >= min(_fused_rows(case), 128):

@@ -16,24 +16,27 @@ from .. import routing
 from ..weight import QuantizedWeight, Shape
 from . import eight_bit, kernels, tiles
 from .gpus import gpu_of
-from .launcher import Launcher
-from .plans import Case, LaunchPlan, Routed, bucket, register_limit
-from .sliced_gemm import sliced_gemm
+from .launcher import ANY_SIZE, Launcher
+from .pair_assembly import assembly
+from .plans import Case, LaunchPlan, Routed, bucket, codes_in_a_thread, register_limit
 from .wide_gemv import wide_gemv
 
 # Takes x, and for experts the ids and their order. x is contiguous and starts on 16 bytes.
 BoundCall = Callable[[Tensor, Tensor | None, Tensor | None], Tensor]
 
+# For siblings, a tuple of each.
+Weights = QuantizedWeight | tuple[QuantizedWeight, ...]
+Biases = Tensor | tuple[Tensor, ...] | None
+
 # The most weights that are expanded at once.
 _SLAB = 1 << 26
-_ANY_SIZE = 2  # an example of a size that a kernel is not specialized on
 
 
 class Program(Protocol):
     plan: LaunchPlan
 
-    def bind(self, weight: QuantizedWeight, bias: Tensor | None, shape: Shape) -> BoundCall:
-        """For outputs of [*shape, N]. The caller keeps the tensors alive."""
+    def bind(self, weight: Weights, bias: Biases, shape: Shape) -> BoundCall:
+        """For outputs of [*shape, N]. The caller keeps the tensors alive. Siblings fill it one after another."""
 
 
 def case_of(weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype, shape: Shape) -> Case:
@@ -53,7 +56,6 @@ def build(case: Case, plan: LaunchPlan, device: torch.device) -> Program:
     kinds: dict[str, Callable[..., Program]] = {
         "gemv": Gemv,
         "wide_gemv": Gemv,
-        "sliced_gemm": SlicedGemm,
         "gemm": Gemm,
         "gemm_8bit": Gemm8,
         "round_8bit": RoundedGemm8,
@@ -66,13 +68,31 @@ def _ceil(count: int, unit: int) -> int:
     return -(-count // unit)
 
 
-def _weight_types(case: Case) -> tuple[torch.dtype | None, ...]:
+def _for_each(case: Case, *types: torch.dtype | None) -> tuple[Any, ...]:
+    return tuple((kind,) * len(case.siblings) if case.siblings and kind else kind for kind in types)
+
+
+def _weight_types(case: Case) -> tuple[Any, ...]:
     zeros = {"int": torch.int32, "float": case.scale_dtype}.get(case.scheme.zero_point)
-    return torch.int32, case.scale_dtype, torch.uint8 if case.scheme.has_block_scales else zeros
+    return _for_each(case, torch.int32, case.scale_dtype, torch.uint8 if case.scheme.has_block_scales else zeros)
 
 
-def _weight_sizes(case: Case) -> tuple[int, int]:
-    return case.n, case.scheme.grid(case.n, case.k)[0]
+def _layer_types(case: Case) -> tuple[Any, ...]:
+    return *_for_each(case, case.bias_dtype), *_weight_types(case)
+
+
+def _operands(weight: Weights) -> tuple[Any, ...]:
+    if isinstance(weight, QuantizedWeight):
+        return weight.operands()
+    return tuple(None if same[0] is None else same for same in zip(*(each.operands() for each in weight), strict=True))
+
+
+def _static_scale(weight: Weights) -> Tensor | None:
+    return weight.input_scale if isinstance(weight, QuantizedWeight) else None
+
+
+def _weight_sizes(case: Case) -> tuple[Any, int]:
+    return case.siblings or case.n, case.scheme.grid(case.n, case.k)[0]
 
 
 def _routing_sizes(case: Case) -> tuple[int, int]:
@@ -86,7 +106,8 @@ def _weight_constants(case: Case, plan: LaunchPlan) -> dict[str, Any]:
         "GROUP": case.group,
         "SPAN": math.gcd(case.group, plan.bk),
         "ZEROS": tiles.GRIDS.index(case.scheme.zero_point if case.scheme.is_integer else case.scheme.number),
-        "PAIRS": case.in_pairs,
+        "PAIRS": case.in_pairs and not plan.run,
+        "SIBLINGS": len(case.siblings) or 1,
         "BN": plan.bn,
         "BK": plan.bk,
         "warps": plan.warps,
@@ -97,13 +118,13 @@ def _weight_constants(case: Case, plan: LaunchPlan) -> dict[str, Any]:
 class Gemv:
     def __init__(self, case: Case, plan: LaunchPlan, device: torch.device) -> None:
         self.case, self.plan = case, plan
-        types = (case.dtype, case.dtype, torch.int64 if case.routed else None, case.bias_dtype, *_weight_types(case))
+        types = (case.dtype, case.dtype, torch.int64 if case.routed else None, *_layer_types(case))
         sizes = (*_weight_sizes(case), *_routing_sizes(case))
         kernel = wide_gemv if plan.kernel == "wide_gemv" else kernels.gemv
         self._launcher = Launcher(kernel, device, types, sizes, **_weight_constants(case, plan))
 
-    def bind(self, weight: QuantizedWeight, bias: Tensor | None, shape: Shape) -> BoundCall:
-        launch = self._launcher.bind(bias, *weight.operands())
+    def bind(self, weight: Weights, bias: Biases, shape: Shape) -> BoundCall:
+        launch = self._launcher.bind(bias, *_operands(weight))
         grid, out_shape = (math.prod(shape), _ceil(self.case.n, self.plan.bn), 1), (*shape, self.case.n)
 
         def call(x: Tensor, ids: Tensor | None, order: Tensor | None) -> Tensor:
@@ -114,50 +135,33 @@ class Gemv:
         return call
 
 
-class SlicedGemm:
-    def __init__(self, case: Case, plan: LaunchPlan, device: torch.device) -> None:
-        self.case, self.plan = case, plan
-        types = (case.dtype, case.dtype, _ANY_SIZE, case.bias_dtype, *_weight_types(case))
-        constants = _weight_constants(case, plan) | {"BM": plan.bm, "RUN": plan.run, "WARPS": plan.warps}
-        self._launcher = Launcher(
-            sliced_gemm, device, types, (case.n,), registers=register_limit(case, plan), **constants
-        )
-
-    def bind(self, weight: QuantizedWeight, bias: Tensor | None, shape: Shape) -> BoundCall:
-        launch, m = self._launcher.bind(bias, *weight.operands()), math.prod(shape)
-        grid, out_shape = (self.case.n // self.plan.bn, 1, 1), (*shape, self.case.n)
-
-        def call(x: Tensor, ids: Tensor | None, order: Tensor | None) -> Tensor:
-            out = x.new_empty(*out_shape)
-            launch(grid, x, out, m)
-            return out
-
-        return call
-
-
 class Gemm:
     def __init__(self, case: Case, plan: LaunchPlan, device: torch.device) -> None:
-        self.case, self.plan = case, plan
+        self.case, self.plan, self._device = case, plan, device
         self._sorted = case.routed is not None and not case.routed.lone_pairs
         self._launcher = self._compile(device)
 
     def _varying_types(self, input_dtype: torch.dtype) -> tuple[torch.dtype | int | None, ...]:
         scratch = torch.int64 if self.plan.split > 1 else None
         ids, order = torch.int64 if self.case.routed else None, torch.int32 if self._sorted else None
-        return input_dtype, self.case.dtype, scratch, ids, order, _ANY_SIZE
+        return input_dtype, self.case.dtype, scratch, ids, order, ANY_SIZE
 
     def _compile(self, device: torch.device) -> Launcher:
         case, plan = self.case, self.plan
-        types = (*self._varying_types(case.dtype), case.bias_dtype, *_weight_types(case))
+        types = (*self._varying_types(case.dtype), *_layer_types(case))
         sizes = (*_weight_sizes(case), *_routing_sizes(case))
         tiling = {"BM": plan.bm, "SPLIT": plan.split, "RUN": plan.run, "WARPS": plan.warps}
-        constants = _weight_constants(case, plan) | tiling
+        code, constraints = (
+            assembly(case.scheme.bits, case.dtype) if plan.run and case.has_pair_assembly else (None, None)
+        )
+        in_registers = {"HELD": codes_in_a_thread(case), "ASSEMBLY": code, "CONSTRAINTS": constraints}
+        constants = _weight_constants(case, plan) | tiling | in_registers | {"WGMMA": case.gpu.capability == 90}
         return Launcher(kernels.gemm, device, types, sizes, registers=register_limit(case, plan), **constants)
 
-    def _tensors(self, weight: QuantizedWeight) -> tuple[Tensor | None, ...]:
-        return weight.operands()
+    def _tensors(self, weight: Weights) -> tuple[Any, ...]:
+        return _operands(weight)
 
-    def bind(self, weight: QuantizedWeight, bias: Tensor | None, shape: Shape) -> BoundCall:
+    def bind(self, weight: Weights, bias: Biases, shape: Shape) -> BoundCall:
         case, plan, m = self.case, self.plan, math.prod(shape)
         if case.routed is None:
             row_tiles = _ceil(m, plan.bm)
@@ -165,9 +169,10 @@ class Gemm:
             row_tiles = routing.order_length(m, case.routed.experts) // plan.bm if self._sorted else m
         grid = (row_tiles, _ceil(case.n, plan.bn), plan.split)
         # As outputs.store_sums lays it out.
-        scratch_words = _ceil(grid[0] * grid[1], 16) * 16 + _ceil(plan.split * m * case.n, 2) if plan.split > 1 else 0
+        count = grid[0] * grid[1]
+        scratch_words = _ceil(count, 16) * 16 + count * plan.split * plan.bm * plan.bn // 2 if plan.split > 1 else 0
         launch = self._launcher.bind(bias, *self._tensors(weight))
-        out_shape, dtype, device, empty = (*shape, case.n), case.dtype, weight.codes.device, torch.empty
+        out_shape, dtype, device, empty = (*shape, case.n), case.dtype, self._device, torch.empty
 
         def call(x: Tensor, ids: Tensor | None, order: Tensor | None) -> Tensor:
             out = empty(*out_shape, dtype=dtype, device=device)
@@ -192,15 +197,14 @@ class Gemm8(Gemm):
 
     def _compile(self, device: torch.device) -> Launcher:
         case, plan = self.case, self.plan
-        weight_types = torch.int32, case.scale_dtype, case.static_dtype
-        types = (*self._varying_types(self._input_dtype()), case.bias_dtype, *weight_types)
-        tiling = {"BN": plan.bn, "BK": plan.bk, "BM": plan.bm, "SPLIT": plan.split, "ONE_ROW": case.rows == 1}
-        sizes = (case.n, *_routing_sizes(case))
+        types = (*self._varying_types(self._input_dtype()), *_layer_types(case)[:3], case.static_dtype)
+        tiling = {"BN": plan.bn, "BK": plan.bk, "BM": plan.bm, "SPLIT": plan.split, "SIBLINGS": len(case.siblings) or 1}
+        sizes = (case.siblings or case.n, *_routing_sizes(case))
         options: dict[str, Any] = {"warps": plan.warps, "stages": plan.stages, "registers": register_limit(case, plan)}
         return Launcher(eight_bit.gemm_8bit, device, types, sizes, **self._layout() | tiling | options)
 
-    def _tensors(self, weight: QuantizedWeight) -> tuple[Tensor | None, ...]:
-        return weight.codes, weight.scales, weight.input_scale
+    def _tensors(self, weight: Weights) -> tuple[Any, ...]:
+        return *_operands(weight)[:2], _static_scale(weight)
 
 
 class RoundedGemm8(Gemm8):
@@ -208,14 +212,16 @@ class RoundedGemm8(Gemm8):
 
     def __init__(self, case: Case, plan: LaunchPlan, device: torch.device) -> None:
         super().__init__(case, plan, device)
-        types, width = (case.dtype, self._input_dtype(), case.static_dtype), 128 if case.group <= 128 else 1024
-        self._rounder = Launcher(eight_bit.round_inputs, device, types, **self._layout(), BK=width)
+        # A few rows leave the GPU idle, so each is read in one go.
+        width = min(1 << (case.group - 1).bit_length(), 8192 if case.rows <= 64 else 1024)
+        types, warps = (case.dtype, self._input_dtype(), case.static_dtype), min(max(width // 256, 4), 16)
+        self._rounder = Launcher(eight_bit.round_inputs, device, types, warps=warps, **self._layout(), BK=width)
 
     def _input_dtype(self) -> torch.dtype:
         return torch.float8_e4m3fn if self.case.is_fp8 else torch.int8
 
-    def bind(self, weight: QuantizedWeight, bias: Tensor | None, shape: Shape) -> BoundCall:
-        multiply, launch = super().bind(weight, bias, shape), self._rounder.bind(weight.input_scale)
+    def bind(self, weight: Weights, bias: Biases, shape: Shape) -> BoundCall:
+        multiply, launch = super().bind(weight, bias, shape), self._rounder.bind(_static_scale(weight))
         tokens, dtype = shape[0] if self.case.routed else math.prod(shape), self._input_dtype()
         grid, rounded_shape = (tokens, _ceil(self.case.k, self.case.group), 1), (tokens, self._layout()["PITCH"])
 
@@ -232,7 +238,7 @@ class Expand:
 
     def __init__(self, case: Case, plan: LaunchPlan, device: torch.device) -> None:
         self.case, self.plan = case, plan
-        types = (case.dtype, _ANY_SIZE, _ANY_SIZE, *_weight_types(case))
+        types = (case.dtype, ANY_SIZE, ANY_SIZE, *_weight_types(case))
         self._launcher = Launcher(kernels.expand, device, types, _weight_sizes(case), **_weight_constants(case, plan))
 
     def bind_rows(self, weight: QuantizedWeight) -> Callable[[int, int], Tensor]:
@@ -247,7 +253,7 @@ class Expand:
 
         return dense_rows
 
-    def bind(self, weight: QuantizedWeight, bias: Tensor | None, shape: Shape) -> BoundCall:
+    def bind(self, weight: Any, bias: Any, shape: Shape) -> BoundCall:
         dense_rows, n, height = self.bind_rows(weight), self.case.n, max(16, _SLAB // self.case.k // 16 * 16)
 
         def call(x: Tensor, ids: Tensor | None, order: Tensor | None) -> Tensor:

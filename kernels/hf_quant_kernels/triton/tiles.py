@@ -24,14 +24,9 @@ def load_within(pointers, index, LENGTH: tl.constexpr, EVEN: tl.constexpr):
 
 
 @triton.jit
-def load_inputs(starts, live, step, K: tl.constexpr, BK: tl.constexpr):
-    """[BK, BM] from the rows at `starts`. Those that only fill the tile are zero, and cost the cache nothing."""
-    columns = step * BK + tl.arange(0, BK)[:, None]
-    if K % BK == 0:
-        wanted = live[None, :]
-    else:
-        wanted = live[None, :] & (columns < K)
-    return tl.load(starts[None, :] + columns, mask=wanted, other=0.0)
+def load_inputs(starts, columns, step, K: tl.constexpr, BK: tl.constexpr):
+    """[BK, BM] from the rows at `starts`. `columns` are those of the first step."""
+    return load_within(starts[None, :] + columns[:, None] + step * BK, columns[:, None] + step * BK, K, K % BK == 0)
 
 
 @triton.jit
@@ -135,11 +130,8 @@ def in_spans(tile, SPAN: tl.constexpr):
 
 
 @triton.jit
-def dequantize_pairs(words, zero, scale, n, BITS: tl.constexpr, SPAN: tl.constexpr, IN_ORDER: tl.constexpr):
-    """Two codes that are 16 bits apart become two 16-bit floats at once, and are then computed on as a pair.
-
-    Unless IN_ORDER, they stay neighbours: a word of eight codes gives its columns as 0 4 1 5 2 6 3 7.
-    """
+def dequantize_pairs(words, zero, scale, n, BITS: tl.constexpr, SPAN: tl.constexpr):
+    """Two codes that are 16 bits apart become two 16-bit floats at once."""
     DTYPE: tl.constexpr = scale.dtype
     BN: tl.constexpr = words.shape[0]
     WORDS: tl.constexpr = words.shape[1]
@@ -147,17 +139,10 @@ def dequantize_pairs(words, zero, scale, n, BITS: tl.constexpr, SPAN: tl.constex
     # The float whose last bit counts 1. A code in its mantissa is added to it.
     MAGIC: tl.constexpr = 0x6400 if DTYPE == tl.float16 else 0x4300
     pairs = halve(words, 16, BITS) & (((1 << BITS) - 1) * 0x10001) | opaque_constant(MAGIC * 0x10001, n)
-    if IN_ORDER:
-        halves = tl.permute(tl.reshape(tl.join(pairs, pairs >> 16), (BN, WORDS, 16 // BITS, 2)), (0, 1, 3, 2))
-    else:
-        halves = tl.join(pairs >> 16, pairs)  # ptxas packs the second of two operations into the low half
+    halves = tl.permute(tl.reshape(tl.join(pairs, pairs >> 16), (BN, WORDS, 16 // BITS, 2)), (0, 1, 3, 2))
     values = tl.reshape(halves, (BN, BK)).to(tl.uint16).to(DTYPE, bitcast=True)
     offset = (zero | MAGIC).to(tl.uint16).to(DTYPE, bitcast=True)
-    tile = tl.reshape((in_spans(values, SPAN) - offset[:, :, None]) * scale[:, :, None], (BN, BK))
-    if not IN_ORDER:
-        high, low = tl.split(tl.reshape(tile, (BN, BK // 2, 2)))
-        tile = tl.interleave(low, high)
-    return tile
+    return tl.reshape((in_spans(values, SPAN) - offset[:, :, None]) * scale[:, :, None], (BN, BK))
 
 
 @triton.jit
@@ -168,7 +153,7 @@ def load_weight(
 ):  # fmt: skip
     """A dequantized tile: BN rows from `first` (an int64), and columns [step * BK, (step + 1) * BK).
 
-    Each run of SPAN columns has one scale. With both PAIRS and CHUNKED, columns come in `dequantize_pairs`'s order.
+    Each run of SPAN columns has one scale.
     """
     GROUPS: tl.constexpr = (K + GROUP - 1) // GROUP
     rows = tile_rows(first, n, BN)
@@ -197,7 +182,7 @@ def load_weight(
         index = step * (BK * BITS // 32) + tl.arange(0, BK * BITS // 32)[None, :]
         words = load_words(codes, expert * n + rows, index, K, BITS, BK)
     if PAIRS:
-        tile = dequantize_pairs(words, zero, scale, n, BITS, SPAN, not CHUNKED)
+        tile = dequantize_pairs(words, zero, scale, n, BITS, SPAN)
     else:
         if 32 % BITS == 0:
             fields = halve(words, 32, BITS)

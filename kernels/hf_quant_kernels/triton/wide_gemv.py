@@ -8,6 +8,7 @@ The zero point and the scale are applied once, to the sum over a thread's 16 byt
 import triton
 import triton.language as tl
 
+from .siblings import own, own_layer
 from .tiles import FLOAT_ZEROS, INT_ZEROS, int_to_float_biased, load_by_word, load_within
 
 # Inputs are raised by 2 ** _BOOST, so that magnitudes from 1e-15 to 1e15 keep float32's precision.
@@ -55,6 +56,7 @@ def wide_gemv(
     x, out, ids,
     bias, codes, scales, zeros, n, scale_rows, slots, experts,
     K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, ZEROS: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    SIBLINGS: tl.constexpr,
 ):  # fmt: skip
     """One input row times BN weight rows, where BN divides n. With `ids`, each output row names its expert."""
     HELD: tl.constexpr = 128 // BITS  # codes in a thread's 16 bytes
@@ -64,7 +66,15 @@ def wide_gemv(
     ZERO_WORDS: tl.constexpr = (BN * BITS + 31) // 32
     EVEN: tl.constexpr = K % BK == 0
     pair = tl.program_id(0).to(tl.int64)
-    first = tl.program_id(1) * BN
+    layer, before, first = own_layer(n, BN, SIBLINGS)
+    if SIBLINGS > 1:
+        out += tl.num_programs(0) * before
+        codes, scales, n = own(codes, layer, SIBLINGS), own(scales, layer, SIBLINGS), own(n, layer, SIBLINGS)
+        scale_rows = n
+        if zeros is not None:
+            zeros = own(zeros, layer, SIBLINGS)
+        if bias is not None:
+            bias = own(bias, layer, SIBLINGS)
     rows = first + tl.arange(0, BN)
     expert = tl.zeros((), tl.int64)
     if ids is not None:

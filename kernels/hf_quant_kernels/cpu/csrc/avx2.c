@@ -7,15 +7,7 @@
 
 #include "x86.h"
 
-/* A non-temporal prefetch keeps the weights from pushing Python out of the last cache. Intel's would also skip the
- * second one, and be lost from the first before it is read. */
-static int fetches_once;
-#define FETCHES_ONCE fetches_once
-
-static int supported(void) {
-    fetches_once = x86_is_amd();
-    return x86_has(YMM_STATE, 0, 0);
-}
+static int supported(void) { return x86_has(YMM_STATE, 0, 0); }
 
 #ifdef __clang__
 #pragma clang attribute push(__attribute__((target("avx2,fma,f16c,bmi2"))), apply_to = function)

@@ -32,11 +32,11 @@ ALWAYS_INLINE void dense_step(const char *const *rows, int64_t offset, const flo
 /* Fills totals[inputs][DENSE_ROWS]. Meanwhile it fetches as many bytes as it reads, from `ahead` on. */
 ALWAYS_INLINE void dense_as(const char *const *rows, const void *ahead, const float *x, int64_t width, Dtype dtype, int inputs,
                             float totals[][DENSE_ROWS]) {
-    const int once = FETCHES_ONCE;
+    const Prefetch hint = current_prefetch();
     int64_t room = round_up(width, SLACK), size = dtype_size(dtype), at = 0;
     vf sums[DENSE_INPUTS][DENSE_ROWS] = {0};
     for (; at + PAIR <= width; at += PAIR) {
-        UNROLL for (int line = 0; line < DENSE_ROWS * PAIR * size; line += 64) fetch(past_by(ahead, DENSE_ROWS * at * size + line), once);
+        UNROLL for (int line = 0; line < DENSE_ROWS * PAIR * size; line += 64) fetch(past_by(ahead, DENSE_ROWS * at * size + line), hint);
         dense_step(rows, at * size, x, room, at, dtype, inputs, sums);
     }
     if (at < width) {

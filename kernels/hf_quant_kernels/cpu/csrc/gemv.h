@@ -105,7 +105,7 @@ ALWAYS_INLINE Ahead ahead_of(const uint8_t *codes, int64_t first, int64_t stride
 /* The rows from `first` on times `at_once` inputs, of which `count` exist. The last stands in for the others. */
 ALWAYS_INLINE void gemv_pass(const Problem *p, Tile tile, const Scratch *s, Rows rows, int64_t first, Ahead *ahead, const RowTask *pairs,
                              int64_t count, float (*totals)[TILE_ROWS], int at_once, int bits, Groups groups) {
-    const int once = FETCHES_ONCE;
+    const Prefetch hint = current_prefetch();
     int64_t length = bits <= 4 ? p->k / 2 : p->k;
     Input inputs[GEMV_INPUTS];
     Sums sums;
@@ -118,7 +118,7 @@ ALWAYS_INLINE void gemv_pass(const Problem *p, Tile tile, const Scratch *s, Rows
         gemv_zeros(p, tile, s, inputs, at_once, first, sums, p->zero_kind, groups);
     for (int64_t v = 0; v < length / BYTES; v++, ahead->next = past_by(ahead->next, ahead->advance)) {
         UNROLL for (int line = 0; line < GEMV_ROWS * step_bytes(bits) / 2; line += 64) {
-            if (line < ahead->bytes) fetch(past_by(ahead->next, line), once), fetch(past_by(ahead->next, ahead->apart + line), once);
+            if (line < ahead->bytes) fetch(past_by(ahead->next, line), hint), fetch(past_by(ahead->next, ahead->apart + line), hint);
         }
         gemv_step(rows, s, inputs, at_once, sums, v, LANES, bits, groups);
     }

@@ -4,10 +4,25 @@
 
 #include "problem.h"
 
+#ifdef HFQ_X86
+#include "x86.h"
+#endif
+
 enum { TASK_WORK = 1 << 15 }; /* multiplications, below which handing a task out costs too large a share */
 enum { ROUNDING_WORK = 16 };  /* multiplications that take as long as rounding one input */
 /* Of the codes that a thread fetches while it waits: at first, at each later turn, and in all, which its own cache must hold. */
 enum { FIRST_BYTES = 4096, PIECE_BYTES = 1024, MOST_FETCHED = 256 << 10 };
+
+int hfq_prefetch = PREFETCH_L1;
+
+int hfq_known_prefetch(void) {
+#ifdef HFQ_X86
+    /* Zen 3 and 4 are one family, and only Zen 4 has AVX-512. Reading once keeps Python in Zen 3's last cache. */
+    if (x86_is_amd() && x86_family() == 0x19) return hfq_avx512_vnni.supported() ? PREFETCH_L2 : PREFETCH_ONCE;
+    if (x86_is_amd() && x86_family() == 0x1a) return PREFETCH_L1; /* Zen 5 */
+#endif
+    return -1;
+}
 
 int hfq_supported_isas(const Isa **isas) {
     const Isa *const built[MOST_ISAS] = {

@@ -34,6 +34,20 @@ static PyObject *count_threads(PyObject *module, PyObject *most) {
     return PyLong_FromLong(hfq_count_threads((int)smaller(asked, MOST_THREADS)));
 }
 
+static PyObject *known_prefetch(PyObject *module, PyObject *unused) {
+    (void)module, (void)unused;
+    int hint = hfq_known_prefetch();
+    return hint < 0 ? Py_NewRef(Py_None) : PyLong_FromLong(hint);
+}
+
+static PyObject *use_prefetch(PyObject *module, PyObject *given) {
+    (void)module;
+    long hint = PyLong_AsLong(given);
+    if (hint < 0 || hint >= PREFETCH_HINTS) return PyErr_Format(PyExc_ValueError, "there is no such prefetch hint");
+    __atomic_store_n(&hfq_prefetch, (int)hint, __ATOMIC_RELAXED);
+    return Py_NewRef(Py_None);
+}
+
 /* The arguments: first those that change with each input, then a layer's own, and last its weight's words. */
 enum { X, OUT, TOKENS, SLOTS, THREADS, INPUT_SCALES, BIAS, IDS, DTYPE, ISA, WEIGHT, ARGUMENTS = WEIGHT + WEIGHT_WORDS };
 
@@ -202,6 +216,8 @@ static PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, "The instruction sets that this processor runs, fastest first."},
     {"use_threads", use_threads, METH_O, "Takes the address of torch_parallel_for."},
     {"count_threads", count_threads, METH_O, "How many threads take part, when so many are asked for."},
+    {"known_prefetch", known_prefetch, METH_NOARGS, "The best prefetch hint for this processor, or None if it must be measured."},
+    {"use_prefetch", use_prefetch, METH_O, "Takes one of the PREFETCH constants."},
     {"matmul", (PyCFunction)(void (*)(void))matmul, METH_FASTCALL, "Takes raw pointers: call it through CpuKernel."},
     {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL, "Takes raw pointers: call it through Program."},
     {"sweep", sweep, METH_O, "Takes raw pointers: call it through round_block."},
@@ -216,7 +232,7 @@ static const struct { const char *name; int value; } constants[] = {
     FOR_EACH_OP(NAMED_OP) NAMED(ZEROS_NONE) NAMED(ZEROS_INT) NAMED(ZEROS_FLOAT) NAMED(NUMBER_INT) NAMED(NUMBER_FP8)
     NAMED(NUMBER_NVFP4) NAMED(NUMBER_MXFP4)
     NAMED(F32) NAMED(F16) NAMED(BF16) NAMED(BLOCK) NAMED(DIMS) NAMED(MOST_JOINED) NAMED(MOST_HEAD_SIZE) NAMED(MOST_BASES)
-    NAMED(I64) NAMED(BOOL8)};
+    NAMED(I64) NAMED(BOOL8) NAMED(PREFETCH_L1) NAMED(PREFETCH_L2) NAMED(PREFETCH_ONCE)};
 // clang-format on
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, methods, NULL, NULL, NULL, NULL};

@@ -100,6 +100,13 @@ int hfq_matmul(const Problem *, int count, const Isa *, int threads, Crew *);
 /* Prefetches one more piece, number `turn`, of the weights that `thread` will start on in that call. Returns 0 if there is none. */
 int hfq_fetch_weights(const Problem *, int count, const Isa *, int threads, int thread, int64_t turn);
 
+/* Where the codes that a few inputs meet are fetched to. It changes no result, and another thread may set it at any time. */
+typedef enum { PREFETCH_L1, PREFETCH_L2, PREFETCH_ONCE, PREFETCH_HINTS } Prefetch;
+extern int hfq_prefetch;
+static inline Prefetch current_prefetch(void) { return (Prefetch)__atomic_load_n(&hfq_prefetch, __ATOMIC_RELAXED); }
+/* The hint that was measured to be best on this kind of processor, or -1. */
+int hfq_known_prefetch(void);
+
 static inline int64_t dtype_size(Dtype dtype) { return dtype == F32 ? 4 : dtype == I64 ? 8 : dtype == BOOL8 ? 1 : 2; }
 static inline int64_t round_up(int64_t value, int64_t step) { return (value + step - 1) / step * step; }
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }

@@ -4,12 +4,10 @@
 
 typedef int32_t vs __attribute__((vector_size(4 * LANES)));
 
-#ifndef FETCHES_ONCE
-#define FETCHES_ONCE 0
-#endif
-
-ALWAYS_INLINE void fetch(const void *line, int once) {
-    if (once)
+ALWAYS_INLINE void fetch(const void *line, Prefetch hint) {
+    if (hint == PREFETCH_L2)
+        __builtin_prefetch(line, 0, 2);
+    else if (hint == PREFETCH_ONCE)
         __builtin_prefetch(line, 0, 0);
     else
         __builtin_prefetch(line);

@@ -10,6 +10,11 @@ static inline int x86_is_amd(void) {
     return __get_cpuid(0, &a, &b, &c, &d) && b == signature_AMD_ebx;
 }
 
+static inline uint32_t x86_family(void) {
+    uint32_t a, b, c, d;
+    return __get_cpuid(1, &a, &b, &c, &d) ? (a >> 8 & 15) + (a >> 20 & 255) : 0;
+}
+
 /* `in_ebx` and `in_ecx` are bits of CPUID's leaf 7. All of our x86 code also needs AVX2, BMI2, FMA and F16C. */
 static inline int x86_has(uint32_t state, uint32_t in_ebx, uint32_t in_ecx) {
     uint32_t a, b, c, d, basic = bit_OSXSAVE | bit_FMA | bit_F16C;

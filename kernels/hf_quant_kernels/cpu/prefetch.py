@@ -1,0 +1,47 @@
+"""Chooses how the kernels prefetch, on a processor for which that has not been measured.
+
+A hint that gains a third on one processor does nothing on the next. So a model's first tokens take the hints in turn.
+That needs no work of its own, and changes no result.
+"""
+
+import itertools
+import statistics
+import threading
+from collections.abc import Callable
+from time import perf_counter
+
+from . import native
+
+_ROUNDS = 8
+# A shorter token reads its weights from the caches, where no hint matters.
+_SHORTEST_SECONDS = 2e-3
+# Timings wander, so another hint must beat the plain one by this factor.
+_MARGIN = 0.97
+
+is_chosen = threading.Event()  # for the whole process
+
+
+class PrefetchTrial:
+    """Times one piece of work that is done again and again."""
+
+    def __init__(self) -> None:
+        self._times: dict[str, list[float]] = {name: [] for name in native.PREFETCH_HINTS}
+        self._turns = itertools.cycle(self._times)
+        self._is_over = native.extension.known_prefetch() is not None
+
+    def run(self, work: Callable[[], None]) -> None:
+        if self._is_over or is_chosen.is_set():
+            return work()
+        name = next(self._turns)
+        native.extension.use_prefetch(native.PREFETCH_HINTS[name])
+        start = perf_counter()
+        work()
+        self._times[name].append(perf_counter() - start)
+        best = "l1"
+        if all(len(times) == _ROUNDS for times in self._times.values()):
+            usual = {name: statistics.median(times) for name, times in self._times.items()}
+            self._is_over = True
+            if usual["l1"] >= _SHORTEST_SECONDS:
+                best = min(usual, key=lambda name: usual[name] * (_MARGIN if name == "l1" else 1))
+                is_chosen.set()
+        native.extension.use_prefetch(native.PREFETCH_HINTS[best])

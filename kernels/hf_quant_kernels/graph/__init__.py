@@ -1,0 +1,1 @@
+"""A traced run of tensor operations: how it is made, fused and run again."""
