@@ -15,7 +15,7 @@ from triton.runtime.jit import JITFunction
 
 import hf_quant_kernels.triton
 from hf_quant_kernels import ops
-from hf_quant_kernels.triton import matmul, programs
+from hf_quant_kernels.triton import attention, matmul, programs
 from hf_quant_kernels.triton.gpus import Gpu
 
 # A common GPU of each kind, and the shared memory that a program may have there, in kB.
@@ -86,7 +86,7 @@ def install(name, interpret=False):
     """From now on `backend="triton"` takes tensors on the CPU for ones on this GPU."""
     driver = (InterpretingDriver if interpret else IdleDriver)(name)
     triton.runtime.driver.set_active(driver)
-    programs.gpu_of = lambda device: driver.gpu
+    programs.gpu_of = attention.gpu_of = lambda device: driver.gpu
     hf_quant_kernels.triton.obstacle = ops.obstacle = lambda device: None
     if not interpret:  # nothing is computed, so nothing can be checked
         matmul.fault_of = matmul.sorting.fault_of = lambda *_: None

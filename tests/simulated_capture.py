@@ -23,11 +23,12 @@ _INDEXING = ("__getitem__", "__setitem__", "index.Tensor", "index_put.default", 
 class _Thread(threading.local):
     graph = None  # that is being captured
     stream = None
+    device = 0
 
 
 class Stream:
     def __init__(self, cuda):
-        self._cuda, self.waited_for = cuda, []
+        self._cuda, self.device, self.waited_for = cuda, cuda.thread.device, []
 
     def wait_stream(self, other):
         self.waited_for.append(other)
@@ -112,16 +113,28 @@ class Cuda:
         finally:
             self.thread.stream = before
 
+    @contextlib.contextmanager
+    def device(self, device):
+        before, self.thread.device = self.thread.device, getattr(device, "index", device) or 0
+        try:
+            yield
+        finally:
+            self.thread.device = before
+
+    def graph_on(self, device):
+        """Work on another device than the capturing stream's just runs, and is left out of the graph."""
+        return self.thread.graph if self.current_stream().device == device.index else None
+
     def refuse(self, what):
         if self.thread.graph is not None:
             self.thread.graph.is_spoiled = True
             raise RuntimeError(f"{what} is not permitted when a stream is capturing")
 
-    def operate(self, func, name, args, kwargs, tensors_in, is_on_the_host):
+    def operate(self, device, func, name, args, kwargs, tensors_in, is_on_the_host):
         """One of torch's operations on a device."""
         if name == "multinomial" and self.generator.state.is_capturing and self.thread.graph is None:
             raise RuntimeError("Offset increment outside graph capture encountered unexpectedly")
-        if (graph := self.thread.graph) is None:
+        if (graph := self.graph_on(device)) is None:
             return func(*args, **kwargs)
         if name in _INDEXING:
             if any(index.dtype == torch.bool or is_on_the_host(index) for index in tensors_in(args[1])):
@@ -156,6 +169,7 @@ class Cuda:
                 CUDAGraph=lambda: Graph(self),
                 Stream=lambda *_: Stream(self),
                 stream=self.stream,
+                device=self.device,
                 current_stream=self.current_stream,
                 graph_pool_handle=object,
                 default_generators=(self.generator,) * 8,

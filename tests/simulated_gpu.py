@@ -121,15 +121,15 @@ class Simulation:
             raise torch.OutOfMemoryError(f"{device} is out of memory")
         return tensor
 
-    def operate(self, func, name, args, kwargs):
-        return self.cuda.operate(func, name, args, kwargs, _tensors_in, lambda tensor: where(tensor) == CPU)
+    def operate(self, device, func, name, args, kwargs):
+        return self.cuda.operate(device, func, name, args, kwargs, _tensors_in, lambda tensor: where(tensor) == CPU)
 
     def move(self, tensor, device, dtype=None, copy=False):
         source = where(tensor)
         if device == META:
             return tensor.to(device, dtype)
         if device == source and dtype not in (None, tensor.dtype) and self.cuda.thread.graph is not None:
-            return self.label(self.operate(Tensor.to, "to", (tensor, dtype), {}), device)
+            return self.label(self.operate(device, Tensor.to, "to", (tensor, dtype), {}), device)
         if device != source:
             self.cuda.refuse("a copy between devices")
             if device == CPU:
@@ -155,7 +155,7 @@ class _Mode(TorchFunctionMode):
         if name == "copy_" and where(args[0]) != CPU and isinstance(args[1], Tensor):
             if where(args[1]) == CPU:
                 sim.cuda.refuse("a copy from the host")
-            return sim.operate(func, name, args, kwargs)
+            return sim.operate(where(args[0]), func, name, args, kwargs)
         kwargs.pop("pin_memory", None)
         if name in ("device", "_parse_to") or name in _ANY_MIX:
             return func(*args, **kwargs)
@@ -188,7 +188,7 @@ class _Mode(TorchFunctionMode):
         if name == "linear" and device != CPU and args[0].dtype == args[1].dtype == torch.bfloat16:
             # As a GPU adds up. Most CPUs are also several times as quick this way.
             func = _linear_in_float32
-        result = func(*args, **kwargs) if device in (CPU, META) else sim.operate(func, name, args, kwargs)
+        result = func(*args, **kwargs) if device in (CPU, META) else sim.operate(device, func, name, args, kwargs)
         for tensor in _tensors_in(result):
             sim.label(tensor, device, name)
         return result
@@ -255,7 +255,7 @@ def _interpreting(sim):
         if labelled and (len(places) != 1 or CPU in places):
             raise ValueError(f"{self.fn.__name__} was given tensors on {sorted(map(str, places))}")
         sim.launches.append(self.fn.__name__)
-        if (graph := sim.cuda.thread.graph) is not None:
+        if labelled and (graph := sim.cuda.graph_on(*places)) is not None:
             return graph.add(self.fn.__name__, lambda: one_at_a_time(self, *arguments))
         with torch._C.DisableTorchFunction():
             one_at_a_time(self, *arguments)

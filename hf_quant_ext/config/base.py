@@ -94,7 +94,7 @@ class ExtConfig(QuantizationConfigMixin):
 
     method: ClassVar[str]
     per_layer: ClassVar[tuple[str, ...]] = ()  # the arguments that `overrides` may set
-    effort = "balanced"  # these three also serve configs that 0.1.0 pickled
+    effort = "balanced"
     fold_scales: bool | None = None
     embedding_bits: int | None = None
     has_free_groups = True  # an integer group may shrink to a narrow layer's width

@@ -112,7 +112,8 @@ class _GraphStep:
     def run(self, call: ModelCall, pasts: list[KVBuffer], length: int) -> list[Tensor]:
         layers = call.cache.layers
         windows = [_narrower(attention.window, layers[attention.layer]) for attention in self.attentions]
-        mask = None if call.mask is None else call.mask.long().contiguous()
+        if (mask := call.mask) is not None:
+            mask = (mask if mask.dtype == torch.int64 else mask.bool().long()).contiguous()
         with self._pool.in_turn():
             self._state.set(length, mask, pasts, windows)
             for name, own in self._inputs.items():

@@ -60,7 +60,7 @@ class Padding(Sealed):
     def to(self, *args: Any, **kwargs: Any) -> "Padding":
         return self
 
-    def view(self, *shape: Any) -> "Padding":  # type: ignore[override]
+    def view(self, *shape: Any) -> "Padding":
         return self if shape[1:] == (-1,) else _refuse()
 
 
@@ -76,7 +76,8 @@ def _window_of(function: Any) -> int | None:
     if function is causal_mask_function:
         return None
     sliding = sliding_window_causal_mask_function(1)
-    (overlay, _), parts = _captured(sliding), _captured(function) if function.__code__ is sliding.__code__ else ()
+    overlay, _ = _captured(sliding)
+    parts: Any = _captured(function) if function.__code__ is sliding.__code__ else ()
     if len(parts) != 2 or parts[0].__code__ is not overlay.__code__ or parts[1] is not causal_mask_function:
         raise NotRecordable("its mask is neither causal nor a sliding window")
     return _captured(parts[0])

@@ -48,11 +48,14 @@ class _Entry:
 
 
 class _State:
-    """All that rests on the model as it is now. It is dropped as one value."""
+    """All that rests on the model as it is now."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.backend: Backend = _BACKENDS[device.type](device)
+        self.clear()
+
+    def clear(self) -> None:
+        self.backend: Backend = _BACKENDS[self.device.type](self.device)
         self.guards: Guards | None = None
         self.entries: dict[Any, _Entry | str] = {}  # a string says why there is no recording
         self.sightings: Counter[Any] = Counter()
@@ -99,7 +102,7 @@ class DecodeStep:
         if state.guards is None or (state.guards.root is vars(model) and state.guards.hold()):
             return False
         self._changes += 1
-        state.__init__(state.device)  # type: ignore[misc]
+        state.clear()
         return True
 
     def _replay(self, model: nn.Module, call: ModelCall, state: _State) -> Any:
@@ -142,7 +145,8 @@ class DecodeStep:
         if state.sightings[call.signature] <= patience:
             return f"the first {patience} tokens at each batch size run eagerly"
         if len(state.entries) >= _MOST_RECORDINGS:
-            state.__init__(state.device)  # type: ignore[misc]
+            self._changes += _MOST_RECORDINGS + 1  # its arguments may never come again
+            state.clear()
         entry: _Entry | str
         try:
             state.guards = guards = state.guards or Guards(model, call.device, self.forget)
@@ -160,7 +164,7 @@ class DecodeStep:
         """No recording is trusted before it has given what the model gives."""
         try:
             result = entry.recording.result.of(entry.recording.run(call, pasts, length), call.cache)
-            if checking.agrees(model, call, entry.recording, result, pasts) and not self._has_changed(model, state):
+            if checking.agrees(model, call, entry.recording, result, pasts):
                 entry.tries = 0
                 return result
             reason, entry.tries = "its recording gave other results", entry.tries - 1

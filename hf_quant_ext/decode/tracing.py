@@ -105,7 +105,7 @@ def _check_outputs(twin: nn.Module, call: ModelCall) -> None:
 
 
 def trace(
-    model: nn.Module, twin: nn.Module, call: ModelCall, tracer: Tracer, proxy: CacheProxy, guards: Guards
+    model: nn.Module, twin: Any, call: ModelCall, tracer: Tracer, proxy: CacheProxy, guards: Guards
 ) -> Trace:
     """The `proxy` stands for the cache and the attention function. The guards gain all that the step has called."""
     _check_outputs(twin, call)

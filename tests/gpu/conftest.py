@@ -39,7 +39,7 @@ def gpu():
 
 
 @pytest.fixture
-def graphs(gpu, monkeypatch):
+def counts(monkeypatch):
     """Counts captures and replays. The first token is captured, where a user's model would wait for many."""
     counts = types.SimpleNamespace(captures=0, replays=0)
     capture, replay = GraphPool.capture, Captured.replay
@@ -57,3 +57,8 @@ def graphs(gpu, monkeypatch):
     monkeypatch.setattr(CudaBackend, "warmup_steps", 0)
     with torch.no_grad():
         yield counts
+
+
+@pytest.fixture
+def graphs(gpu, counts):
+    return counts

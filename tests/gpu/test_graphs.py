@@ -24,7 +24,7 @@ EAGER = {
     "bloom": "computes on positions, the mask or the cache",
     "mamba": "its cache",
     "deepseek_v3": "computes on positions, the mask or the cache|does not attend to just",
-    "llama4_text": "neither causal nor a sliding window",
+    "llama4_text": "computes on positions, the mask or the cache",
     "t5": "encoder-decoder",
     "bart": "encoder-decoder",
 }

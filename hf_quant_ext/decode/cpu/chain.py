@@ -188,11 +188,12 @@ class CpuBackend:
     def _trace(self, model: nn.Module, call: ModelCall, guards: Guards) -> tuple[Trace, Tensor]:
         length = torch.zeros((), dtype=torch.int64, device="cpu")
         tracer, proxy, twin = Tracer(call.device), CacheProxy(length), twin_of(model)
+        module: Any
         for name, module in model.named_modules(remove_duplicate=False):
-            own = twin.get_submodule(name) if isinstance(module, ReplayedBlock | ReplayedEnding) else None
-            if isinstance(module, ReplayedBlock):
+            own = twin.get_submodule(name)
+            if issubclass(type(module), ReplayedBlock):
                 own.forward = functools.partial(_stand_in_for_block, tracer, proxy, module)
-            elif isinstance(module, ReplayedEnding):
+            elif issubclass(type(module), ReplayedEnding):
                 own.forward = functools.partial(_stand_in_for_ending, tracer, module, own)
         try:
             return trace(model, twin, call, tracer, proxy, guards), length

@@ -39,7 +39,7 @@ def float_source(model: PreTrainedModel) -> dict[str, Any] | None:
     if quantizer.quantization_config.method not in METHODS or quantizer.facts.keys() & {"adapter", "changed_in_memory"}:
         return None
     named = quantizer.origin.base_model and {"pretrained_model_name_or_path": quantizer.origin.base_model}
-    return vars(quantizer).get("loaded_from") or named or None  # one that 0.1.0 pickled has no such attribute
+    return vars(quantizer).get("loaded_from") or named or None
 
 
 def record(model: PreTrainedModel, history: dict[str, Any]) -> None:

@@ -66,6 +66,9 @@ class GraphPool:
             self._last_stream = stream
             yield
 
+    # What torch allocates for a graph in inference mode, it could not write to outside it.
+    @torch.inference_mode(False)
+    @torch.no_grad()
     def capture(self, work: Callable[[], list[Tensor]]) -> Captured:
         """`work` has run once, on the current device."""
         if self._handle is None:

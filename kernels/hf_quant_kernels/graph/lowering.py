@@ -63,7 +63,8 @@ def _broadcast(ref: Ref, shape: tuple[int, ...]) -> Ref:
 
 
 def _pointwise(node: Node, expression: str) -> Formula | None:
-    operands, reads = [], []
+    operands: list[str] = []
+    reads: list[Ref] = []
     for value in node.args:
         if isinstance(value, Ref):
             operands.append(f"{{{len(reads)}}}")

@@ -54,7 +54,7 @@ def _together(layers: Sequence[_Layer]) -> Node | None:
         return None
     if (case := matmul.siblings_case(weights, biases, x.dtype, x.shape[:-1])) is None:
         return None
-    given = {"weights": weights, "biases": None if biases[0] is None else biases, "case": case}
+    given: dict[str, Any] = {"weights": weights, "biases": None if biases[0] is None else biases, "case": case}
     outputs = tuple(layer.node.outputs[0] for layer in layers)
     return Node(functools.partial(matmul.multiply_siblings, **given), (x,), {}, outputs)
 

@@ -70,7 +70,7 @@ class Tracer(DecomposingMode):
             return result
         if is_constant:
             self._constants.update(self.ref(tensor).buffer for tensor in results)
-        elif any(tensor.device != given[0].device for tensor in results):
+        elif {tensor.device for tensor in results} - {tensor.device for tensor in given}:
             raise NotRecordable("it moves a tensor between devices")
         elif any(tensor.storage_offset() or tensor.untyped_storage() in self._buffers for tensor in results):
             raise NotRecordable(f"it uses {func}")

@@ -12,7 +12,7 @@ from .outputs import is_last_to_arrive
 
 @triton.jit
 def capped(scores, SOFTCAP: tl.constexpr):
-    if SOFTCAP:
+    if SOFTCAP > 0:
         scores = SOFTCAP - 2.0 * SOFTCAP / (1.0 + tl.exp(scores * (2.0 / SOFTCAP)))  # SOFTCAP * tanh(scores / SOFTCAP)
     return scores
 

@@ -219,7 +219,7 @@ def default(case: Case) -> LaunchPlan:
 
 
 def serves_siblings(case: Case, plan: LaunchPlan) -> bool:
-    is_whole_tiles = all(n % plan.bn == 0 for n in case.siblings)
+    is_whole_tiles = all(n % math.lcm(plan.bn, 8) == 0 for n in case.siblings)  # and each output starts on 16 bytes
     return plan.kernel in ("wide_gemv", "gemm", "round_8bit") and is_whole_tiles and case.scheme.activations != "static"
 
 
