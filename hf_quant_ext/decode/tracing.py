@@ -104,9 +104,7 @@ def _check_outputs(twin: nn.Module, call: ModelCall) -> None:
                 raise NotRecordable(f"{name} is on")
 
 
-def trace(
-    model: nn.Module, twin: Any, call: ModelCall, tracer: Tracer, proxy: CacheProxy, guards: Guards
-) -> Trace:
+def trace(model: nn.Module, twin: Any, call: ModelCall, tracer: Tracer, proxy: CacheProxy, guards: Guards) -> Trace:
     """The `proxy` stands for the cache and the attention function. The guards gain all that the step has called."""
     _check_outputs(twin, call)
     if MASK_NAME not in positional_names(type(twin)):

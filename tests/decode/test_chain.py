@@ -9,7 +9,8 @@ from transformers import DynamicCache
 
 import tiny
 from decoding import as_written, decode, sharp
-from hf_quant_ext import HqqExtConfig
+from hf_quant_ext import HqqExtConfig, W8A8ExtConfig
+from hf_quant_ext.decode import checking
 from hf_quant_ext.decode.cpu import chain
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
@@ -257,3 +258,11 @@ def test_a_chain_that_gives_other_results_is_never_used(calls, monkeypatch):
     with pytest.warns(UserWarning, match="its recording gave other results"):
         assert agrees(sharp(), steps=6)
     assert len(calls) == 3
+
+
+def test_a_model_that_amplifies_rounding_is_not_taken_for_a_wrong_recording(calls, monkeypatch):
+    """A real W8A8 model's keys differ by up to a half in its last layers. Here the tolerance is made small instead."""
+    monkeypatch.setattr(checking, "_TOLERANCE", 1e-4)
+    with tiny.no_warnings():
+        decode(sharp(W8A8ExtConfig(), dtype=torch.bfloat16, num_hidden_layers=4), steps=5)
+    assert calls == [6] * 5

@@ -49,6 +49,10 @@ def test_a_clear_gain_on_a_large_model_wins(seconds, chosen, monkeypatch):
     assert prefetch.is_chosen.is_set() == (seconds[0] > 0.01)
 
 
+def test_a_hint_that_is_far_slower_is_given_up_early(monkeypatch):
+    assert hints_used(monkeypatch, {"l1": 0.1, "l2": 0.1, "once": 0.2}).count("once") == 2
+
+
 def test_a_known_processor_is_not_measured(monkeypatch):
     assert set(hints_used(monkeypatch, {"l1": 1.0, "l2": 0.1, "once": 0.1}, known=0)) == {"l1"}
 

@@ -14,7 +14,7 @@ import tiny
 from idle_driver import TARGETS
 
 # Their plans differ least from those of sm_89.
-ALIKE = ("sm_80", "sm_86", "sm_120")
+ALIKE = ("sm_80", "sm_86", "sm_100", "sm_120")
 
 
 def run(script, *arguments):
@@ -64,6 +64,7 @@ def test_default_plans_compile_well(target):
     assert not cases(lambda build: build in paired and build["instructions_a_weight"] > most)
 
 
+@pytest.mark.slow
 def test_what_tuning_tries_compiles():
     builds = run("compile_for.py", "sm_90", "--tuning", "--only", "8192x8192.* 16 rows")
     assert len(builds) > 5 and not any(build["spilled"] or build["stores_weights"] for build in builds)

@@ -106,6 +106,7 @@ def store_sums(sums, bias, out, scratch, seen, exists, pairs, live, first, n, SP
         tl.store(parts + tl.program_id(2) * (BM * BN), sums, mask=live[None, :])
         if is_last_to_arrive(scratch + own_tile(), seen, SPLIT):
             total = tl.zeros(sums.shape, tl.float32)
-            for part in tl.static_range(SPLIT):
+            # All the parts of a tall tile would not fit the registers at once.
+            for part in tl.range(SPLIT, loop_unroll_factor=SPLIT if BM <= 16 else 2):
                 total += tl.load(parts + part * (BM * BN), mask=live[None, :], other=0.0, cache_modifier=".cg")
             store_total(total, bias, out, exists, pairs, live, first, n)

@@ -155,7 +155,9 @@ class Gemm:
             assembly(case.scheme.bits, case.dtype) if plan.run and case.has_pair_assembly else (None, None)
         )
         in_registers = {"HELD": codes_in_a_thread(case), "ASSEMBLY": code, "CONSTRAINTS": constraints}
-        constants: dict[str, Any] = _weight_constants(case, plan) | tiling | in_registers | {"WGMMA": case.gpu.capability == 90}
+        constants: dict[str, Any] = (
+            _weight_constants(case, plan) | tiling | in_registers | {"WGMMA": case.gpu.capability == 90}
+        )
         return Launcher(kernels.gemm, device, types, sizes, registers=register_limit(case, plan), **constants)
 
     def _tensors(self, weight: Weights) -> tuple[Any, ...]:
