@@ -90,7 +90,7 @@ def check_replay(folder: str) -> str:
     except Exception:
         return "does not generate at this size"
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", "A recording")
+        warnings.filterwarnings("error", "A recording|.* decodes more slowly")
         found = model.generate(IDS, do_sample=False, **options).logits[1]
     assert (found - expected).norm() <= 0.02 * expected.norm(), "it decodes otherwise when replayed"
     replayed = ["were replayed" in note for note in decode.notes(model)]

@@ -18,8 +18,8 @@ from .twins import twin_of
 
 # Rounding adds up over all the blocks. Each kernel has had a closer check of its own.
 _TOLERANCE = 0.1
-# Some models make more of a rounding error, as when they round their inputs. A replay may differ by this many times what
-# the model itself does, once the values in its cache are off by about their last bit in bfloat16.
+# Some models make more of a rounding error, as when they round their inputs. A replay may differ by this many times
+# what the model itself does, once the values in its cache are off by about their last bit in bfloat16.
 _TIMES_THE_NOISE, _JITTER = 3, 2.0**-7
 
 

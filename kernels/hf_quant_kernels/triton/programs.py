@@ -115,6 +115,12 @@ def _weight_constants(case: Case, plan: LaunchPlan) -> dict[str, Any]:
     }
 
 
+def _fragment_constants(case: Case, plan: LaunchPlan) -> dict[str, Any]:
+    code, constraints = assembly(case.scheme.bits, case.dtype) if plan.run and case.has_pair_assembly else (None, None)
+    is_hopper = case.gpu.capability == 90
+    return {"HELD": codes_in_a_thread(case), "ASSEMBLY": code, "CONSTRAINTS": constraints, "WGMMA": is_hopper}
+
+
 class Gemv:
     def __init__(self, case: Case, plan: LaunchPlan, device: torch.device) -> None:
         self.case, self.plan = case, plan
@@ -151,13 +157,7 @@ class Gemm:
         types = (*self._varying_types(case.dtype), *_layer_types(case))
         sizes = (*_weight_sizes(case), *_routing_sizes(case))
         tiling = {"BM": plan.bm, "SPLIT": plan.split, "RUN": plan.run, "WARPS": plan.warps}
-        code, constraints = (
-            assembly(case.scheme.bits, case.dtype) if plan.run and case.has_pair_assembly else (None, None)
-        )
-        in_registers = {"HELD": codes_in_a_thread(case), "ASSEMBLY": code, "CONSTRAINTS": constraints}
-        constants: dict[str, Any] = (
-            _weight_constants(case, plan) | tiling | in_registers | {"WGMMA": case.gpu.capability == 90}
-        )
+        constants = _weight_constants(case, plan) | tiling | _fragment_constants(case, plan)
         return Launcher(kernels.gemm, device, types, sizes, registers=register_limit(case, plan), **constants)
 
     def _tensors(self, weight: Weights) -> tuple[Any, ...]:
