@@ -99,7 +99,8 @@ class Cuda:
     """`captures` has the names of what each graph launches, and `replays` counts all their replays."""
 
     def __init__(self):
-        self.thread, self.default_stream, self.generator = _Thread(), Stream(self), _Generator()
+        self.thread, self.generator = _Thread(), _Generator()
+        self.default_stream = Stream(self)
         self.capturing, self.captures, self.replays = [], [], 0
 
     def current_stream(self, device=None):

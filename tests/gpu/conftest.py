@@ -6,7 +6,8 @@ import torch
 
 import simulated_gpu
 from hf_quant_ext.decode.cuda import CudaBackend
-from hf_quant_kernels.graph.capture import Captured, GraphPool
+from hf_quant_ext.decode.step import DecodeStep
+from hf_quant_kernels.graph.capture import GraphPool
 
 REAL = torch.cuda.device_count()
 
@@ -40,20 +41,22 @@ def gpu():
 
 @pytest.fixture
 def counts(monkeypatch):
-    """Counts captures and replays. The first token is captured, where a user's model would wait for many."""
+    """Counts captures, and the tokens whose results came from a graph. The very first token is captured."""
     counts = types.SimpleNamespace(captures=0, replays=0)
-    capture, replay = GraphPool.capture, Captured.replay
+    capture, step = GraphPool.capture, DecodeStep.step
 
-    def counted(name, function):
-        def call(*given):
-            result = function(*given)
-            setattr(counts, name, getattr(counts, name) + 1)
-            return result
+    def counted_capture(*given):
+        captured = capture(*given)
+        counts.captures += 1
+        return captured
 
-        return call
+    def counted_step(self, *given):
+        result = step(self, *given)
+        counts.replays += result is not None and "CUDA graph" in self.note
+        return result
 
-    monkeypatch.setattr(GraphPool, "capture", counted("captures", capture))
-    monkeypatch.setattr(Captured, "replay", counted("replays", replay))
+    monkeypatch.setattr(GraphPool, "capture", counted_capture)
+    monkeypatch.setattr(DecodeStep, "step", counted_step)
     monkeypatch.setattr(CudaBackend, "warmup_steps", 0)
     with torch.no_grad():
         yield counts

@@ -76,7 +76,7 @@ def test_a_step_that_has_started_is_dropped_if_the_model_has_changed(graphs):
         return torch.cat([first, steps(model, cache)], 1)
 
     model, oracle = pair(num_hidden_layers=1)
-    assert tiny.distance(results(model), results(oracle)) < CLOSE and (graphs.captures, graphs.replays) == (2, 4)
+    assert tiny.distance(results(model), results(oracle)) < CLOSE and (graphs.captures, graphs.replays) == (2, 3)
 
 
 def test_logits_are_not_overwritten_by_later_steps(graphs):
@@ -330,7 +330,7 @@ def test_a_graph_that_gives_other_results_is_never_used(graphs, monkeypatch):
     with pytest.warns(UserWarning, match="its recording gave other results") as caught:
         assert step_error(model, oracle, 5) < CLOSE
     assert sum("other results" in str(each.message) for each in caught) == 1
-    assert graphs.replays == 3 and "gave other results" in note(model)
+    assert (graphs.captures, graphs.replays) == (1, 0) and "gave other results" in note(model)
 
 
 def test_a_fused_kernel_that_is_wrong_is_never_used(graphs, monkeypatch):
