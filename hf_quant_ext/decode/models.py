@@ -17,7 +17,7 @@ class ReplayedModel(Replayed):
 
 
 def _sample(model: Any, *args: Any, **kwargs: Any) -> Any:
-    with stop_check.deferred_where_unseen(model._replayer, kwargs):
+    with stop_check.deferred_where_unseen(model, kwargs):
         return getattr(model.plain_class, compat.SAMPLE)(model, *args, **kwargs)
 
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from transformers.generation.utils import DeferredStopCheck
 
+from .arguments import global_obstacle
 from .origins import is_known
-from .step import DecodeStep
 
 _is_wanted = ContextVar("defers_the_stop_check", default=False)
 _is_supported = DeferredStopCheck.is_supported
@@ -31,15 +31,22 @@ DeferredStopCheck.is_supported = staticmethod(_is_supported_or_wanted)
 
 
 @contextlib.contextmanager
-def deferred_where_unseen(step: DecodeStep | None, options: dict[str, Any]) -> Iterator[None]:
-    """Around the sampling loop, whose `options` these are. No code of the caller's may see the extra step."""
-    callbacks = (*options.get("logits_processor", ()), *options.get("stopping_criteria", ()))
-    is_unseen = options.get("streamer") is None and not options.get("synced_gpus") and all(map(_is_stock, callbacks))
-    token = _is_wanted.set(is_unseen and step is not None and step.has_a_graph())
+def deferred_where_unseen(model: Any, options: dict[str, Any]) -> Iterator[None]:
+    """Around the sampling loop, whose `options` these are."""
+    step = model._replayer
+    token = _is_wanted.set(step is not None and _is_unseen(model, options) and step.has_a_graph())
     try:
         yield
     finally:
         _is_wanted.reset(token)
+
+
+def _is_unseen(model: Any, options: dict[str, Any]) -> bool:
+    """Whether no code of the caller's would run for the extra step."""
+    is_wrapped = model._forward_hooks or model._forward_pre_hooks or "forward" in vars(model)
+    if is_wrapped or global_obstacle("cuda") or options.get("streamer") is not None or options.get("synced_gpus"):
+        return False
+    return all(map(_is_stock, (*options.get("logits_processor", ()), *options.get("stopping_criteria", ()))))
 
 
 def _is_stock(callback: Any) -> bool:

@@ -98,6 +98,13 @@ def test_a_short_call_captures_nothing_and_a_graph_is_kept_between_calls(graphs,
     assert (graphs.captures, graphs.replays) == (1, 3)
 
 
+def test_experts_keep_their_graph_between_calls(graphs):
+    """transformers 5.17 switches the experts' implementation for each call's decoding."""
+    model, oracle = pair("mixtral", num_hidden_layers=1)
+    assert max(error(model, oracle, 2, input_ids=tiny.token_ids(1, 2, seed)) for seed in range(2)) < CLOSE
+    assert (graphs.captures, graphs.replays) == (1, 2)
+
+
 def test_sampling_draws_what_the_eager_model_draws(graphs, monkeypatch):
     model, _ = pair(num_hidden_layers=1)
 
@@ -199,6 +206,8 @@ def test_the_host_runs_ahead_only_where_no_caller_sees_the_extra_step(graphs, mo
     assert (len(found.logits), found.past_key_values.get_seq_length()) == (3, 6)
     generated(model, 9, **ending, stopping_criteria=[criterion := _Counting()])
     generated(model, 9, **ending, streamer=TextIteratorStreamer(tiny.tokenizer()))
+    with model.register_forward_hook(lambda *_: None):
+        generated(model, 9, **ending)
     assert deferred == [1] and criterion.calls == 3
 
 
