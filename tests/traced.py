@@ -33,6 +33,12 @@ def between_matmuls(residual, x, gain, gate, up, q, k, cos, sin):
     return [total, normed, F.silu(gate) * up, rotated(q), rotated(k)]
 
 
+def every_formula(x, y):
+    """The compiler refuses some code that the interpreter runs."""
+    mixed = F.layer_norm(x, x.shape[-1:]) - y.sum(1, keepdim=True) * x[..., :1]
+    return [F.gelu(mixed).clamp(-7, 7).tanh() / (1 - y).exp().sqrt() + torch.cat([x[..., 1:], y[..., :1]], -1)]
+
+
 def block_tensors(rows, hidden, inner, head, dtype, device="cpu"):
     widths = [hidden, hidden, None, inner, inner, hidden, 2 * head, head, head]
     return [torch.randn((rows, 1, width) if width else hidden).to(device, dtype) for width in widths]

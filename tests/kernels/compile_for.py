@@ -85,7 +85,8 @@ def build_a_graphs_kernels(device):
         attention.Attention(
             attention.AttentionCase(8, group, size, size, BRAIN, strides, 0.1, softcap, sinks, True), device
         )
-    for node in traced.fused(traced.between_matmuls, *traced.block_tensors(2, 4096, 14336, 128, BRAIN)).nodes:
+    block = traced.fused(traced.between_matmuls, *traced.block_tensors(2, 4096, 14336, 128, BRAIN))
+    for node in (*block.nodes, *traced.fused(traced.every_formula, *torch.ones(2, 2, 3, 80, dtype=HALF)).nodes):
         node.op.build(device)
 
 
