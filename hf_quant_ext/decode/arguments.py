@@ -25,6 +25,7 @@ class ModelCall(NamedTuple):
     signature: tuple[Any, ...]  # calls with the same one can share a recording
     settings: dict[str, Any]
     inputs: dict[str, Tensor]
+    growing: dict[str, Tensor]  # as long as the text, so a recording may only hand them on
     cache_name: str
     cache: Any
     mask: Tensor | None  # of padding
@@ -74,14 +75,16 @@ def take_apart(names: Sequence[str], args: tuple[Any, ...], kwargs: dict[str, An
     if mask is not None and not (type(mask) is Tensor and mask.dim() == 2 and mask.device == device):
         return Unfit(device, "its mask is of another kind")
     given.pop("tokenizer", None)  # `generate` hands it on, and no model reads it
-    settings, inputs = {}, {}
+    settings, inputs, growing = {}, {}, {}
     for name, value in given.items():
         if type(value) in PLAIN_TYPES:
             settings[name] = value
+        elif type(value) is Tensor and name.endswith("token_type_ids") and value.shape[-1] > 1:
+            growing[name] = value
         elif type(value) is Tensor and value.device == device:
             inputs[name] = value
         else:
             return Unfit(device, f"it is given a {type(value).__name__} as {name}")
     layouts = [(name, tensor.shape, tensor.dtype) for name, tensor in inputs.items()]
-    signature = (device, cache_name, *settings.items(), *layouts)
-    return ModelCall(signature, settings, inputs, cache_name, cache, mask, rows, device)
+    signature = (device, cache_name, *settings.items(), *layouts, *growing)
+    return ModelCall(signature, settings, inputs, growing, cache_name, cache, mask, rows, device)

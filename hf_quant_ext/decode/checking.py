@@ -41,7 +41,7 @@ def _as_written(model: nn.Module, call: ModelCall, recording: Recording, jitter:
         return keys, values
 
     cache.update = update
-    given = call.settings | call.inputs | {call.cache_name: cache, MASK_NAME: call.mask}
+    given = call.settings | call.inputs | call.growing | {call.cache_name: cache, MASK_NAME: call.mask}
     return _Step(type(twin).forward(twin, **given), [new[attention.layer] for attention in recording.attentions])
 
 

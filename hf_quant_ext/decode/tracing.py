@@ -15,7 +15,7 @@ from hf_quant_kernels.kv_buffer import Heads, KVBuffer
 from .arguments import MASK_NAME, PLAIN_TYPES, ModelCall
 from .guards import Guards, Snapshot
 from .origins import Callees
-from .proxies import RECORDING, Padding, SealedLength
+from .proxies import RECORDING, Padding, Sealed, SealedLength
 from .subclass import positional_names
 from .twins import configs_of, use_attention
 
@@ -113,6 +113,7 @@ def trace(model: nn.Module, twin: Any, call: ModelCall, tracer: Tracer, proxy: C
     inputs = {name: tensor.new_empty(tensor.shape).copy_(tensor) for name, tensor in call.inputs.items()}
     # A mask of ones means the same as none, so one recording serves both.
     given = call.settings | inputs | {call.cache_name: proxy, MASK_NAME: Padding.make()}
+    given |= {name: Sealed.make() for name in call.growing}
     before, callees, kept = Snapshot.of_attributes(twin), Callees(), _kept_tensors(model)
     try:
         with callees.following(), tracer:

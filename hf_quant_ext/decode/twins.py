@@ -1,6 +1,8 @@
 """Copies of modules that share their tensors. Other threads may be running the modules themselves meanwhile."""
 
 import copy
+import functools
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +27,8 @@ def twin_of(module: nn.Module) -> Any:
     state.update(_parameters=dict(module._parameters), _buffers=dict(module._buffers))
     if compat.HUB_KERNEL in state:
         del state["forward"]
+    elif type(forward := state.get("forward")) is functools.partial:  # ours, on some experts
+        state["forward"] = functools.partial(forward.func, weakref.proxy(twin))
     if compat.HUB_FUNCTIONS in state:
         state[compat.HUB_FUNCTIONS] = {name: twin_of(each) for name, each in state[compat.HUB_FUNCTIONS].items()}
     return twin
