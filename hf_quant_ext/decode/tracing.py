@@ -16,7 +16,7 @@ from .arguments import MASK_NAME, PLAIN_TYPES, ModelCall
 from .guards import Guards, Snapshot
 from .origins import Callees
 from .proxies import RECORDING, Padding, Sealed, SealedLength
-from .subclass import positional_names
+from .subclass import plain_class, positional_names
 from .twins import configs_of, use_attention
 
 
@@ -107,7 +107,7 @@ def _check_outputs(twin: nn.Module, call: ModelCall) -> None:
 def trace(model: nn.Module, twin: Any, call: ModelCall, tracer: Tracer, proxy: CacheProxy, guards: Guards) -> Trace:
     """The `proxy` stands for the cache and the attention function. The guards gain all that the step has called."""
     _check_outputs(twin, call)
-    if MASK_NAME not in positional_names(type(twin)):
+    if MASK_NAME not in positional_names(plain_class(model)):
         raise NotRecordable("it takes no attention mask")
     use_attention(twin, RECORDING, proxy)
     inputs = {name: tensor.new_empty(tensor.shape).copy_(tensor) for name, tensor in call.inputs.items()}
