@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..config.data import chats
+from ..utils.messages import cause
+from .fallback import CalibrationPrevented, CannotCalibrate
 from .preprocessing import Preprocessing
 from .samples import clamp_seq_len, takes_tokens, vocabulary_size
 
@@ -38,17 +40,16 @@ def _special_ends(tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[i
     return marked[:start], marked[start + len(bare) :]
 
 
-class CannotCalibrate(ValueError):
-    """Says why, as the end of a sentence. A config that does not need data then does without."""
-
-
 class BuiltinText:
     """The text as one model reads it."""
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         texts = [_text(entry, tokenizer) for entry in entries()]
-        self.ids = [token for text in texts for token in tokenizer(text, add_special_tokens=False).input_ids]
-        self.before, self.after = _special_ends(tokenizer)
+        try:
+            self.ids = [token for text in texts for token in tokenizer(text, add_special_tokens=False).input_ids]
+            self.before, self.after = _special_ends(tokenizer)
+        except Exception as error:  # tokenizers raises a bare one for a word that it has no token for
+            raise CannotCalibrate("its tokenizer does not know the built-in text", cause(error)) from None
         self.lengths = [clamp_seq_len(model, length) for length in _LENGTHS]
         if max([*self.before, *self.ids, *self.after], default=0) >= vocabulary_size(model):
             raise CannotCalibrate("the tokenizer beside the weights does not fit the model")
@@ -61,6 +62,8 @@ class BuiltinText:
         if type(model).forward is nn.Module.forward or not takes_tokens(model):
             raise CannotCalibrate(f"{type(model).__name__} does not run on text")
         if (tokenizer := preprocessing.tokenizer_if_any) is None:
+            if preprocessing.has_tokenizer_files:
+                raise CalibrationPrevented("its tokenizer does not load", preprocessing.failure)
             raise CannotCalibrate("no tokenizer loads from beside the weights")
         return cls(model, tokenizer)
 

@@ -23,8 +23,8 @@ from ..utils.devices import CPU, ieee_float32, input_device
 from ..utils.messages import format_names, size, warn, with_layer_name
 from . import cache_scales, fp4_inputs, gradients, head, samples, sensitivity
 from .blocks import BlockSolver
-from .builtin import CannotCalibrate
 from .effort import effort_of, estimated_seconds
+from .fallback import CannotCalibrate
 from .lockstep import BlockInputs, iter_block_inputs
 from .mixture import Mixture
 from .preprocessing import Preprocessing
@@ -209,7 +209,9 @@ def _without_hub_kernels(model: PreTrainedModel) -> Iterator[None]:
     if hasattr(model, "reset_kernels") and model.use_kernels and input_device(model).type != "cpu":
         mode = model.kernels_mode
         model.reset_kernels()
-        yield
-        model.set_use_kernels(True, mode=mode)
+        try:
+            yield
+        finally:
+            model.set_use_kernels(True, mode=mode)
     else:
         yield

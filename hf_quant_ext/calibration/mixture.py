@@ -7,8 +7,9 @@ from ..config import ExtConfig
 from ..config.data.sources import BUILTIN, SELF, Records
 from ..utils.messages import cause
 from . import samples
-from .builtin import BuiltinText, CannotCalibrate
+from .builtin import BuiltinText
 from .effort import Effort
+from .fallback import CalibrationPrevented, CannotCalibrate
 from .preprocessing import Preprocessing
 
 _FEWEST_MIXED_IN = 2048
@@ -66,7 +67,9 @@ class Mixture:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            raise CannotCalibrate(f"{type(self.model).__name__} does not run on text alone ({cause(error)})") from None
+            if samples.can_write(self.model) and self.model.config.get_text_config() is self.model.config:
+                raise CalibrationPrevented("the model failed on text", cause(error)) from error
+            raise CannotCalibrate(f"{type(self.model).__name__} does not run on text alone", cause(error)) from None
 
     def batches(self) -> tuple[list[samples.Batch], int]:
         """Ready to run, and how many of their tokens were only mixed in."""

@@ -11,7 +11,8 @@ from ..algorithms.divergence import kl_divergence
 from ..nn import Packed, packed_modules
 from ..utils.messages import cause, warn
 from . import samples
-from .builtin import BuiltinText, CannotCalibrate
+from .builtin import BuiltinText
+from .fallback import CannotCalibrate
 from .preprocessing import Preprocessing
 
 # About what 4-bit weights lose.

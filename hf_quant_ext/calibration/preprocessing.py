@@ -1,13 +1,17 @@
 """The model's own tokenizer and processor, which turn samples into its inputs."""
 
+import contextlib
 import functools
 import inspect
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from huggingface_hub.errors import HFValidationError
 from torch import Tensor
 from transformers import AutoProcessor, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import cached_file
 
 from ..config.data import chats, media
 from ..config.data.records import WithMedia
@@ -28,32 +32,55 @@ def token_ids(item: Any, tokenizer: PreTrainedTokenizerBase) -> Tensor:
     return torch.tensor(tokenizer(text, add_special_tokens=rendered is None, verbose=False).input_ids, dtype=torch.long)
 
 
+def _has_vocabulary(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Where there are no files, transformers may build one that has only special tokens."""
+    try:
+        return bool(tokenizer("calibration", add_special_tokens=False).input_ids)
+    except Exception:  # tokenizers raises a bare one for a word that it has no token for
+        return True
+
+
 class Preprocessing:
     def __init__(self, model: PreTrainedModel, download: dict[str, Any]) -> None:
         """`download` says where the weights came from, in the arguments of `from_pretrained`."""
         self.model, self._download = model, download
+        self.failure = "it has no vocabulary"  # why the last tokenizer or processor did not load
+
+    @property
+    def _subfolders(self) -> list[str]:
+        """Beside the weights first. A subfolder that has no tokenizer shares its repository's."""
+        return list(dict.fromkeys([self._download.get("subfolder") or "", ""]))
 
     def _load(self, auto: Any) -> Iterator[Any]:
-        """From beside the weights first. A subfolder that has none shares its repository's."""
-        for subfolder in dict.fromkeys([self._download.get("subfolder") or "", ""]):
-            options = self._download | {"subfolder": subfolder, "trust_remote_code": False}
+        is_trusted = type(self.model).__module__.startswith("transformers_modules")  # its code is running already
+        for subfolder in self._subfolders:
+            options = self._download | {"subfolder": subfolder, "trust_remote_code": is_trusted}
             try:
                 yield auto.from_pretrained(self.model.config.name_or_path, **options)
             except Exception as error:  # each kind fails in its own way
-                self._cause = str(error).strip().split("\n")[0]
+                self.failure = str(error).strip().split("\n")[0]
 
     @functools.cached_property
     def tokenizer_if_any(self) -> Any:
-        self._cause = "it has no vocabulary"
-        found = self._load(AutoTokenizer)
-        return next((t for t in found if len(t("calibration", add_special_tokens=False).input_ids)), None)
+        return next((tokenizer for tokenizer in self._load(AutoTokenizer) if _has_vocabulary(tokenizer)), None)
+
+    @property
+    def has_tokenizer_files(self) -> bool:
+        """Whether there is a tokenizer that ought to load."""
+        if not (source := self.model.config.name_or_path):
+            return False
+        for subfolder, name in itertools.product(self._subfolders, ("tokenizer_config.json", "tokenizer.json")):
+            with contextlib.suppress(OSError, HFValidationError):
+                if cached_file(source, name, **self._download | {"subfolder": subfolder}):
+                    return True
+        return False
 
     @property
     def tokenizer(self) -> Any:
         if self.tokenizer_if_any is None:
             raise ValueError(
                 f"calibration_data is text, but no tokenizer loads from {self.model.config.name_or_path} "
-                f"({self._cause}). Pass token ids."
+                f"({self.failure}). Pass token ids."
             )
         return self.tokenizer_if_any
 
@@ -62,7 +89,7 @@ class Preprocessing:
         if (found := next(self._load(AutoProcessor), None)) is None:
             raise ValueError(
                 f"calibration_data holds pictures or sound, but no processor loads from "
-                f"{self.model.config.name_or_path} ({self._cause}). Pass batches of tensors."
+                f"{self.model.config.name_or_path} ({self.failure}). Pass batches of tensors."
             )
         return found
 
@@ -98,7 +125,7 @@ class Preprocessing:
         chat = [{"role": "user", "content": words or _QUESTIONS[kind]}] if isinstance(words, str) else words
         chat = _with_placeholders(chat, kind, len(inputs), placeholder)
         if getattr(processor, "chat_template", None):
-            prompt = processor.apply_chat_template(chat, tokenize=False)
+            prompt = processor.apply_chat_template(chat, tokenize=False, **chats.FIXED_DATE)
         else:
             prompt = placeholder * len(inputs) + "\n".join(chats.texts_of(chat))
             options = options if placeholder else options | {"truncation": True}  # such as CLIP's 77 positions

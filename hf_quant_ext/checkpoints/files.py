@@ -1,11 +1,12 @@
 """A checkpoint's tensors, known by their headers until one is asked for."""
 
+import errno
 import functools
 import math
 import os
 import pickle
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..formats import CheckpointError
+from ..utils.memory import is_out_of_memory
 from . import modelfiles
 from .hub import HubModel
 
@@ -38,13 +40,16 @@ class Header(NamedTuple):
 
 
 class Files:
-    def __init__(self, paths: Iterable[str | os.PathLike[str]]) -> None:
+    def __init__(self, paths: Iterable[str | os.PathLike[str]], state_dict: Mapping[str, Any] | None = None) -> None:
         self.headers: dict[str, Header] = {}
         self._sources: dict[str, Any] = {}
+        self._add_tensors(state_dict or {})
         for path in map(str, paths):
             try:
                 self._add(path)
-            except (SafetensorError, OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+            except (SafetensorError, OSError, RuntimeError, EOFError, pickle.UnpicklingError, MemoryError) as error:
+                if is_out_of_memory(error):
+                    raise OSError(errno.ENOMEM, f"Too little memory to map {path}; see `ulimit -v`") from error
                 raise CheckpointError(f"{path} is missing, truncated or damaged: {error}") from error
 
     def _add(self, path: str) -> None:
@@ -55,9 +60,11 @@ class Files:
                 self.headers[key] = Header(tuple(part.get_shape()), _DTYPES.get(part.get_dtype(), part.get_dtype()))
         else:
             # torch's format before 1.6 is no zip file, and cannot be mapped.
-            for key, tensor in torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)).items():
-                if not isinstance(tensor, Tensor):
-                    continue
+            self._add_tensors(torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
+
+    def _add_tensors(self, state_dict: Mapping[str, Any]) -> None:
+        for key, tensor in state_dict.items():
+            if isinstance(tensor, Tensor):
                 self._sources[key], self.headers[key] = tensor, Header(tuple(tensor.shape), tensor.dtype)
 
     def mapped(self, key: str) -> Tensor:

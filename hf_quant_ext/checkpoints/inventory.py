@@ -172,6 +172,10 @@ class Inventory:
         ]
         return Carried({key: self._files.mapped(key) for key in keys}, stored)
 
+    def drafts(self) -> Carried:
+        keys = filter(self._is_draft, self._unplaced) if self._model.can_generate() else ()
+        return Carried({key: self._files.mapped(key) for key in keys})
+
     def misshapen(self) -> list[str]:
         """A sentence for each."""
         state, headers = self._locator.state, self._files.headers

@@ -1,8 +1,6 @@
 """Which files of a folder are a model's weights, which belong with them, and which are somebody else's."""
 
-import fnmatch
 import json
-import os
 import re
 from pathlib import Path
 from typing import Any
@@ -17,7 +15,7 @@ _WEIGHT_FILE = re.compile(
     r"(?:model|pytorch_model)(?:\.(?P<variant>.+?))??(?P<shard>-\d{5}-of-\d{5})?\.(?:safetensors|bin)"
     r"|(?:model\.safetensors|pytorch_model\.bin)\.index(?:\.(?P<indexed>.+))?\.json"
 )
-# Other copies of the weights, and the state of a training run. As on the Hub, `*` also matches `/`.
+# Other copies of the weights, and the state of a training run, which a download passes over. `*` also matches `/`.
 COPIES = (
     *("model.safetensors*", "model.*.safetensors", "model-*.safetensors", "pytorch_model*", "qmodel.pt"),
     *("model.pt", "model.pth", "model.bin", "model.ckpt*", "consolidated*"),
@@ -27,7 +25,7 @@ COPIES = (
     *("checkpoint-*/*", "runs/*", "wandb/*"),
     *("optimizer.*", "scheduler.pt", "scaler.pt", "rng_state*", "training_args.bin"),
 )
-_OF_QUANTIZERS = (
+OF_QUANTIZERS = (
     "quantize_config.json",
     "quant_config.json",
     "quantization_config.json",
@@ -35,14 +33,21 @@ _OF_QUANTIZERS = (
     "recipe.yaml",
     "smash_config.json",
 )
+_OF_TOKENIZERS = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
+    *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "tekken.json", "tiktoken.model", "*.tiktoken"),
+    *("spiece.model", "sentencepiece.model", "sentencepiece.bpe.model", "spm.model", "spm_char.model"),
+    *("source.spm", "target.spm", "target_vocab.json", "vocab-src.json", "vocab-tgt.json", "entity_vocab.json"),
+    *("normalizer.json", "bpe.codes", "dict.txt", "emoji.json", "byte_maps.json", "prophetnet.tokenizer"),
+    *("word_shape.json", "word_pronunciation.json"),
+)
 # What transformers and sentence-transformers read beside a model. Left from an older one, these would misread the new.
 _SIDE_FILES = (
-    *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
-    *("added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model", "tekken.json"),
-    *("sentencepiece.bpe.model", "normalizer.json", "chat_template.json", "chat_template.jinja"),
-    *("additional_chat_templates/*.jinja", "preprocessor_config.json", "video_preprocessor_config.json"),
+    *("config.json", "generation_config.json", *_OF_TOKENIZERS, *OF_QUANTIZERS),
+    *("preprocessor_config.json", "video_preprocessor_config.json", "audio_tokenizer_config.json"),
     *("processor_config.json", "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
-    *_OF_QUANTIZERS,
+    "router_config.json",
 )
 
 
@@ -80,6 +85,23 @@ def variants(folder: Path) -> dict[str | None, list[Path]]:
 
 def is_adapter(folder: Path) -> bool:
     return (folder / ADAPTER_CONFIG).is_file() and not variants(folder)
+
+
+def adapter_files(folder: Path) -> list[Path]:
+    """transformers applies an adapter that it finds beside a model's weights."""
+    if not (folder / ADAPTER_CONFIG).is_file():
+        return []
+    names = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin", ADAPTER_NOTE)
+    return [folder / name for name in names if (folder / name).is_file()]
+
+
+def check_no_adapter(name: str, folder: Path) -> None:
+    if adapter_files(folder):
+        raise ValueError(
+            f"{name} holds both a model and an adapter, and nothing says whether that is merged in already. Move "
+            f"{ADAPTER_CONFIG} and adapter_model.* into a folder of their own. To merge them, quantize that folder, "
+            "with the model's as --base."
+        )
 
 
 def check_model(name: str, folder: Path) -> None:
@@ -128,24 +150,5 @@ def side_files(folder: Path) -> list[Path]:
     return [path for pattern in _SIDE_FILES for path in folder.glob(pattern) if not path.is_dir()]
 
 
-def files_to_carry(source: Path, weights: list[Path]) -> list[Path]:
-    """Relative to `source`: all but the weights, copies of them, hidden files, and what a quantizer writes afresh."""
-    found, seen = [], set()
-    kind = (config_in(source) or {}).get("architectures")
-    for parent, children, names in os.walk(source, followlinks=True):
-        folder = Path(parent)
-        is_copy = folder != source and (config_in(folder) or {}).get("architectures", ()) == kind and variants(folder)
-        if is_copy or folder.resolve() in seen:
-            children.clear()
-            continue
-        seen.add(folder.resolve())
-        children[:] = sorted(name for name in children if _is_carried(folder / name, source, "/"))
-        found += [folder / name for name in sorted(names) if _is_carried(folder / name, source)]
-    return [path.relative_to(source) for path in found if path not in weights]
-
-
-def _is_carried(path: Path, source: Path, ending: str = "") -> bool:
-    name = path.relative_to(source).as_posix() + ending
-    if path.name.startswith((".", "__pycache__")) or name in ("config.json", "README.md", *_OF_QUANTIZERS):
-        return False
-    return not any(fnmatch.fnmatchcase(name, pattern) for pattern in COPIES)
+def tokenizer_files(folder: Path) -> list[Path]:
+    return [path for pattern in _OF_TOKENIZERS for path in folder.glob(pattern) if not path.is_dir()]

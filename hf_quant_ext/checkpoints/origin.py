@@ -15,12 +15,15 @@ from .front_matter import split_card
 
 _REPO_ID = re.compile(r"[\w.-]+(/[\w.-]+)?", re.ASCII)
 _CACHED = re.compile(r"models--([\w.-]+?)--([\w.-]+)[/\\]snapshots[/\\]")
+_SNAPSHOT = re.compile(r"models--[\w.-]+/snapshots/(?P<revision>[0-9a-f]{40})/(?:(?P<subfolder>.+)/)?[^/]+$")
 _LICENSE_FIELDS = ("license", "license_name", "license_link")
 
 
 class Origin(NamedTuple):
     base_model: str | None = None
     license: dict[str, str] | None = None  # the licence fields of its card
+    revision: str | None = None  # the commit, as a branch moves on
+    subfolder: str | None = None
 
     def saved(self) -> dict[str, Any]:
         return {name: value for name, value in self._asdict().items() if value}
@@ -45,6 +48,16 @@ def public_name(folder: str | Path) -> str | None:
     return "/".join(cached.groups()) if (cached := _CACHED.search(str(folder))) else None
 
 
+def snapshot_of(files: list[str] | None) -> dict[str, str]:
+    """The `revision` and any `subfolder` that give these very files again, if they are in the Hub's cache."""
+    found = _SNAPSHOT.search(Path(files[0]).as_posix()) if files else None
+    return {name: value for name, value in found.groupdict().items() if value} if found else {}
+
+
+def recorded_snapshot(section: dict[str, Any]) -> dict[str, str]:
+    return {name: section[name] for name in ("revision", "subfolder") if name in section}
+
+
 def find_origin(config: PreTrainedConfig, files: list[str] | None, stored: dict[str, Any] | None) -> Origin:
     """`stored` is the `quantization_config` of a checkpoint that is quantized already."""
     name = str(config.name_or_path)
@@ -58,15 +71,26 @@ def find_origin(config: PreTrainedConfig, files: list[str] | None, stored: dict[
         base = cached
     elif files and not Path(name).exists():
         base = name
-    return Origin(base if isinstance(base, str) and _REPO_ID.fullmatch(base) else None, license_in(data))
+    if not (isinstance(base, str) and _REPO_ID.fullmatch(base)):
+        return Origin(None, license_in(data))
+    snapshot = snapshot_of(files) if stored is None else recorded_snapshot(stored.get(OUR_KEY, {}))
+    return Origin(base, license_in(data), **snapshot)
+
+
+def source_folder(config: PreTrainedConfig) -> Path | None:
+    """Where a model whose load is long over came from, if that is still on disk."""
+    name = str(config.name_or_path)
+    if not name or Path(name).exists():
+        return Path(name) if name else None
+    try:
+        found = try_to_load_from_cache(name, "config.json")
+    except HFValidationError:
+        return None
+    return Path(found).parent if isinstance(found, str) else None
 
 
 def origin_in_memory(config: PreTrainedConfig) -> Origin:
-    """For a model whose load is long over."""
-    name = str(config.name_or_path)
-    is_named = _REPO_ID.fullmatch(name) and not Path(name).exists()
-    try:
-        found = try_to_load_from_cache(name, "config.json") if is_named else str(Path(name) / "config.json")
-    except HFValidationError:
-        found = None
-    return find_origin(config, [found] if name and isinstance(found, str) else None, None)
+    folder = source_folder(config)
+    origin = find_origin(config, None if folder is None else [str(folder / "config.json")], None)
+    # A model that was loaded by its name does not remember from which commit.
+    return origin if public_name(config.name_or_path) else Origin(origin.base_model, origin.license)

@@ -4,17 +4,47 @@ At every moment the folder loads as the old model, loads as the new one, or does
 disk cannot stop it halfway.
 """
 
+import contextlib
 import filecmp
 import itertools
 import os
 import stat
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+
+from filelock import FileLock
 
 from hf_quant_kernels.files import flush
 
 from ..utils.messages import warn
 from .modelfiles import opens_weights
+
+LOCK = ".hf-quant-ext-lock"
+
+
+@contextlib.contextmanager
+def locked(out: Path) -> Iterator[None]:
+    """Saves into one folder take turns. The lock lies in it, so that other machines see it, and is removed after."""
+    path = out / LOCK
+    while True:
+        with path.open("a") as opened, FileLock(path):
+            # The save that we waited for has removed its file, and a lock on that one keeps nobody out.
+            if not _is_file_at(path, os.fstat(opened.fileno())):
+                continue
+            try:
+                yield
+            finally:
+                with contextlib.suppress(PermissionError):  # Windows removes no open file
+                    path.unlink()
+            return
+
+
+def _is_file_at(path: Path, file: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(path.stat(), file)
+    except FileNotFoundError:
+        return False
 
 
 def files_under(folder: Path) -> list[Path]:

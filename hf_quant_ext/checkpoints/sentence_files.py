@@ -1,6 +1,7 @@
 """What sentence-transformers keeps beside a model."""
 
 import json
+import os
 from pathlib import Path
 
 from ..utils.errors import CheckpointError
@@ -27,14 +28,31 @@ def sentence_class(folder: Path) -> str | None:
     return named if named in _CLASSES else _CLASSES[0]
 
 
-def pooling_modes(folder: Path) -> list[str]:
-    """How the tokens' vectors become the text's. Empty if the folder does not say."""
+def _modules(folder: Path) -> list[tuple[str, Path]]:
+    """Each one's class and folder."""
     if not (path := folder / "modules.json").is_file():
         return []
     try:
-        places = [folder / part["path"] for part in json.loads(path.read_bytes()) if part["type"].endswith(".Pooling")]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        return [(str(part["type"]), folder / part["path"]) for part in json.loads(path.read_bytes())]
+    except (ValueError, KeyError, TypeError) as error:
         raise CheckpointError(f"{path} is not a list of modules: {error}") from None
+
+
+def module_folders(folder: Path) -> list[Path]:
+    """The subfolders that hold its modules, with those of a router's branches."""
+    places = [place for _, place in _modules(folder)]
+    for place in list(places):
+        if (router := place / "router_config.json").is_file():
+            places += [place / name for name in read_json(router).get("types", ())]
+    for place in places:
+        if not Path(os.path.abspath(place)).is_relative_to(os.path.abspath(folder)):
+            raise CheckpointError(f"{folder / 'modules.json'} names {place}, which is outside the model's folder")
+    return [place for place in places if place != folder]
+
+
+def pooling_modes(folder: Path) -> list[str]:
+    """How the tokens' vectors become the text's. Empty if the folder does not say."""
+    places = [place for kind, place in _modules(folder) if kind.endswith(".Pooling")]
     if not places:
         return []
     settings = read_json(places[0] / "config.json")

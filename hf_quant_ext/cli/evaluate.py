@@ -14,6 +14,7 @@ from ..calibration import samples
 from ..calibration.builtin import BuiltinText
 from ..checkpoints import modelfiles
 from ..checkpoints.card import write_card
+from ..checkpoints.origin import recorded_snapshot
 from ..checkpoints.sentence_files import pooling_modes
 from ..config import METHODS
 from ..config.data import sources
@@ -63,9 +64,9 @@ def _recorded_base(name: str, section: dict[str, Any]) -> str:
     return section["base_model"]
 
 
-def _load_base(name: str, device: str, trust: bool) -> tuple[PreTrainedModel, Path]:
+def _load_base(name: str, snapshot: dict[str, Any], device: str, trust: bool) -> tuple[PreTrainedModel, Path]:
     """With its folder. An adapter stands for its base model with the adapter merged in."""
-    folder = folders.find_folder(name, or_adapter=True)
+    folder = folders.find_folder(name, or_adapter=True, **snapshot)
     if not modelfiles.is_adapter(folder):
         return folders.load(folder, trust, device_map=device), folder
     adapter = adapters.find_adapter(name, folder, None, None)
@@ -146,7 +147,8 @@ def run(
     section = (folders.quantization_config(folder) or {}).get(OUR_KEY, {})
     if card and not (section and Path(name).is_dir()):
         raise ValueError("--card needs MODEL to be a local folder that hf-quant-ext saved")
-    base, base_folder = _load_base(against or _recorded_base(name, section), device, trust)
+    snapshot = {} if against else recorded_snapshot(section)
+    base, base_folder = _load_base(against or _recorded_base(name, section), snapshot, device, trust)
     model = folders.load(folder, trust, device_map=device)
     if samples.can_write(model) != samples.can_write(base) or model.main_input_name != base.main_input_name:
         raise ValueError(f"{type(model).__name__} cannot be compared with {type(base).__name__}")

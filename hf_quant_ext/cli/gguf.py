@@ -5,6 +5,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from ..checkpoints import gate
 from ..config.data.sources import BUILTIN
 from ..config.gguf import GgufConfig, fitted
 from ..exporters import GgufExporter
@@ -42,6 +43,7 @@ def write(model: PreTrainedModel, config: GgufConfig, exporter: GgufExporter, pa
         weight = config.recipe().solver.solve(dense, fitted(config.scheme({}), dense.shape[1]), dense.dtype, None)
         make_packed(slot, weight, dense.dtype, config.backend)
         slot.module.source = "own"
+    gate.check_finite(model)
     exporter.write(model, path, name, requantize=False)
 
 

@@ -3,11 +3,14 @@
 The source is mapped, not read, and each result is written out and mapped back, so neither takes memory of its own.
 """
 
+import contextlib
 import datetime
 import hashlib
 import json
 import os
 import sys
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +19,9 @@ import torch.distributed as dist
 from huggingface_hub import split_torch_state_dict_into_shards
 
 from .. import __version__
+from ..calibration.fallback import UncalibratedWarning
 from ..checkpoints import modelfiles
+from ..checkpoints.companions import Companions, companions_of, describe_left_behind
 from ..config import METHODS, ExtConfig, serving
 from ..config.data.sources import BUILTIN, SELF, digest
 from ..config.gguf import GgufConfig
@@ -97,7 +102,7 @@ class _Source(NamedTuple):
     folder: Path  # of the model, or of an adapter's base
     variant: str | None
     examination: Examination
-    carried: list[Path]
+    companions: Companions
     adapter: adapters.Adapter | None
 
     @property
@@ -106,8 +111,18 @@ class _Source(NamedTuple):
 
     @property
     def with_tokenizer(self) -> Path:
-        is_own = self.adapter and (self.adapter.folder / "tokenizer_config.json").is_file()
-        return self.adapter.folder if self.adapter and is_own else self.folder
+        return self.adapter.folder if self.adapter and self.adapter.has_tokenizer else self.folder
+
+
+@contextlib.contextmanager
+def _calibration_required() -> Iterator[None]:
+    """A warning would scroll past in a long job, and leave a worse model with a status of 0."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UncalibratedWarning)
+        try:
+            yield
+        except UncalibratedWarning as stopped:
+            raise ValueError(f"{stopped} The same command resumes, and --effort fast does without.") from stopped
 
 
 def _is_readable(stored: dict[str, Any]) -> bool:
@@ -118,7 +133,10 @@ def _is_readable(stored: dict[str, Any]) -> bool:
     return True
 
 
-def _find_source(name: str, revision: str | None, variant: str | None, base: str | None, trust: bool) -> _Source:
+def _find_source(
+    name: str, revision: str | None, variant: str | None, base: str | None, trust: bool, private: list[Path]
+) -> _Source:
+    """`private` are the user's other inputs, which must not reach the output."""
     folder, adapter = folders.find_folder(name, revision, variant, or_adapter=True), None
     if modelfiles.is_adapter(folder):
         adapter = adapters.find_adapter(name, folder, base, variant)
@@ -129,14 +147,11 @@ def _find_source(name: str, revision: str | None, variant: str | None, base: str
         known = stored.get(OUR_KEY, {}).get("base_model")
         hint = " The convert command rewrites it in another format." if _is_readable(stored) else ""
         raise ValueError(f"{name} is quantized already. Use its base model{f', {known}' if known else ''}.{hint}")
+    modelfiles.check_no_adapter(str(folder) if adapter else name, folder)
     examination = examine(folder, trust, variant)
     examination.refuse_damage()
-    own = (
-        adapter.files_to_carry()
-        if adapter
-        else modelfiles.files_to_carry(folder, modelfiles.weight_files(folder, variant))
-    )
-    return _Source(folder, variant, examination, list(own), adapter)
+    companions = adapter.companions(private) if adapter else companions_of(folder, private)
+    return _Source(folder, variant, examination, companions, adapter)
 
 
 def run(
@@ -179,7 +194,7 @@ def run(
     ]
     if not stage.folder.exists():
         stage.check(inputs, overwrite)  # before any download
-    source = _find_source(model, revision, variant, base, trust_remote_code)
+    source = _find_source(model, revision, variant, base, trust_remote_code, private=inputs[1:])
     if source.adapter and ranks > 1:
         raise ValueError("An adapter is merged by one process. Run this without torchrun.")
     # This refuses a family or a tokenizer that llama.cpp lacks, before the work.
@@ -190,9 +205,8 @@ def run(
     )
 
     def load(part: int, parts: int) -> Any:
-        with workspace.using(
-            workspace.FolderWorkspace(stage.pieces, part, parts, dtype is not None, is_shared=ranks > 1)
-        ):
+        space = workspace.FolderWorkspace(stage.pieces, part, parts, dtype is not None, is_shared=ranks > 1)
+        with workspace.using(space), _calibration_required():
             return folders.load(
                 source.folder,
                 trust_remote_code,
@@ -219,7 +233,7 @@ def run(
     settings = _fingerprint(
         config, source.inputs, dtype, variant, device.split(":")[0], ranks > 1 and config.calibrates
     )
-    written = [*source.carried, *([] if properties is None else [Path("serving.properties")])]
+    written = [*source.companions.carried, *([] if properties is None else [Path("serving.properties")])]
     with stage.building(settings, [*inputs, *source.inputs], overwrite, written) as resumes:
         if resumes:
             print(f"Resuming from the finished layers in {stage.folder}.", file=sys.stderr)
@@ -228,8 +242,12 @@ def run(
         facts, original = None, source
         if source.adapter:
             merged, absent = stage.pieces / "merged", source.examination.inventory.absent()
-            facts = adapters.write_merged(source.adapter, merged, config, absent, trust_remote_code, variant, dtype)
-            source = _find_source(str(merged), None, None, None, trust_remote_code)
+            facts = adapters.write_merged(
+                source.adapter, source.companions, merged, config, absent, trust_remote_code, variant, dtype
+            )
+            source = _find_source(str(merged), None, None, None, trust_remote_code, private=[])
+            if exporter is not None:  # the adapter may have changed the vocabulary and the end tokens
+                exporter = GgufExporter(source.examination.model, source.folder, trust_remote_code)
         quantized = load(0, 1)
         if facts is not None:
             stored = folders.quantization_config(original.folder)
@@ -240,16 +258,19 @@ def run(
             gguf.write(quantized, config, exporter, stage.draft, folders.short_name(model))
         else:
             _save(quantized, source, stage, max_shard_size, properties)
+            examine(stage.result, trust_remote_code).refuse_damage()
     source_bytes = sum(header.nbytes for header in source.examination.files.headers.values())
     if exporter is not None and isinstance(config, GgufConfig):
         gguf.report(quantized, config, exporter, out, source_bytes)
     else:
         allowed = set((config if properties is None else ExtConfig).arguments())
         _report(quantized, source, out, source_bytes, allowed)
+        if original.companions.left_behind:
+            print(describe_left_behind(original.companions.left_behind))
 
 
 def _save(model: Any, source: _Source, stage: Stage, max_shard_size: str, properties: dict[str, str] | None) -> None:
-    folders.carry_files(source.folder, source.carried, stage.result)
+    source.companions.copy_to(stage.result)
     stage.keep_card()
     with workspace.using(workspace.FolderWorkspace(stage.pieces)):
         model.save_pretrained(stage.result, max_shard_size=max_shard_size)

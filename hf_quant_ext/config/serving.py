@@ -8,11 +8,11 @@ from typing import Any
 from ..utils.messages import suggestion, warn
 from ..utils.textfiles import read_text
 from . import AwqExtConfig, ExtConfig, Fp8ExtConfig
+from .secrets import is_secret
 
 FILE_LIMIT = 1_000_000
 _PREFIX = "option."
 _FP8_SCHEMES = {"fp8": ("static", "tensor"), "fp8_dynamic": ("dynamic", "channel"), "fp8_block": ("dynamic", "block")}
-_SECRET = re.compile(r"[._](token|secret|password|api_key|access_key)$")
 
 
 def _choice(*allowed: str) -> tuple[Callable[[str], Any], str]:
@@ -143,9 +143,9 @@ def output_properties(properties: dict[str, str], quant_method: str) -> str:
     import javaproperties
 
     kept = {key: value for key, value in properties.items() if key.removeprefix(_PREFIX) not in _OPTIONS}
-    for key in [key for key in kept if _SECRET.search(key.lower())]:
+    for key in [key for key in kept if is_secret(key, kept[key])]:
         del kept[key]
         warn(f"{key} looks like a secret, so it is left out of the output's serving.properties.")
-    if "option.model_id" in kept:
-        warn("serving.properties keeps option.model_id as it was. Point it at the quantized model before serving.")
+    # It names the float model. Without it, DJL serves the model that lies beside the file.
+    kept.pop("option.model_id", None)
     return javaproperties.dumps(kept | {"option.quantize": quant_method}, timestamp=False)

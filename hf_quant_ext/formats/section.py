@@ -35,6 +35,8 @@ _SECTION: dict[str, Any] = {
     "later_settings": dict,
     "uncalibrated": str,
     "base_model": str,
+    "revision": str,  # the base model's commit
+    "subfolder": str,
     "adapter": str,  # what was merged into the base model
     "changed_in_memory": bool,  # so the base model's files may not hold the weights that were quantized
     "folded_before": bool,  # the weights came from a quantized model with folded scales

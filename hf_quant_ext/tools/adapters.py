@@ -1,18 +1,24 @@
 """An adapter folder, merged into its base as a float checkpoint."""
 
+import itertools
 import json
 import math
+import re
 import shutil
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from torch import nn
 from transformers import AutoTokenizer
 
 from hf_quant_kernels.files import atomic_write
 
+from ..calibration.samples import takes_tokens
 from ..checkpoints import modelfiles
-from ..checkpoints.origin import public_name
+from ..checkpoints.companions import Companions, companions_of
+from ..checkpoints.files import Files
+from ..checkpoints.origin import public_name, recorded_snapshot
 from ..config import ExtConfig
 from ..integrations.transformers import history
 from ..utils import compat, workspace
@@ -21,6 +27,7 @@ from ..utils.messages import format_names
 from . import folders, merging
 from .quantize import as_float
 
+_PREFIX = "base_model.model."  # of the keys in an adapter's file
 _HISTORY = ".history.json"
 # PEFT's tasks that add a head to the base model, and how the classes that have that head are named.
 _HEADS = {
@@ -28,6 +35,8 @@ _HEADS = {
     "TOKEN_CLS": "ForTokenClassification",
     "QUESTION_ANS": "ForQuestionAnswering",
 }
+# The tensors that an adapter may hold for an embedding or a head, and their axis that has a row for each token.
+_VOCABULARY_AXES = {"weight": 0, "base_layer.weight": 0, "lora_embedding_A": 1, "lora_B.weight": 0}
 
 
 class Adapter(NamedTuple):
@@ -35,12 +44,24 @@ class Adapter(NamedTuple):
     folder: Path
     base: Path
 
-    def files_to_carry(self) -> dict[Path, Path]:
-        """Each with its folder. A tokenizer that was saved with the adapter may have new tokens or a new template."""
-        weights = [path for paths in modelfiles.variants(self.base).values() for path in paths]
-        own = [path.relative_to(self.folder) for path in modelfiles.side_files(self.folder)]
-        carried = dict.fromkeys(modelfiles.files_to_carry(self.base, weights), self.base)
-        return carried | {name: self.folder for name in own if name != Path("config.json")}
+    @property
+    def has_tokenizer(self) -> bool:
+        return (self.folder / "tokenizer_config.json").is_file()
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of its tensors, by their names within the model that it was trained on."""
+        paths = [self.folder / f"adapter_model.{kind}" for kind in ("safetensors", "bin")]
+        headers = Files([path for path in paths if path.is_file()][:1]).headers
+        return {key.removeprefix(_PREFIX): header.shape for key, header in headers.items()}
+
+    def companions(self, private: list[Path]) -> Companions:
+        """A tokenizer that was saved with the adapter replaces all of the base's, or the two would mix."""
+        base, own = (companions_of(folder, private) for folder in (self.base, self.folder))
+        replaced = modelfiles.tokenizer_files(self.base) if self.has_tokenizer else []
+        carried = {name: path for name, path in base.carried.items() if path not in replaced}
+        merged_in = [path.name for path in modelfiles.adapter_files(self.folder)]
+        left_behind = dict.fromkeys(name for name in (*base.left_behind, *own.left_behind) if name not in merged_in)
+        return Companions(carried | own.carried, list(left_behind))
 
 
 def _check_settings(settings: dict[str, Any], path: Path) -> None:
@@ -68,8 +89,9 @@ def find_adapter(name: str, folder: Path, base: str | None, variant: str | None)
     named = base or settings.get("base_model_name_or_path")
     if not (named and isinstance(named, str)):
         raise ValueError(f"{name} is an adapter that does not name its base model. Give that with --base.")
+    snapshot = {"revision": settings.get("revision")} | recorded_snapshot(history.note_on_base(folder))
     try:
-        found = folders.find_folder(named, None if base else settings.get("revision"), variant)
+        found = folders.find_folder(named, variant=variant, **({} if base else snapshot))
     except FileNotFoundError as error:
         raise FileNotFoundError(f"The adapter's base is missing: {error}. --base says where it is.") from None
     head = _HEADS.get(str(settings.get("task_type")))
@@ -81,40 +103,75 @@ def find_adapter(name: str, folder: Path, base: str | None, variant: str | None)
     return Adapter(public_name(folder) or folder.resolve().name, folder, found)
 
 
+def _vocabulary_size(adapter: Adapter, shapes: dict[str, tuple[int, ...]], model: Any, trust: bool) -> int | None:
+    """The adapter's, if it is not the base's. Its tensors show any padding, which its tokenizer does not."""
+    embedding = model.get_input_embeddings() if takes_tokens(model) else None
+    if not isinstance(embedding, nn.Embedding):
+        return None
+    ends = (embedding, model.get_output_embeddings())
+    names = [name for name, module in model.named_modules() if module in ends]
+    for name, (tail, axis) in itertools.product(names, _VOCABULARY_AXES.items()):
+        if (shape := shapes.get(f"{name}.{tail}")) is not None:
+            return None if shape[axis] == embedding.num_embeddings else shape[axis]
+    tokens = len(AutoTokenizer.from_pretrained(adapter.folder, trust_remote_code=trust)) if adapter.has_tokenizer else 0
+    return tokens if tokens > embedding.num_embeddings else None
+
+
+def _is_second_copy(key: str, shapes: dict[str, tuple[int, ...]]) -> bool:
+    first = re.sub(r"\.(modules_to_save|original_module)\.", ".", key)
+    return first != key and first.removeprefix(_PREFIX) in shapes
+
+
 def with_adapter(adapter: Adapter, trust: bool, variant: str | None, dtype: str | None) -> Any:
     from peft import PeftModel
 
     model: Any = folders.load(adapter.base, trust, variant, dtype=dtype or "auto")
-    if history.needs_folded_base(adapter.folder) and not history.has_folded_scales(model):
+    if history.note_on_base(adapter.folder).get("base_has_folded_scales") and not history.has_folded_scales(model):
         raise ValueError(
             "This adapter was trained over a quantized model with folded scales, and fits only that one. Give its "
             "folder with --base. If it was never saved, quantize the base again with the same settings and data."
         )
-    if (adapter.folder / "tokenizer_config.json").is_file():
-        tokens = len(AutoTokenizer.from_pretrained(adapter.folder, trust_remote_code=trust))
-        if tokens > model.get_input_embeddings().num_embeddings:
-            model.resize_token_embeddings(tokens, mean_resizing=False)
+    shapes = adapter.shapes()
+    if (tokens := _vocabulary_size(adapter, shapes, model, trust)) is not None:
+        model.resize_token_embeddings(tokens, mean_resizing=False)
+    # An adapter for an encoder was trained on the model's body, whatever head its checkpoint has.
+    children = {name for name, _ in model.named_children()}
+    is_on_body = not any(key.partition(".")[0] in children for key in shapes)
     try:
-        model = PeftModel.from_pretrained(model, adapter.folder, torch_device="cpu")
+        tuned = PeftModel.from_pretrained(model.base_model if is_on_body else model, adapter.folder, torch_device="cpu")
         # Only this call says which weights found no place. PEFT would go on without them.
-        result = model.load_adapter(adapter.folder, model.active_adapter, torch_device="cpu")
+        result = tuned.load_adapter(adapter.folder, tuned.active_adapter, torch_device="cpu")
     except RuntimeError as error:
         raise ValueError(f"The adapter does not fit its base model: {str(error)[:300]}") from None
-    if lost := [*result.unexpected_keys, *result.missing_keys]:
+    # If the vocabulary has changed, PEFT stores a trained embedding or head again, under a name that it does not load.
+    unexpected = [key for key in result.unexpected_keys if not _is_second_copy(key, shapes)]
+    if lost := [*unexpected, *result.missing_keys]:
         raise ValueError(f"The adapter does not fit its base model. These have no counterpart: {format_names(lost)}")
-    return model
+    merging.check_mergeable(tuned)
+    return model  # PEFT has put its layers into it
 
 
 def _trained_whole(model: Any) -> tuple[str, ...]:
     """How the keys of the modules that an adapter holds in full begin."""
     from peft.utils.other import ModulesToSaveWrapper
 
-    modules = model.get_base_model().named_modules()
-    return tuple(f"{name}." for name, module in modules if isinstance(module, ModulesToSaveWrapper))
+    return tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, ModulesToSaveWrapper))
+
+
+def _stop_at_end_token(merged: Path, trust: bool) -> None:
+    """A fine-tune may end its turns with another token than its base does, and only its tokenizer says so."""
+    end = AutoTokenizer.from_pretrained(merged, trust_remote_code=trust).eos_token_id
+    path = merged / "generation_config.json"
+    settings = modelfiles.read_json(path)
+    stops = settings.get("eos_token_id")
+    stops = [] if stops is None else [stops] if isinstance(stops, int) else stops
+    if end is not None and end not in stops:
+        path.write_text(json.dumps(settings | {"eos_token_id": [end, *stops]}, indent=2), "utf-8")
 
 
 def write_merged(
     adapter: Adapter,
+    companions: Companions,
     out: Path,
     config: ExtConfig,
     absent: list[str],
@@ -133,8 +190,9 @@ def write_merged(
             facts = as_float(model, config, is_tuned=True) | {"adapter": f"the adapter {adapter.name}"}
             setattr(model, compat.IGNORED_ON_SAVE, {*(getattr(model, compat.IGNORED_ON_SAVE) or ()), *random})
             model.save_pretrained(out, max_shard_size="1GB")
-        for name, source in adapter.files_to_carry().items():
-            folders.carry_files(source, [name], out)
+        companions.copy_to(out)
+        if adapter.has_tokenizer and model.can_generate():
+            _stop_at_end_token(out, trust)
         with atomic_write(out / _HISTORY) as draft:
             draft.write_text(json.dumps(facts))
     return modelfiles.read_json(out / _HISTORY)

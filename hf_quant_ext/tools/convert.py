@@ -11,7 +11,8 @@ from transformers import PreTrainedModel
 from hf_quant_kernels import QuantizedWeight, Scheme, dequantize
 
 from ..algorithms.solve import each_matrix, solve
-from ..checkpoints import modelfiles
+from ..checkpoints import gate, modelfiles
+from ..checkpoints.companions import Companions, companions_of, describe_left_behind
 from ..checkpoints.qmodel import unpickle_to
 from ..checkpoints.writing import refusal_for
 from ..exporters import EXPORTERS, Rounding
@@ -30,12 +31,14 @@ class Conversion:
     folder: Path  # or for GGUF, the file
     changed_layers: list[str]  # those whose values the target could not hold
     added_error: float  # the root of the squared change over the squared weights, across all quantized layers
+    left_behind: tuple[str, ...] = ()  # the source's files that no loader reads
 
     def __str__(self) -> str:
+        files = f" {describe_left_behind(self.left_behind)}" if self.left_behind else ""
         if not self.changed_layers:
-            return f"Wrote {self.folder} with the same weights."
+            return f"Wrote {self.folder} with the same weights.{files}"
         error = f"{self.added_error:.2%}" if self.added_error >= 1e-4 else "under 0.01%"
-        return f"Wrote {self.folder}. Rounding {len(self.changed_layers)} layers again added {error} error."
+        return f"Wrote {self.folder}. Rounding {len(self.changed_layers)} layers again added {error} error.{files}"
 
 
 def convert(
@@ -65,8 +68,9 @@ def convert(
         raise ValueError(f"{to} is one file, so the output must end in {suffix}, unlike {out}")
     folder, stage = folders.find_folder(source), FileStage(out) if suffix else Stage(out)
     pickled = (folder / "qmodel.pt").exists()
-    carried = [] if suffix else modelfiles.files_to_carry(folder, [] if pickled else modelfiles.weight_files(folder))
-    with stage.building("convert", [folder], overwrite, carried):
+    modelfiles.check_no_adapter(str(source), folder)
+    companions = Companions({}, []) if suffix else companions_of(folder)
+    with stage.building("convert", [folder], overwrite, list(companions.carried)):
         readable = unpickle_to(folder, stage.folder / "unpickled") if pickled else folder
         if folders.quantization_config(readable) is None:
             hint = f" The quantize command writes a {suffix} file from it." if suffix else ""
@@ -79,7 +83,8 @@ def convert(
             model = folders.load(readable, trust_remote_code)
             assert isinstance(model.hf_quantizer, ExtQuantizer)
             examination.leave_out_absent(model)
-            folders.carry_files(folder, carried, stage.result)
+            gate.check_finite(model)
+            companions.copy_to(stage.result)
             if exporter is not None:
                 rounding = exporter.write(model, stage.draft, folders.short_name(source), requantize)
             else:
@@ -87,11 +92,12 @@ def convert(
                 if to != "bf16":
                     stage.keep_card()
                 model.save_pretrained(stage.result)
-    return Conversion(stage.out, rounding.layers, rounding.error)
+                examine(stage.result, trust_remote_code).refuse_damage()
+    return Conversion(stage.out, rounding.layers, rounding.error, tuple(companions.left_behind))
 
 
 def _to_bfloat(model: PreTrainedModel) -> Rounding:
-    rounding, quantizer = Rounding(), model.hf_quantizer
+    rounding = Rounding()
     for name, module in packed_modules(model):
         exact = module.dense(torch.float32)
         rounding.add(name, exact, exact.bfloat16().float())
@@ -101,7 +107,6 @@ def _to_bfloat(model: PreTrainedModel) -> Rounding:
         parameter.data = parameter.data.bfloat16() if parameter.is_floating_point() else parameter.data
     for part in (model.config, *filter(None, (getattr(model.config, key) for key in model.config.sub_configs))):
         part.dtype = torch.bfloat16
-    model.hf_quantizer = quantizer  # for the tensors that it carries
     return rounding
 
 

@@ -1,7 +1,6 @@
 """Model folders: finding one, loading whatever class it holds, and carrying its tokenizer and other files along."""
 
 import itertools
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,11 @@ from ..integrations.transformers.registration import reading_everything
 
 
 def find_folder(
-    name: str | Path, revision: str | None = None, variant: str | None = None, or_adapter: bool = False
+    name: str | Path,
+    revision: str | None = None,
+    variant: str | None = None,
+    or_adapter: bool = False,
+    subfolder: str = "",
 ) -> Path:
     """A local folder, or a Hub model's folder in the cache."""
     path = Path(name).expanduser()
@@ -27,6 +30,7 @@ def find_folder(
         if path.exists():
             raise NotADirectoryError(f"{name} is a file; give the folder that holds config.json")
         path = _download(str(name), revision, variant)
+    path /= subfolder
     if not (or_adapter and modelfiles.is_adapter(path)):
         modelfiles.check_model(str(name), path)
     return path
@@ -106,12 +110,6 @@ def empty_model(folder: Path, trust: bool, files: Files | None = None) -> Any:
     kind, config = model_class(folder, trust, files), AutoConfig.from_pretrained(folder, trust_remote_code=trust)
     with torch.device("meta"):
         return kind.from_config(config, trust_remote_code=trust) if hasattr(kind, "from_config") else kind(config)
-
-
-def carry_files(source: Path, names: list[Path], target: Path) -> None:
-    for name in names:
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source / name, target / name)
 
 
 def short_name(source: str | Path) -> str:

@@ -12,6 +12,7 @@ from ..checkpoints.writing import tie_flags
 from ..nn.linear import PackedMatrix
 from ..utils import compat, workspace
 from ..utils.messages import with_layer_name
+from .merge_check import MergeCheck
 
 
 def _adapter_configs(model: nn.Module) -> list[Any]:
@@ -25,11 +26,24 @@ def adapter_kind(model: nn.Module) -> str | None:
     return next((config.peft_type.value for config in _adapter_configs(model)), None)
 
 
-def _check_mergeable(model: nn.Module) -> None:
+def is_switched_on(model: nn.Module) -> bool:
+    """Whether its adapters act on any layer."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
+    return not layers or not all(layer.disable_adapters for layer in layers)
+
+
+def check_mergeable(model: nn.Module) -> None:
     for config in _adapter_configs(model):
         if config.is_prompt_learning or config.is_adaption_prompt:
             raise ValueError(
                 f"A {config.peft_type.value} adapter is not a change to the weights, so it cannot be merged. "
+                "Quantize the base model, and load the adapter onto that."
+            )
+        if getattr(config, "layer_replication", None):
+            raise ValueError(
+                "An adapter with layer_replication repeats blocks that share their weights, so it cannot be merged. "
                 "Quantize the base model, and load the adapter onto that."
             )
 
@@ -40,7 +54,7 @@ def merged(model: nn.Module) -> nn.Module:
     from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
     from peft.utils.other import AuxiliaryTrainingWrapper
 
-    _check_mergeable(model)
+    check_mergeable(model)
     generator = torch.Generator().manual_seed(0)
 
     def unwrapped(name: str, module: Any) -> nn.Module:
@@ -49,8 +63,10 @@ def merged(model: nn.Module) -> nn.Module:
         if isinstance(module, BaseTuner):
             return unwrapped(name, module.model)
         if isinstance(module, AuxiliaryTrainingWrapper):
-            return unwrapped(name, module.unload_and_optionally_merge_module(True, False, None))
+            return unwrapped(name, module.unload_and_optionally_merge_module(not module.disable_adapters, False, None))
         if isinstance(module, BaseTunerLayer):
+            if module.disable_adapters and not module.merged:
+                return unwrapped(name, module.base_layer)
             with with_layer_name(name):
                 return unwrapped(name, _merged_layer(name, module, generator))
         for part, child in module.named_children():
@@ -72,15 +88,21 @@ def _merged_layer(name: str, layer: Any, generator: torch.Generator) -> nn.Modul
     for key, parameter in base.named_parameters():
         owner, _, attribute = key.rpartition(".")
         base.get_submodule(owner)._parameters[attribute] = nn.Parameter(parameter.to(torch.float32, copy=True), False)
+    if layer.disable_adapters:  # and merged, which PEFT undoes at the next call
+        layer.unmerge()
+    check = MergeCheck(layer)
     if hasattr(layer, "unload_and_optionally_merge_module"):
-        base = layer.unload_and_optionally_merge_module(True, False, None)
-    elif not layer.merged:
-        layer.merge()
+        base = layer.unload_and_optionally_merge_module(not layer.disable_adapters, False, None)
+    else:
+        if not (layer.merged or layer.disable_adapters):
+            layer.merge()
+        base = layer.get_base_layer()  # some kinds of adapter put their own module in its place
     tensors = {key: parameter.data for key, parameter in base.named_parameters()}
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
         raise ValueError("its adapter holds NaN or infinite values")
+    check.compare(base)
     if not was_packed:
-        tensors = {key: cast_at_random(t, dtypes.get(key, t.dtype), generator) for key, t in tensors.items()}
+        tensors = {key: cast_at_random(t.float(), dtypes.get(key, t.dtype), generator) for key, t in tensors.items()}
         for key, tensor in workspace.current().spill(f"merged.{name}", tensors).items():
             base.get_parameter(key).data = tensor
     return base

@@ -1,12 +1,17 @@
 """`quantize`, for a model that is already in memory."""
 
+import copy
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from ..checkpoints.origin import origin_in_memory
+from ..checkpoints import modelfiles
+from ..checkpoints.files import Files
+from ..checkpoints.inventory import Carried, Inventory
+from ..checkpoints.origin import origin_in_memory, source_folder
+from ..checkpoints.reading import Locator
 from ..config import ExtConfig
 from ..integrations.transformers import history
 from ..integrations.transformers.quantize_job import QuantizeJob
@@ -36,11 +41,33 @@ def quantize(model: nn.Module, config: ExtConfig) -> Any:
             "from_pretrained, or use the quantize command."
         )
     with restored_on_failure(model):
+        _copy_configs(model)
         adapter = merging.adapter_kind(model)
-        model = merging.merged(model) if adapter else model
+        if adapter:
+            adapter = adapter if merging.is_switched_on(model) else None
+            model = merging.merged(model)
         for part in outermost_models(model).values():
             _quantize(part, config, adapter)
     return model
+
+
+def _copy_configs(model: nn.Module) -> None:
+    """Other models may have been built from the same config object, and are not being quantized."""
+    copies: dict[int, Any] = {}
+    for module in model.modules():
+        configs = {name: value for name, value in vars(module).items() if isinstance(value, PreTrainedConfig)}
+        vars(module).update({name: copy.deepcopy(config, copies) for name, config in configs.items()})
+
+
+def _drafts_in_source(model: PreTrainedModel) -> Carried:
+    """A load without us has passed over any draft layers, so they are still only in its files."""
+    folder = source_folder(model.config)
+    if folder is None or (stored := modelfiles.config_in(folder)) is None:
+        return Carried()
+    if modelfiles.quantization_in(stored) or None not in modelfiles.variants(folder):
+        return Carried()
+    locator = Locator(model, get_model_conversion_mapping(model))
+    return Inventory(model, Files(modelfiles.weight_files(folder)), locator).drafts()
 
 
 def as_float(model: PreTrainedModel, config: ExtConfig, is_tuned: bool) -> dict[str, Any]:
@@ -60,7 +87,10 @@ def as_float(model: PreTrainedModel, config: ExtConfig, is_tuned: bool) -> dict[
 
 
 def _quantize(model: PreTrainedModel, config: ExtConfig, adapter: str | None) -> None:
+    carried = history.carried_by(model)
     facts = as_float(model, config, adapter is not None) | {"changed_in_memory": True}
+    carried = carried if carried.tensors else _drafts_in_source(model)
+    vars(model).pop(history.FORMER_QUANTIZER, None)
     modes = {module: module.training for module in model.modules()}
     model.eval()
     model.config.dtype = model.dtype
@@ -72,6 +102,7 @@ def _quantize(model: PreTrainedModel, config: ExtConfig, adapter: str | None) ->
     quantizer.preprocess_model(model, device_map={"": model.device} if is_whole else devices)
     quantizer.update_weight_conversions(getattr(model, compat.WEIGHT_CONVERSIONS))
     assert isinstance(quantizer.job, QuantizeJob)
+    quantizer.job.carried = carried
     quantizer.job.take_loaded()
     model.hf_quantizer = quantizer
     quantizer.postprocess_model(model)

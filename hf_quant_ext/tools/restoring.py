@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from hf_quant_kernels import QuantizedWeight, Scheme, dequantize
 
 from ..algorithms.dither import cast_at_random, in_whole_steps
+from ..algorithms.solve import round_to_nearest
 from ..config import ExtConfig
 from ..config.selection import select
 from ..formats.section import DEQUANTIZED
@@ -21,6 +22,10 @@ from ..model.structure import find_layers
 from ..nn import packed_modules
 from ..nn.linear import CHANGED_FROM
 from ..utils.messages import cause, warn
+
+# How far a quantized weight may lie from its original: this many times plain rounding's error, plus a share of itself.
+# GPTQ moves weights further than rounding does, and further again to make up for earlier layers.
+_ROUNDING_ERRORS, _DRIFT = 2.0, 0.1
 
 
 class _NoOriginals(Exception):
@@ -46,7 +51,32 @@ def _originals(model: PreTrainedModel) -> dict[str, Tensor]:
     same = sum(t.shape == found[key].shape and _is_close(t, found[key]) for key, t in vectors.items())
     if same < len(vectors) / 2 or any(key.endswith(("weight_packed", "qweight")) for key in found):
         raise _NoOriginals("the checkpoint that held them now has other weights")
+    transposed = {layer.key for layer in find_layers(model) if layer.slot.transposed}
+    for key, packed in _packed_weights(model).items():
+        if key in found and not _was_rounded_from(packed, found[key].mT if key in transposed else found[key]):
+            raise _NoOriginals(f"the checkpoint that held them now has other weights, such as {key}")
     return found
+
+
+def _packed_weights(model: PreTrainedModel) -> dict[str, QuantizedWeight]:
+    """By the float weight's key. A layer that a merge has turned to floating point gives what it held before."""
+    weights = {}
+    for layer in find_layers(model):
+        holder = layer.slot.holder
+        if (packed := vars(layer.slot.module).get(CHANGED_FROM) if holder is None else holder.packed) is not None:
+            weights[layer.key] = packed
+    return weights
+
+
+def _was_rounded_from(packed: QuantizedWeight, original: Tensor) -> bool:
+    if tuple(packed.shape) != tuple(original.shape):  # replaced, as when the vocabulary grows
+        return True
+    scheme, original = packed.scheme, original.float()
+    if scheme.axis == 0 or scheme.reordered or packed.in_features % (scheme.group_size or 1):
+        scheme = scheme._replace(group_size=None)  # a coarser grid, so the bound only grows
+    allowed = _ROUNDING_ERRORS * (round_to_nearest(original, scheme) - original).norm() + _DRIFT * original.norm()
+    error = (dequantize(packed, torch.float32).cpu() - original).norm()
+    return bool(error <= min(allowed, original.norm()))  # unrelated weights are 1.4 norms apart
 
 
 def _is_close(ours: Tensor, theirs: Tensor) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ..checkpoints import modelfiles, publishing
+from ..checkpoints import gate, modelfiles, publishing
 
 _CARD = "README.md"
 
@@ -57,7 +57,7 @@ class Stage:
                 links = list(_links(file))
                 if (touched := changed.intersection(links)) and not (holds_output and out in links[0].parents):
                     raise ValueError(f"{touched.pop()} is the input {file}, which is never replaced")
-        if not out.exists() or all(path == self.folder for path in out.iterdir()):
+        if not out.exists() or all(path in (self.folder, out / publishing.LOCK) for path in out.iterdir()):
             return
         if not (old or self._trash.exists()):
             if not is_here or modelfiles.side_files(out) or modelfiles.variants(out):
@@ -110,15 +110,17 @@ class Stage:
             record.write_text(settings)
         return any(self.pieces.glob("*.safetensors"))
 
+    def _replaced(self) -> list[Path]:
+        has_new_card = (self.out / _CARD).exists() and (self.result / _CARD).exists()
+        return [*self._old_model(), *([self.out / _CARD] if has_new_card else [])]
+
     def _publish(self) -> None:
         out, result = self.out, self.result
+        gate.check_whole(result)
         publishing.seal(result)
-        replaced = self._old_model()
-        if (out / _CARD).exists() and (result / _CARD).exists():
-            replaced.append(out / _CARD)
         if not out.exists():
             result.rename(out)
-        elif self._is_beside and out != Path.cwd().resolve() and set(out.iterdir()) <= set(replaced):
+        elif self._is_beside and out != Path.cwd().resolve() and set(out.iterdir()) <= set(self._replaced()):
             # With nothing else in the folder, no moment need show a part of either model.
             shutil.copymode(out, result)
             out.rename(self._old)
@@ -128,7 +130,10 @@ class Stage:
                 if not out.exists():
                     self._old.rename(out)
         else:
-            publishing.publish(result, out, replaced, publishing.in_the_way(result, out, replaced), self._trash)
+            with publishing.locked(out):
+                replaced = self._replaced()  # a save that we waited for has changed them
+                kept = [*publishing.in_the_way(result, out, replaced), *modelfiles.adapter_files(out)]
+                publishing.publish(result, out, replaced, kept, self._trash)
 
 
 class FileStage(Stage):

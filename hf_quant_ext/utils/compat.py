@@ -70,12 +70,23 @@ def check() -> None:
         )
 
 
-def download_arguments() -> dict[str, Any]:
-    """Where the `from_pretrained` call that is under way finds its files. It does not tell its quantizer."""
+def _load_variables() -> dict[str, Any]:
+    """Those of the `from_pretrained` call that is under way, which tells its quantizer little. Empty outside one."""
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_name == "from_pretrained" and frame.f_globals["__name__"] == REQUIRED[DOWNLOAD_ARGUMENTS]:
-            given = frame.f_locals[DOWNLOAD_ARGUMENTS]
-            return {name: given[name] for name in ("cache_dir", "local_files_only", "token", "revision", "subfolder")}
+            return dict(frame.f_locals)
         frame = frame.f_back
     return {}
+
+
+def download_arguments() -> dict[str, Any]:
+    """Where the load finds its files."""
+    if (given := _load_variables().get(DOWNLOAD_ARGUMENTS)) is None:
+        return {}
+    return {name: given[name] for name in ("cache_dir", "local_files_only", "token", "revision", "subfolder")}
+
+
+def given_state_dict() -> dict[str, Any]:
+    """The tensors that the load was given in place of files."""
+    return _load_variables().get("state_dict") or {}

@@ -5,10 +5,11 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-import psutil
 import torch
 from transformers import PreTrainedModel
 from transformers.integrations.accelerate import get_device
+
+from .memory import free_host_memory
 
 CPU = torch.device("cpu")
 
@@ -57,7 +58,7 @@ def total_memory(device: torch.device) -> int:
 def free_memory(device: torch.device) -> int:
     """With what torch's allocator holds but does not use. Only CUDA and ROCm always know of other processes."""
     if device.type == "cpu":
-        return psutil.virtual_memory().available
+        return free_host_memory()
     if device.type == "cuda":
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + unused

@@ -56,7 +56,13 @@ def test_the_default_beats_fast_and_changes_no_norm(family, tmp_path):
         ("vit", {}, {}, "does not run on text"),
         ("whisper", {}, {}, "does not run on text"),
         ("clip", {}, {}, "does not run on text alone"),
-        ("llama", {}, {"device_map": OFFLOADED}, "offloads some layers"),
+        pytest.param(
+            "llama",
+            {},
+            {"device_map": OFFLOADED},
+            "offloads some layers",
+            marks=pytest.mark.filterwarnings("ignore:Calibration stopped. the device_map offloads"),
+        ),
     ],
 )
 def test_where_calibration_cannot_run_the_default_is_fast_and_says_why(family, settings, options, reason, tmp_path):
@@ -101,8 +107,9 @@ def test_too_little_memory_is_a_reason_too(tmp_path, monkeypatch):
     fast = tiny.load(HqqExtConfig(effort="fast"), folder=folder)
     with monkeypatch.context() as patch:
         patch.setattr("hf_quant_ext.integrations.transformers.room.free_memory", lambda _: 1000)
-        model = tiny.load(HqqExtConfig(), folder=folder)
-    assert "free, and calibration needs" in str(summary(model))
+        with pytest.warns(UserWarning, match="Calibration stopped.*free, and calibration needs"):
+            model = tiny.load(HqqExtConfig(), folder=folder)
+    assert facts(model)["uncalibrated"] == "too little memory was free"
     assert tiny.same_tensors(model.state_dict(), fast.state_dict())
 
     solve = BlockSolver.solve
@@ -125,7 +132,7 @@ def test_a_model_that_overflows_fails_only_where_calibration_was_asked_for(tmp_p
         tensors["model.layers.1.input_layernorm.weight"] *= 1e30
 
     folder = tiny.edited(tiny.reading_bytes("llama", tmp_path / "sound"), tmp_path / "huge", tensors=overflow)
-    with pytest.warns(UserWarning, match="Calibration stopped: it failed.*NaN or infinite.*after 7 of 14"):
+    with pytest.warns(UserWarning, match="Calibration stopped: it failed after 7 of 14.*NaN or infinite"):
         assert len(tiny.schemes(tiny.load(HqqExtConfig(), folder=folder))) == 14
     with pytest.raises(ValueError, match="NaN or infinite"):
         tiny.load(HqqExtConfig(calibration_data="builtin"), folder=folder)

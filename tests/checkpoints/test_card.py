@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 import yaml
-from huggingface_hub import HfApi, ModelCard
+from huggingface_hub import CommitOperationDelete, HfApi, ModelCard
 from huggingface_hub.errors import EntryNotFoundError
 from transformers.utils.hub import create_and_tag_model_card
 
@@ -190,6 +190,7 @@ def test_the_hubs_blank_form_goes_unless_someone_has_written_in_it(filled, tmp_p
 def hub(tmp_path, monkeypatch):
     """Its `cards` hold each repository's README, or an error to raise. Its `files` are what was pushed."""
     state = SimpleNamespace(cards={"me/small": "---\nlanguage: [no]\n---\nWritten on the Hub."}, files={}, tokens=[])
+    state.commits = 0
 
     def download(repo_id, name, token, revision):
         state.tokens.append(token)
@@ -199,10 +200,22 @@ def hub(tmp_path, monkeypatch):
         return path
 
     def commit(self, *_, operations, **__):
-        state.files.update({op.path_in_repo: Path(op.path_or_fileobj).read_bytes() for op in operations})
+        state.commits += 1
+        for operation in operations:
+            if isinstance(operation, CommitOperationDelete):
+                del state.files[operation.path_in_repo]
+            else:
+                state.files[operation.path_in_repo] = Path(operation.path_or_fileobj).read_bytes()
+
+    def pushed_file(self, repo_id, name, **_):
+        (path := tmp_path / f"pushed-{name}").write_bytes(state.files[name])
+        return path
 
     monkeypatch.setattr(HfApi, "create_repo", lambda *_, **__: SimpleNamespace(repo_id="me/small"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # so that no call gets past the mock
     monkeypatch.setattr(HfApi, "create_commit", commit)
+    monkeypatch.setattr(HfApi, "list_repo_files", lambda *_, **__: list(state.files))
+    monkeypatch.setattr(HfApi, "hf_hub_download", pushed_file)
     monkeypatch.setattr(ModelCard, "load", lambda *_, **__: ModelCard(state.cards["me/small"]))
     monkeypatch.setattr("hf_quant_ext.checkpoints.card.hf_hub_download", download)
     return state
@@ -222,6 +235,18 @@ def test_a_push_carries_the_card_and_keeps_the_repositorys_text(hub, through_sav
     assert "model.safetensors" in hub.files and (written.data.license, written.data.base_model) == ("mit", "org/gated")
     assert "Written on the Hub." in text and "language: [no]" in text and 'checkpoint = "me/small"' in text
     assert hub.tokens == ["mine"] * 2 and "Written here." in (local / "README.md").read_text()
+
+
+@pytest.mark.parametrize("sizes", [("1GB", "30KB"), ("30KB", "1GB")])
+def test_a_push_removes_what_a_loader_would_take_for_the_new_model(hub, sizes, tmp_path):
+    tiny.load(HqqExtConfig(8)).push_to_hub("me/small", max_shard_size=sizes[0])
+    stale = ["pytorch_model.bin", "model.fp16.safetensors", "adapter_config.json", "adapter_model.safetensors"]
+    kept = ["tokenizer.json", "onnx/model.onnx", "older/model.safetensors"]
+    hub.files |= dict.fromkeys([*stale, *kept], b"{}")
+    model = tiny.load(HqqExtConfig())
+    model.push_to_hub("me/small", max_shard_size=sizes[1])
+    model.save_pretrained(tmp_path / "fresh", max_shard_size=sizes[1])
+    assert hub.files.keys() == {*tiny.contents(tmp_path / "fresh"), *kept} and hub.commits == 2
 
 
 def test_a_base_card_that_cannot_be_fetched_costs_one_line(hub):

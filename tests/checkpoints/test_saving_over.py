@@ -1,12 +1,17 @@
 """A save over an older model leaves the old one, the new one, or a load that raises."""
 
+import itertools
 import os
 import subprocess
 import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 import tiny
 from hf_quant_ext import HqqExtConfig
@@ -69,3 +74,33 @@ def test_random_interrupts():
     )
     assert result.returncode == 0, result.stderr[-3000:]
     assert "'old'" in result.stdout and "'nothing'" in result.stdout
+
+
+@pytest.mark.parametrize("way", ["save_pretrained", "the command"])
+def test_an_older_adapter_is_not_applied_to_the_new_model(new, way, run, tmp_path):
+    tiny.load().save_pretrained(tmp_path)
+    get_peft_model(tiny.load(), LoraConfig(init_lora_weights=False)).save_pretrained(tmp_path)
+    adapter = (tmp_path / "adapter_model.safetensors").read_bytes()
+    if way == "the command":
+        run("quantize", tiny.source(initializer_range=0.05), tmp_path, "--overwrite")
+    else:
+        with pytest.warns(UserWarning, match=r"now adapter_.*\.old"):
+            new.save_pretrained(tmp_path)
+    assert loads_as(new, tmp_path) and (tmp_path / "adapter_model.safetensors.old").read_bytes() == adapter
+
+
+def test_saves_into_one_folder_take_turns(new, tmp_path, monkeypatch):
+    """Each pauses at every file that it moves, so that without a lock their files would mix."""
+    rename, movers = Path.rename, []
+
+    def slowly(path, target):
+        movers.append(threading.get_ident())
+        time.sleep(0.02)
+        return rename(path, target)
+
+    models = [new, tiny.load(HqqExtConfig()), tiny.load(HqqExtConfig(3, 32))]
+    monkeypatch.setattr(Path, "rename", slowly)
+    with ThreadPoolExecutor(len(models)) as pool:
+        list(pool.map(lambda model: model.save_pretrained(tmp_path, max_shard_size="30KB"), models))
+    assert len(list(itertools.groupby(movers))) == len(models)
+    assert any(loads_as(model, tmp_path) for model in models) and not list(tmp_path.glob(".*"))

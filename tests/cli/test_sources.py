@@ -1,15 +1,15 @@
 """Every tensor and file of a source is quantized, carried over, or named in an error. None is invented."""
 
 import json
-import shutil
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
 from transformers import AutoModel
 
 import tiny
-from hf_quant_ext import CheckpointError, HqqExtConfig, convert, summary
+from hf_quant_ext import CheckpointError, HqqExtConfig, convert, quantize, summary
 
 LAYER = "model.layers.1.mlp.up_proj"
 
@@ -108,27 +108,38 @@ def test_a_quantized_draft_layer_is_carried_over_as_its_values(name, tmp_path):
     assert found.keys() == expected.keys() and all(tiny.distance(found[key], expected[key]) < 0.005 for key in found)
 
 
+@pytest.mark.parametrize("way", ["dequantize", "quantize", "fine-tune"])
+def test_draft_layers_outlast_what_is_done_in_memory(way, tmp_path):
+    extra = {"mtp.layers.0.mlp.up_proj.weight": torch.randn(128, 64), "mtp.norm.weight": torch.randn(64)}
+    source = tiny.edited(tiny.source(), tmp_path / "source", tensors=lambda tensors: tensors.update(extra))
+    if way == "dequantize":
+        model = tiny.load(HqqExtConfig(), folder=source).dequantize()
+    elif way == "quantize":
+        model = quantize(tiny.load(folder=source), HqqExtConfig())
+    else:
+        model = quantize(get_peft_model(tiny.load(HqqExtConfig(), folder=source), LoraConfig()), HqqExtConfig())
+    for name in ("first", "second"):
+        again = tiny.reload(model, tmp_path / name)
+        assert tiny.same_tensors({key: tiny.stored(tmp_path / name)[key] for key in extra}, extra)
+        assert torch.equal(tiny.output(again), tiny.output(model))
+    assert hasattr(model, "hf_quantizer") == (way != "dequantize")
+
+
+@pytest.mark.parametrize("fault", ["quantized already", "no weights for"])
+def test_a_state_dict_is_accounted_for_as_files_are(fault):
+    plain = tiny.load()
+    tensors = plain.state_dict()
+    if fault == "quantized already":
+        tensors[f"{LAYER}.weight"] = (tensors[f"{LAYER}.weight"] * 1000).to(torch.float8_e4m3fn)
+    else:
+        tensors = {key: tensor for key, tensor in tensors.items() if "layers.1." not in key}
+    with pytest.raises(CheckpointError, match=fault):
+        type(plain).from_pretrained(None, config=plain.config, state_dict=tensors, quantization_config=HqqExtConfig())
+
+
 def test_a_head_that_the_user_leaves_behind_is_not_carried(tmp_path):
     AutoModel.from_pretrained(tiny.source(), quantization_config=HqqExtConfig()).save_pretrained(tmp_path)
     assert "lm_head.weight" not in tiny.stored(tmp_path)
-
-
-def test_all_files_are_copied_but_copies_of_the_weights(run, tmp_path):
-    source = tiny.with_tokenizer("llama", tmp_path / "source")
-    wanted = ["1_Pooling/config.json", "2_Dense/model.safetensors", "spk_dict.pt", "voices/a/b.bin", "head.safetensors"]
-    copies = ["pytorch_model.bin", "model.fp16.safetensors", "onnx/model.onnx", "a.gguf", "original/consolidated.pth"]
-    for name in (*wanted, *copies, "checkpoint-5/trainer_state.json", "optimizer.pt", ".git/HEAD"):
-        (source / name).parent.mkdir(parents=True, exist_ok=True)
-        (source / name).write_text(name)
-    (source / "voices/loop").symlink_to(source)
-    shutil.copytree(tiny.source(), source / "best")
-    run("quantize", source, source / "out")
-    run("quantize", source, source / "out", "--overwrite")
-    run("convert", source / "out", tmp_path / "converted", "--to", "awq")
-    usual = {path.name for path in tiny.with_tokenizer("llama", tmp_path / "plain").iterdir()} | {"README.md"}
-    for out in (source / "out", tmp_path / "converted"):
-        assert {str(path.relative_to(out)) for path in out.rglob("*") if path.is_file()} == {*usual, *wanted}
-        assert all((out / name).read_text() == name for name in wanted)
 
 
 @pytest.mark.parametrize("kind", ["legacy", "bin", "variant", "sharded variant"])
@@ -187,7 +198,7 @@ def test_names_from_a_file_cannot_command_the_terminal(run, tmp_path):
 
 def test_a_damaged_piece_is_done_again(run, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("hf_quant_ext.tools.folders.carry_files", lambda *_: open(tmp_path / "no/room", "w"))  # noqa: SIM115
+        patch.setattr("hf_quant_ext.cli.quantize._save", lambda *_: open(tmp_path / "no/room", "w"))  # noqa: SIM115
         run("quantize", tiny.source(), tmp_path / "out", status=1)
     pieces = sorted((tmp_path / ".out.partial/pieces").iterdir())
     pieces[0].write_bytes(pieces[0].read_bytes()[:-9])

@@ -1,6 +1,7 @@
 """Chats in the usual spellings, and their text as a model sees it."""
 
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any
 
 from jinja2 import TemplateError
@@ -13,6 +14,8 @@ _SPEAKERS = ("role", "from", "speaker")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "chatgpt": "assistant"}
 # A turn's other fields that hold what was said.
 _THOUGHTS = ("reasoning_content", "reasoning", "thinking")
+# Some templates print today's date, which would give other tensors each day.
+FIXED_DATE = {"strftime_now": datetime(2025, 1, 15).strftime}
 
 
 def as_chat(item: Any) -> Chat | None:
@@ -56,12 +59,13 @@ def render(chat: Chat, templater: Any) -> str | None:
     A template may pass over a role or a reasoning, or over content that is not in the form it expects. What it leaves
     out follows as plain text.
     """
-    if not getattr(templater, "chat_template", None):
+    template = getattr(templater, "chat_template", None)
+    if not template or (isinstance(template, dict) and "default" not in template):
         return None
     said, results, failure = texts_of(chat), [], None
     for form in (chat, in_parts(chat), [turn | {"content": _content(turn)} for turn in chat]):
         try:
-            text = templater.apply_chat_template(form, tokenize=False)
+            text = templater.apply_chat_template(form, tokenize=False, **FIXED_DATE)
         except (TemplateError, TypeError) as error:
             failure = failure or error
             continue

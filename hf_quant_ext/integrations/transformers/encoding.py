@@ -3,6 +3,7 @@
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ...checkpoints import gate
 from ...checkpoints.writing import encode, floats, tie_flags
 from ...nn import packed_modules
 from ...utils import compat
@@ -24,6 +25,7 @@ def begin(model: PreTrainedModel) -> dict[str, Tensor] | None:
     check(model)
     end(model)
     quantizer = model.hf_quantizer
+    gate.check_finite(model, quantizer.carried.tensors.items())
     changes: list[tuple[object, str, object]] = [
         (model, compat.WEIGHT_CONVERSIONS, [])
     ]  # or it would rename them again

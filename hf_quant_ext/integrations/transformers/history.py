@@ -1,23 +1,43 @@
 """What was done to a quantized model's weights, which decides what an adapter fits and where it can be merged."""
 
+import contextlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
 
+from ...checkpoints.inventory import Carried
 from ...checkpoints.modelfiles import ADAPTER_CONFIG, ADAPTER_NOTE, read_json
-from ...checkpoints.origin import Origin
+from ...checkpoints.origin import Origin, recorded_snapshot
 from ...config import METHODS, ExtConfig
 from ...formats import AwqCodec
+
+# On a dequantized model, the quantizer that it had, if that carries tensors.
+FORMER_QUANTIZER = "_former_quantizer"
 
 
 def our_quantizer(model: nn.Module) -> Any:
     """None for a float model, and for one that another library runs."""
     quantizer = vars(model).get("hf_quantizer")
     return quantizer if isinstance(getattr(quantizer, "quantization_config", None), ExtConfig) else None
+
+
+def carried_by(model: nn.Module) -> Carried:
+    """The tensors of its source that transformers does not load. They outlast `dequantize()`."""
+    quantizer = our_quantizer(model) or vars(model).get(FORMER_QUANTIZER)
+    return Carried() if quantizer is None else quantizer.carried
+
+
+@contextlib.contextmanager
+def with_former_quantizer(model: PreTrainedModel) -> Iterator[None]:
+    model.hf_quantizer = vars(model)[FORMER_QUANTIZER]
+    try:
+        yield
+    finally:
+        vars(model).pop("hf_quantizer", None)
 
 
 def has_folded_scales(model: nn.Module) -> bool:
@@ -38,8 +58,9 @@ def float_source(model: PreTrainedModel) -> dict[str, Any] | None:
     quantizer = model.hf_quantizer
     if quantizer.quantization_config.method not in METHODS or quantizer.facts.keys() & {"adapter", "changed_in_memory"}:
         return None
-    named = quantizer.origin.base_model and {"pretrained_model_name_or_path": quantizer.origin.base_model}
-    return vars(quantizer).get("loaded_from") or named or None
+    if quantizer.loaded_from or not quantizer.origin.base_model:
+        return quantizer.loaded_from
+    return {"pretrained_model_name_or_path": quantizer.origin.base_model, **recorded_snapshot(quantizer.origin.saved())}
 
 
 def record(model: PreTrainedModel, history: dict[str, Any]) -> None:
@@ -51,15 +72,18 @@ def record(model: PreTrainedModel, history: dict[str, Any]) -> None:
 
 
 def note_base_of_adapters(model: nn.Module, folder: Path, names: Iterable[str]) -> None:
-    """After a save of adapters. If their base was quantized as it loaded, they name a float one that may not fit."""
+    """After a save of adapters. Their config has only the base's name, and that may come to mean other weights."""
+    note: dict[str, Any] = {"base_has_folded_scales": True} if has_folded_scales(model) else {}
+    for quantizer in filter(None, map(our_quantizer, model.modules())):
+        note |= quantizer.snapshot
     for place in (folder, *(folder / name for name in names)):
         if not (place / ADAPTER_CONFIG).is_file():
             continue
-        if has_folded_scales(model):
-            (place / ADAPTER_NOTE).write_text(json.dumps({"base_has_folded_scales": True}) + "\n")
+        if note:
+            (place / ADAPTER_NOTE).write_text(json.dumps(note) + "\n")
         else:
             (place / ADAPTER_NOTE).unlink(missing_ok=True)
 
 
-def needs_folded_base(adapter: Path) -> bool:
-    return (adapter / ADAPTER_NOTE).is_file() and bool(read_json(adapter / ADAPTER_NOTE).get("base_has_folded_scales"))
+def note_on_base(adapter: Path) -> dict[str, Any]:
+    return read_json(adapter / ADAPTER_NOTE) if (adapter / ADAPTER_NOTE).is_file() else {}

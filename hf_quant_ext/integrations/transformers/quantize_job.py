@@ -1,5 +1,6 @@
 """Quantizes a float checkpoint as transformers reads it, one tensor at a time."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -13,9 +14,10 @@ from hf_quant_kernels.dispatch import KERNELS
 
 from ...algorithms.solve import check_finite, each_matrix, solve
 from ...calibration import head as calibrated_head
-from ...calibration.builtin import CannotCalibrate
 from ...calibration.engine import Calibration
+from ...calibration.fallback import CalibrationPrevented, CannotCalibrate, UncalibratedWarning
 from ...calibration.outliers import check_rounded_activations
+from ...checkpoints import gate
 from ...checkpoints.compatibility import warn_of_serving
 from ...checkpoints.files import Files
 from ...checkpoints.inventory import Carried, Inventory
@@ -30,6 +32,7 @@ from ...model.structure import Layer, shared_absmax
 from ...nn import float_weight, make_packed, packed_modules
 from ...utils import compat, workspace
 from ...utils.devices import ieee_float32, placed_on
+from ...utils.memory import is_out_of_memory
 from ...utils.messages import cause, warn, with_layer_name
 from .load_job import named_tensors
 from .placement import account_for, share_own_embedding, share_with_embeddings
@@ -57,8 +60,9 @@ class QuantizeJob(ConversionOps):
     def begin(self, transforms: list[Any]) -> list[Any]:
         config = self.config
         files, locator = Files(self.paths), Locator(self.model, transforms)
-        if self.paths:
-            self.carried = account_for(Inventory(self.model, files, locator)).carried()
+        source = files if self.paths else Files((), compat.given_state_dict())
+        if self.paths or source.headers:
+            self.carried = account_for(Inventory(self.model, source, locator)).carried()
         self.selection = selection = select(self.model, config, StoredNames(self._used(transforms, files, locator)))
         if vars(self.model.config).pop(DEQUANTIZED, False):
             warn(
@@ -86,7 +90,7 @@ class QuantizeJob(ConversionOps):
             try:
                 self.calibration = Calibration(self.model, config, selection, self.download)
             except CannotCalibrate as reason:
-                self._do_without_data(str(reason))
+                self._do_without_data(reason)
         return transforms
 
     @property
@@ -97,12 +101,15 @@ class QuantizeJob(ConversionOps):
     def defers(self) -> bool:
         return self.calibrates or self._must_defer
 
-    def _do_without_data(self, reason: str) -> None:
+    def _do_without_data(self, why: CannotCalibrate) -> None:
         """For a config that calibrates only where it can."""
-        self.calibrates, self.calibration, self.facts["uncalibrated"] = False, None, reason
-        if self.config.effort == "best" or self.config.fold_scales:
+        self.calibrates, self.calibration, self.facts["uncalibrated"] = False, None, why.reason
+        if isinstance(why, CalibrationPrevented):
+            loss = 'Without it, as with effort="fast", a model loses about twice as much'
+            warnings.warn(f"Calibration stopped: {why}. {loss}.", UncalibratedWarning, stacklevel=2)
+        elif self.config.effort == "best" or self.config.fold_scales:
             asked = 'effort="best"' if self.config.effort == "best" else "fold_scales=True"
-            warn(f"{asked} has no effect, because {reason}.")
+            warn(f"{asked} has no effect, because {why}.")
 
     def accept(self, device_map: dict[str, Any]) -> None:
         """Called with the final map, before any weight is read."""
@@ -211,6 +218,7 @@ class QuantizeJob(ConversionOps):
         try:
             if self.error is not None:
                 raise self.error
+            gate.check_finite(self.model)  # now, and not when the work is done
             self._finish_layers()
         finally:
             self.waiting.close()
@@ -256,14 +264,13 @@ class QuantizeJob(ConversionOps):
         try:
             self.facts["calibration"] = calibration.run(devices)
         except CannotCalibrate as reason:
-            self._do_without_data(str(reason))
+            self._do_without_data(reason)
         except Exception as error:  # a model's own code may fail in any way, and the user did not ask to run it
             if self.config.needs_data or isinstance(error, OSError):
                 raise
             done = f"after {sum(x.slot.holder is not None for x in devices)} of {len(devices)} layers were calibrated"
-            what = "memory ran out" if isinstance(error, torch.OutOfMemoryError) else f"it failed ({cause(error)})"
-            self.calibration, self.facts["uncalibrated"] = None, f"{what} {done}"
-            warn(f'Calibration stopped: {what} {done}. The rest are quantized as with effort="fast".')
+            what = "memory ran out" if is_out_of_memory(error) else "it failed"
+            self._do_without_data(CalibrationPrevented(f"{what} {done}", cause(error)))
         for _, module in packed_modules(self.model):
             module.backend = self.config.backend
 

@@ -15,7 +15,7 @@ from hf_quant_kernels.cpu import native
 from ... import decode
 from ...checkpoints import stock
 from ...checkpoints.inventory import CARRIED, Carried
-from ...checkpoints.origin import Origin, find_origin
+from ...checkpoints.origin import Origin, find_origin, snapshot_of
 from ...checkpoints.writing import Layout, choose_layout
 from ...config import ExtConfig
 from ...formats import OUR_KEY, CompressedCodec, writers
@@ -26,7 +26,7 @@ from ...nn.linear import CHANGED_FROM
 from ...nn.packed import PARAMETERS
 from ...utils import compat
 from ...utils.messages import warn
-from . import counting, encoding, saving
+from . import counting, encoding, history, saving
 from .load_job import LoadJob
 from .quantize_job import QuantizeJob
 from .stock_hqq import as_our_config
@@ -47,6 +47,7 @@ class ExtQuantizer(HfQuantizer):
         self.job: QuantizeJob | LoadJob | None = None
         self.origin = Origin()
         self.loaded_from: dict[str, Any] | None = None  # the arguments that found the float weights, without the token
+        self.snapshot: dict[str, str] = {}  # the commit and subfolder of the files that were loaded
         self.facts: dict[str, Any] = {}  # saved in our key: reasons for skips, calibration, measured quality
 
     def adjust_max_memory(self, max_memory: dict[Any, int]) -> dict[Any, int]:
@@ -61,11 +62,13 @@ class ExtQuantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         files = kwargs.get("checkpoint_files")
         self.origin = find_origin(model.config, files, self.quantization_config.stored if self.pre_quantized else None)
+        subfolder = compat.download_arguments().get("subfolder")
+        self.snapshot = snapshot_of(files) | ({"subfolder": subfolder} if subfolder else {})
         if self.pre_quantized:
             self.job = LoadJob(model, self.quantization_config, files, kwargs.get("device_map"))
         else:
             self.job = QuantizeJob(model, self.quantization_config, files, kwargs.get("device_map"))
-            where = {name: value for name, value in self.job.download.items() if name != "token"}
+            where = {name: value for name, value in self.job.download.items() if name != "token"} | self.snapshot
             self.loaded_from = {"pretrained_model_name_or_path": model.config.name_or_path, **where} if files else None
 
     def update_weight_conversions(
@@ -161,6 +164,8 @@ class ExtQuantizer(HfQuantizer):
         conversions = getattr(model, compat.WEIGHT_CONVERSIONS)
         super().remove_quantization_config(model)
         setattr(model, compat.WEIGHT_CONVERSIONS, conversions)  # they are the float model's own, and a save needs them
+        if self.carried.tensors:
+            vars(model)[history.FORMER_QUANTIZER] = self
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True

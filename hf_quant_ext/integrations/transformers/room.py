@@ -11,6 +11,7 @@ from hf_quant_kernels import QuantizedWeight
 
 from ...algorithms.solve import LARGE_CHUNK
 from ...calibration.experts import batch_size
+from ...calibration.fallback import CalibrationPrevented, CannotCalibrate
 from ...calibration.samples import BATCH_TOKENS, DEFAULT_TOKENS
 from ...config.selection import Selection
 from ...model.backends import check_schemes
@@ -129,24 +130,25 @@ class Room:
                     f'calibration about {size(self.needed(device))} more. Use more GPUs, or device_map="cpu".'
                 )
 
-    def add_calibration(self, device_map: dict[str, Any]) -> str | None:
+    def add_calibration(self, device_map: dict[str, Any]) -> CannotCalibrate | None:
         """Plans for calibration too, in a map that was made without room for it, or says why that cannot be."""
         before, self.defers, self.calibrates = self.defers, True, True
         if reason := self._calibration_obstacle(device_map):
             self.defers, self.calibrates = before, False
         return reason
 
-    def _calibration_obstacle(self, device_map: dict[str, Any]) -> str | None:
+    def _calibration_obstacle(self, device_map: dict[str, Any]) -> CannotCalibrate | None:
         finished = self._finished_bytes(device_map)
         if finished[None]:
-            return "the device_map offloads some layers"
+            return CalibrationPrevented("the device_map offloads some layers")
         if split := self._split_block(device_map):
-            return f"the device_map splits {split}"
+            return CalibrationPrevented(f"the device_map splits {split}")
         for device, held in finished.items():
             # On a CPU, what stays in floating point is mapped from its file.
             held = sum(self.packed.values()) if device == CPU else held
             if device is not None and held + self.needed(device) > (free := free_memory(device)):
-                return f"{device} has {size(free)} free, and calibration needs {size(held + self.needed(device))}"
+                amounts = f"{device} has {size(free)} free, and calibration needs {size(held + self.needed(device))}"
+                return CalibrationPrevented("too little memory was free", amounts)
         return None
 
     def _split_block(self, device_map: dict[str, Any]) -> str | None:

@@ -14,10 +14,9 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from ...checkpoints import modelfiles, publishing
+from ...checkpoints import gate, publishing, pushing
 from ...checkpoints.card import write_card, write_pushed_card
-from ...checkpoints.files import Files
-from ...formats import OUR_KEY
+from ...checkpoints.superseded import superseded
 from ...nn import packed_modules
 from ...utils import compat
 from . import encoding, history
@@ -31,6 +30,9 @@ def _is_ours(model: PreTrainedModel) -> bool:
 
 
 def _save(stock: Any, model: PreTrainedModel, folder: Any, options: dict[str, Any]) -> Any:
+    if history.FORMER_QUANTIZER in vars(model) and "hf_quantizer" not in vars(model):
+        with history.with_former_quantizer(model):  # which writes them
+            return _save(stock, model, folder, options)
     if not _is_ours(model):
         if any(packed_modules(model)) and not getattr(model, compat.HAS_ADAPTER, False):
             raise ValueError(
@@ -47,6 +49,8 @@ def _save(stock: Any, model: PreTrainedModel, folder: Any, options: dict[str, An
         if model.should_save_on_this_rank(options.get("is_main_process", True)):
             if pushes := bool(options.get("push_to_hub")):
                 options.setdefault("repo_id", Path(folder).absolute().name)
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            stack.enter_context(publishing.locked(Path(folder)))
             folder = stack.enter_context(_replacing(model, Path(folder), options.get("variant"), pushes))
         stack.callback(encoding.end, model)
         return stock(model, folder, **options)
@@ -55,7 +59,6 @@ def _save(stock: Any, model: PreTrainedModel, folder: Any, options: dict[str, An
 @contextlib.contextmanager
 def _replacing(model: PreTrainedModel, out: Path, variant: str | None, pushes: bool) -> Iterator[Path]:
     """Gives a hidden folder to save into, and then moves what it holds into `out`."""
-    out.mkdir(parents=True, exist_ok=True)
     work = Path(tempfile.mkdtemp(prefix=_DRAFT, dir=out))
     (draft := work / "new").mkdir()
     try:
@@ -74,41 +77,21 @@ def _replacing(model: PreTrainedModel, out: Path, variant: str | None, pushes: b
 
 def _is_whole(folder: Path, variant: str | None) -> bool:
     try:
-        return bool(Files(modelfiles.weight_files(folder, variant)).headers)
+        gate.check_whole(folder, variant)
     except (OSError, ValueError):
         return False
-
-
-def _loading_config(folder: Path) -> dict[str, Any] | None:
-    """What in config.json decides how weights are read."""
-    if (config := modelfiles.config_in(folder)) is not None:
-        config.pop("transformers_version", None)
-        config.pop("dtype", None)
-        if isinstance(config.get("quantization_config"), dict):
-            config["quantization_config"].pop(OUR_KEY, None)
-    return config
+    return True
 
 
 def _publish(model: PreTrainedModel, draft: Path, out: Path, variant: str | None, trash: Path) -> None:
-    weights = modelfiles.variants(out)
-    own = weights.pop(variant, [])
-    others = [path for paths in weights.values() for path in paths]
-    if _loading_config(out) in (None, _loading_config(draft)):
-        others = []
-    if others and variant is not None:
-        raise FileExistsError(
-            f"{out} holds {others[-1].name}, of another model. Variants share one config.json, and this one's would "
-            "misread it. Save into another folder."
-        )
+    gate.check_whole(draft, variant)
+    replaced, misleading = superseded(out, draft, variant, str(out))
     if _is_ours(model):
         if (out / "README.md").is_file():
             shutil.copyfile(out / "README.md", draft / "README.md")
         write_card(model, draft, beside=out)
-    # transformers never removes weights of an older format, and would fall back to them.
-    older = [path for path in own if path.name.startswith("pytorch_model")]
-    replaced = [path for path in (*own, out / "generation_config.json") if path not in older and path.exists()]
     publishing.seal(draft)
-    publishing.publish(draft, out, replaced, older + others, trash)
+    publishing.publish(draft, out, replaced, misleading, trash)
 
 
 def install() -> None:
@@ -121,10 +104,12 @@ def install() -> None:
 
     @functools.wraps(stock_upload)
     def upload(self: PreTrainedModel, working_dir: Any, repo_id: str, *args: Any, **kwargs: Any) -> Any:
-        if _is_ours(self):
-            given = dict(zip(upload_names[3:], args, strict=False)) | kwargs
-            write_pushed_card(self, Path(working_dir), repo_id, given.get("token"), given.get("revision"))
-        return stock_upload(self, working_dir, repo_id, *args, **kwargs)
+        if not _is_ours(self):
+            return stock_upload(self, working_dir, repo_id, *args, **kwargs)
+        given = dict(zip(upload_names[3:], args, strict=False)) | kwargs
+        del given["files_timestamps"]  # every file of a draft is new
+        write_pushed_card(self, Path(working_dir), repo_id, given.get("token"), given.get("revision"))
+        return pushing.push(Path(working_dir), repo_id, **given)
 
     PreTrainedModel.save_pretrained = save_pretrained
     setattr(PreTrainedModel, compat.UPLOAD, upload)

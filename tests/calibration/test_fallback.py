@@ -1,0 +1,140 @@
+"""The default calibrates wherever it can, and is loud where a fault or a shortage prevents it."""
+
+import contextlib
+import datetime
+import errno
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+import tiny
+from hf_quant_ext import HqqExtConfig, summary
+from hf_quant_ext.calibration import engine
+from hf_quant_ext.calibration.blocks import BlockSolver
+
+
+def is_calibrated(model):
+    return any(note.startswith("Calibrated on") for note in summary(model).notes)
+
+
+@contextlib.contextmanager
+def failing_in_the_second_block(monkeypatch, error):
+    solve = BlockSolver.solve
+
+    def until_the_second(self, block, layers, *more):
+        if ".1." in layers[0].name:
+            raise error
+        return solve(self, block, layers, *more)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(BlockSolver, "solve", until_the_second)
+        yield
+
+
+@pytest.mark.parametrize("error", [KeyError("/home/private"), MemoryError(), OSError(errno.ENOSPC, "full")], ids=repr)
+def test_the_command_fails_and_then_resumes(error, run, tmp_path, monkeypatch):
+    source = tiny.reading_bytes("llama", tmp_path / "float")
+    with failing_in_the_second_block(monkeypatch, error):
+        run("quantize", source, tmp_path / "out", status=1)
+    assert not (tmp_path / "out").exists() and "Resuming" in run("quantize", source, tmp_path / "out").err
+    resumed, whole = tiny.load(folder=tmp_path / "out"), tiny.load(HqqExtConfig(), folder=source)
+    assert tiny.same_tensors(resumed.state_dict(), whole.state_dict())
+
+
+def test_only_the_kind_of_failure_is_saved(tmp_path, monkeypatch):
+    source = tiny.reading_bytes("llama", tmp_path / "float")
+    with (
+        failing_in_the_second_block(monkeypatch, RuntimeError("no /home/private/file")),
+        pytest.warns(UserWarning, match="Calibration stopped.*/home/private/file"),
+    ):
+        tiny.load(HqqExtConfig(), folder=source).save_pretrained(tmp_path / "out")
+    saved = tiny.contents(tmp_path / "out")
+    assert b"it failed after 7 of 14" in saved["README.md"] and not any(b"private" in text for text in saved.values())
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
+def test_a_damaged_tokenizer_is_loud(name, run, tmp_path):
+    source = tiny.reading_bytes("llama", tmp_path / "float")
+    (source / name).write_bytes((source / name).read_bytes()[:100])
+    with pytest.warns(UserWarning, match="Calibration stopped: its tokenizer does not load"):
+        tiny.load(HqqExtConfig(), folder=source)
+    assert "tokenizer" in run("quantize", source, tmp_path / "out", status=1).err
+
+
+def test_named_templates_without_a_default_give_way_to_plain_text(tmp_path):
+    source, tokenizer = tiny.with_outliers("llama", tmp_path), tiny.byte_tokenizer()
+    tokenizer.chat_template = dict.fromkeys(["tools", "search"], tokenizer.chat_template)
+    tokenizer.save_pretrained(source)
+    with tiny.no_warnings():
+        assert is_calibrated(tiny.load(HqqExtConfig(), folder=source))
+
+
+def test_a_tokenizer_without_an_unknown_token_is_a_reason(tmp_path):
+    words = Tokenizer(models.WordLevel({"yes": 0, "no": 1}))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tiny.edited(tiny.source(), tmp_path))
+    assert "does not know the built-in text" in str(summary(tiny.load(HqqExtConfig(), folder=tmp_path)))
+
+
+def test_a_template_that_prints_the_date_gives_the_same_tensors_every_day(tmp_path, monkeypatch):
+    source, tokenizer = tiny.with_outliers("llama", tmp_path), tiny.byte_tokenizer()
+    tokenizer.chat_template = "{{ strftime_now('%d %b %Y') }}" + tokenizer.chat_template
+    tokenizer.save_pretrained(source)
+    results = []
+    for day in (datetime.datetime(2030, 1, 1), datetime.datetime(2031, 7, 29)):
+        monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda day=day: day))
+        results.append(tiny.load(HqqExtConfig(), folder=source))
+    assert is_calibrated(results[0]) and tiny.same_tensors(*(model.state_dict() for model in results))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="cgroups")
+@pytest.mark.parametrize(
+    ("groups", "files"),
+    [
+        ("0::/pod/app", {"pod/app/memory.max": "max", "pod/memory.max": 9000, "pod/memory.current": 8500}),
+        ("4:memory:/docker/app", {"memory/memory.limit_in_bytes": 9000, "memory/memory.usage_in_bytes": 8500}),
+    ],
+)
+def test_a_containers_limit_is_seen(groups, files, tmp_path, monkeypatch):
+    """The page cache counts as used there, and is free for the taking."""
+    stat = {"pod/memory.stat": "anon 7\ninactive_file 500", "memory/memory.stat": "total_inactive_file 500"}
+    for name, content in (files | stat | {"groups": groups}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{content}\n")
+    monkeypatch.setattr("hf_quant_ext.utils.memory._CGROUPS", tmp_path)
+    monkeypatch.setattr("hf_quant_ext.utils.memory._OWN_GROUPS", tmp_path / "groups")
+    with pytest.warns(UserWarning, match=r"cpu has 1\.0 kB free"):
+        tiny.load(HqqExtConfig(), folder=tiny.reading_bytes("llama", tmp_path / "float"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="RLIMIT_AS")
+def test_a_limit_on_address_space_is_seen_and_is_not_called_damage(tmp_path):
+    code = """
+import resource, sys, psutil, torch
+from safetensors.torch import save_file
+from hf_quant_ext.checkpoints.files import Files
+from hf_quant_ext.utils.devices import CPU, free_memory
+save_file({"large": torch.zeros(50_000_000)}, sys.argv[1])
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 100_000_000, -1))
+assert 50_000_000 < free_memory(CPU) <= 100_000_000
+try:
+    Files([sys.argv[1]])
+except Exception as error:
+    print(error)
+"""
+    assert "Too little memory to map" in tiny.python(code, tmp_path / "model.safetensors")
+
+
+def test_hub_kernels_come_back_after_a_failure(monkeypatch):
+    model = SimpleNamespace(use_kernels=True, kernels_mode="inference")
+    model.reset_kernels = lambda: setattr(model, "use_kernels", False)
+    model.set_use_kernels = lambda on, mode: setattr(model, "use_kernels", on)
+    monkeypatch.setattr(engine, "input_device", lambda _: torch.device("cuda"))
+    with pytest.raises(MemoryError), engine._without_hub_kernels(model):
+        assert not model.use_kernels
+        raise MemoryError
+    assert model.use_kernels
