@@ -16,10 +16,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from common import gpu_machine, header, load, row
+from common import byte_tokenizer, gpu_machine, header, load, row
 from hf_quant_ext import HqqExtConfig, quantize, summary
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -105,11 +104,9 @@ def bf16(settings: dict[str, Any]) -> Rows:
 
 def default_call(settings: dict[str, Any]) -> Rows:
     """With a tokenizer of bytes, since without one the default would not calibrate."""
-    letters = Tokenizer(models.BPE({x: n for n, x in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
-    letters.pre_tokenizer = pre_tokenizers.ByteLevel()
     with tempfile.TemporaryDirectory() as folder:
         random_model(settings).save_pretrained(folder, max_shard_size="5GB")
-        PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(folder)
+        byte_tokenizer().save_pretrained(folder)
         if DEVICE == "cuda":
             torch.cuda.reset_peak_memory_stats()
         model, seconds = timed(lambda: load(folder, HqqExtConfig(), device_map="auto"))

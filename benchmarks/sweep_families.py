@@ -1,5 +1,6 @@
 """Takes a shrunken random model of every causal-LM family in transformers through quantize, run, save and reload.
 
+The model is in bfloat16 and has a tokenizer, so that the default calibrates it.
 It then decodes with replayed blocks and with the blocks as written, and compares the two.
 """
 
@@ -14,8 +15,8 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from common import load
-from hf_quant_ext import HqqExtConfig, decode
+from common import byte_tokenizer, load
+from hf_quant_ext import HqqExtConfig, decode, summary
 
 SIZES = {
     64: "hidden_size d_model n_embd emb_dim hidden_dim moe_intermediate_size embedding_size "
@@ -60,8 +61,9 @@ def build(family: str, folder: str, keep_depth: bool = False) -> torch.Tensor:
     with torch.device("meta"):
         if AutoModelForCausalLM.from_config(config).num_parameters() > 40e6:
             raise ValueError("too large")
-    AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(folder)
-    logits = load(folder)(IDS, use_cache=False).logits
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    logits = load(folder)(IDS, use_cache=False).logits.float()
     if not logits.isfinite().all():
         raise ValueError("not finite")
     return logits
@@ -70,7 +72,8 @@ def build(family: str, folder: str, keep_depth: bool = False) -> torch.Tensor:
 def check(folder: str, expected: torch.Tensor) -> str:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        model = load(folder, HqqExtConfig(8, 32, backend="reference"))
+        model = load(folder, HqqExtConfig(8, 32, backend="reference", calib_size=1))
+    assert summary(model).notes[0].startswith("Calibrated on"), [summary(model).notes[0], *(w.message for w in caught)]
     logits = model(IDS, use_cache=False).logits
     # The median, as a token that is near a tie may go to another expert.
     assert ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.1, "it is far from the float model"
@@ -82,7 +85,7 @@ def check(folder: str, expected: torch.Tensor) -> str:
 
 
 def check_replay(folder: str) -> str:
-    model, plain = (load(f"{folder}/out") for _ in range(2))
+    model, plain = (load(f"{folder}/out", dtype=torch.float32) for _ in range(2))
     decode.remove(plain)
     options = {"max_new_tokens": 2, "eos_token_id": 1 << 30, "output_logits": True, "return_dict_in_generate": True}
     try:

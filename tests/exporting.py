@@ -5,6 +5,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+import numpy
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
@@ -115,3 +116,12 @@ def distance(found, model, ids=IDS):
     """Of the usual token. Rounding may send a few to other experts."""
     expected = model(ids).logits.float()
     return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1)).median())
+
+
+def mlx_logits(folder, ids=IDS):
+    tiny.needs("mlx_lm")
+    import mlx.core
+    from mlx_lm.utils import load_model
+
+    out = load_model(folder)[0](mlx.core.array(ids.numpy()))
+    return torch.tensor(numpy.array(out.astype(mlx.core.float32)))

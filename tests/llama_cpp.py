@@ -10,6 +10,8 @@ import numpy
 import torch
 
 PREFIX = Path(os.environ["LLAMA_CPP"]) if os.environ.get("LLAMA_CPP") else None
+# It rounds each layer's inputs to 8 bits.
+ROUNDING = 0.04
 _FOLDER = tempfile.TemporaryDirectory()
 
 

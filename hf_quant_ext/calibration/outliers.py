@@ -1,53 +1,105 @@
-"""Warns where int8 activations ruin a model that has not been smoothed. The weights alone do not show that."""
+"""Finds the layers that int8 inputs would damage in a model that has not been smoothed, and gives them float inputs.
 
+The weights alone do not show those layers, so the quantized model is run on a little text.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hf_quant_kernels import Scheme
-
 from ..algorithms.divergence import kl_divergence
-from ..nn import Packed, packed_modules
-from ..utils.messages import cause, warn
+from ..model.structure import Layer, find_layers, fused_sets
 from . import samples
 from .builtin import BuiltinText
 from .fallback import CannotCalibrate
 from .preprocessing import Preprocessing
 
-# About what 4-bit weights lose.
-_MOST_KL = 0.08
+# What `eval` still calls a small loss.
+_MOST_KL = 0.05
 _TOKENS = 512
+_ROWS_AT_ONCE = 32  # of logits, each of which has a number for every token of the vocabulary
+# The shares of the layers that are given float inputs in turn, the most damaged first.
+_SHARES = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2)
 
 
-def check_rounded_activations(model: PreTrainedModel, download: dict[str, Any]) -> None:
-    schemes = {m: m.scheme for _, m in packed_modules(model) if m.scheme.is_integer and m.scheme.activations}
-    if not (schemes and samples.can_write(model)) or any(parameter.is_meta for parameter in model.parameters()):
-        return
+def damaged_by_rounded_inputs(model: PreTrainedModel, download: dict[str, Any]) -> list[Layer]:
+    """The fewest layers that need float inputs for the model to be sound. Those that servers fuse go together."""
+    layers = [
+        x for x in find_layers(model) if (held := x.slot.holder) and held.scheme.is_integer and held.scheme.activations
+    ]
+    if not (layers and samples.can_write(model)) or any(parameter.is_meta for parameter in model.parameters()):
+        return []
+    with torch.no_grad():
+        batches = _batches(model, download)
+        with _float_inputs(layers):
+            exact = [model(**batch).logits[0] for batch in batches]
+        if _divergence(model, batches, exact) <= _MOST_KL:
+            return []
+        damage = _damage(model, batches, layers)
+        sets = sorted(fused_sets(layers), key=lambda same: -max(damage.get(x.slot.module, 0) for x in same))
+        for share in _SHARES:
+            worst = [layer for same in sets[: math.ceil(share * len(sets))] for layer in same]
+            with _float_inputs(worst):
+                if _divergence(model, batches, exact) <= _MOST_KL:
+                    return worst
+    return layers
+
+
+def give_float_inputs(layers: Iterable[Layer]) -> None:
+    for holder in filter(None, (layer.slot.holder for layer in layers)):
+        holder.scheme = holder.scheme._replace(activations=None)
+
+
+@contextlib.contextmanager
+def _float_inputs(layers: list[Layer]) -> Iterator[None]:
+    schemes = {holder: holder.scheme for layer in layers if (holder := layer.slot.holder)}
+    give_float_inputs(layers)
     try:
-        kl = _cost_of_rounding(model, schemes, BuiltinText.of(Preprocessing(model, download)))
-    except CannotCalibrate:
-        return
-    except Exception as error:  # a model's own code may fail in any way, and the user did not ask to run it
-        warn(f"What int8 activations cost this model is not known, as it did not run on text ({cause(error)}).")
-        return
-    if kl > _MOST_KL:
-        warn(
-            f"int8 activations cost this model a KL divergence of {kl:.2f}, which is more than 4-bit weights do. "
-            'Pass calibration_data="builtin", so that SmoothQuant can move its outliers into the weights.'
-        )
-
-
-@torch.no_grad()
-def _cost_of_rounding(model: PreTrainedModel, schemes: dict[Packed, Scheme], text: BuiltinText) -> float:
-    """Compares the model with itself on the same weights, with activations left as they are."""
-    batches = [samples.prepare_batch(model, {"input_ids": ids[None]}) for ids in text.samples(_TOKENS)]
-    rounded = [model(**batch).logits[0] for batch in batches]
-    try:
-        for module, scheme in schemes.items():
-            module.scheme = scheme._replace(activations=None)
-        exact = [model(**batch).logits[0] for batch in batches]
+        yield
     finally:
-        for module, scheme in schemes.items():
-            module.scheme = scheme
-    return float(torch.cat(list(map(kl_divergence, exact, rounded))).mean())
+        for holder, scheme in schemes.items():
+            holder.scheme = scheme
+
+
+def _batches(model: PreTrainedModel, download: dict[str, Any]) -> list[samples.Batch]:
+    try:
+        rows = BuiltinText.of(Preprocessing(model, download)).samples(_TOKENS)
+    except CannotCalibrate:  # outliers lie in the same channels whatever the tokens are
+        size = samples.clamp_seq_len(model, _TOKENS // 4)
+        generator = torch.Generator().manual_seed(0)
+        rows = [torch.randint(samples.vocabulary_size(model), (size,), generator=generator, device="cpu")]
+    return [samples.prepare_batch(model, {"input_ids": ids[None]}) for ids in rows]
+
+
+def _divergence(model: PreTrainedModel, batches: list[samples.Batch], exact: list[Tensor]) -> float:
+    parts: list[Tensor] = []
+    for batch, expected in zip(batches, exact, strict=True):
+        parts += map(kl_divergence, expected.split(_ROWS_AT_ONCE), model(**batch).logits[0].split(_ROWS_AT_ONCE))
+    return float(torch.cat(parts).mean())
+
+
+def _damage(model: PreTrainedModel, batches: list[samples.Batch], layers: list[Layer]) -> dict[nn.Module, float]:
+    """For each module, how much rounding its inputs changes a token's output, as a share of that output's size."""
+    by_module: dict[nn.Module, list[Layer]] = {}
+    for layer in layers:
+        by_module.setdefault(layer.slot.module, []).append(layer)
+    damage = dict.fromkeys(by_module, 0.0)
+
+    def compare(module: nn.Module, args: Any, kwargs: Any, rounded: Tensor) -> Tensor:
+        with _float_inputs(by_module[module]):
+            exact = module.forward(*args, **kwargs)
+        energy = exact.float().square().sum(-1).clamp(min=1e-30)
+        damage[module] += float(((rounded - exact).float().square().sum(-1) / energy).mean())
+        return exact  # so that each layer is judged on sound inputs
+
+    with contextlib.ExitStack() as hooks:
+        for module in by_module:
+            hooks.enter_context(module.register_forward_hook(compare, with_kwargs=True))
+        for batch in batches:
+            model(**batch)
+    return damage

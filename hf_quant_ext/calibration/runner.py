@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -41,7 +42,9 @@ class BlockRunner:
 
     def _arguments(self, call: BlockInputs, hidden: Tensor | None = None) -> Any:
         own = call.hidden
-        cast = tree_map_only(Tensor, lambda t: self._cast(hidden if t is own and hidden is not None else t), call[:2])
+        # Blocks that share keys and values pass them on in a UserDict, whose tensors a tree does not show.
+        given = tree_map_only(UserDict, dict, call[:2])
+        cast = tree_map_only(Tensor, lambda t: self._cast(hidden if t is own and hidden is not None else t), given)
         return tree_map_only(Cache, copy.deepcopy, cast)  # some models keep one whatever they are told
 
     def read(

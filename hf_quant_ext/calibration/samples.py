@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.utils import logging
 
+from ..config.data import chats
 from ..config.data.records import WithMedia
 from ..config.data.sources import Records
 from ..utils.devices import input_device, seeded
@@ -28,6 +29,8 @@ BATCH_TOKENS = 1024
 _FEW_TOKENS = 500
 # Long texts are tokenized in pieces of this many characters, and only the pieces that are drawn.
 _PIECE = 1 << 14
+# A chat goes through its template whole, so one with more characters is read as plain text.
+_LONGEST_CHAT = 1 << 19
 
 
 def clamp_seq_len(model: PreTrainedModel, wanted: int) -> int:
@@ -53,6 +56,8 @@ def _draw(seed: int, content: Any) -> bytes:
 
 
 def _pieces(item: Any) -> list[Any]:
+    if not isinstance(item, str) and sum(map(len, said := chats.texts_of(item))) > _LONGEST_CHAT:
+        item = "\n".join(said)
     return [item[at : at + _PIECE] for at in range(0, len(item), _PIECE)] if isinstance(item, str) else [item]
 
 

@@ -24,7 +24,7 @@ from ..utils.messages import cause, printable, size, warn
 from ..utils.textfiles import decode
 from . import compatibility
 from .front_matter import FrontMatter, split_card
-from .origin import card_data, license_in
+from .origin import card_data, license_in, task_in
 from .sentence_files import sentence_class
 from .snippets import snippets
 
@@ -73,7 +73,7 @@ def _method(model: PreTrainedModel, section: dict[str, Any]) -> dict[str, str]:
         return {"Method": "quantized by another tool"}
     recipe, calibration = model.hf_quantizer.quantization_config.recipe(), section.get("calibration", {})
     algorithms = calibration.get("algorithms") or recipe.algorithms(bool(calibration))
-    return {"Method": section["method"].upper(), "Algorithms": ", then ".join(algorithms)}
+    return {"Method": ", then ".join(algorithms)}
 
 
 def _calibration(section: dict[str, Any]) -> str:
@@ -132,7 +132,7 @@ def write_pushed_card(model: PreTrainedModel, folder: Path, repo_id: str, token:
         shutil.copyfile(own, folder / "README.md")
     section = model.hf_quantizer.quantization_config.stored[OUR_KEY]
     base = _fetch_card(section["base_model"], token) if "base_model" in section and "license" not in section else None
-    write_card(model, folder, repo_id, license_in(card_data(base)) if base else None)
+    write_card(model, folder, repo_id, card_data(base) if base else None)
 
 
 def _is_blank(text: str) -> bool:
@@ -153,9 +153,16 @@ def _around_our_part(text: str) -> tuple[str, str, str]:
     return "\n" if _is_blank(text) or not text.strip() else text.rstrip("\n") + "\n\n", "", "\n"
 
 
-def _describe(data: FrontMatter, config: dict[str, Any], licence: Any, old_part: str, tags: list[str]) -> None:
+def _describe(
+    data: FrontMatter, config: dict[str, Any], base_card: dict[str, Any], old_part: str, tags: list[str]
+) -> None:
     """Adds to the metadata, and changes only what an earlier save of ours wrote."""
     section = config[OUR_KEY]
+    licence, task = section.get("license") or license_in(base_card), section.get("task") or task_in(base_card) or {}
+    if "pipeline_tag" in task and "pipeline_tag" not in data:
+        data.set("pipeline_tag", task["pipeline_tag"][0])
+    if "language" in task and "language" not in data:
+        data.edit_list("language", [], task["language"])
     for key, value in {"library_name": "transformers", **({} if "license" in data else licence or {})}.items():
         if key not in data:
             data.set(key, value)
@@ -176,10 +183,10 @@ def write_card(
     model: PreTrainedModel,
     folder: Path,
     repo_id: str | None = None,
-    licence: dict[str, str] | None = None,
+    base_card: dict[str, Any] | None = None,
     beside: Path | None = None,
 ) -> None:
-    """`beside` holds the tokenizer and other files, if `folder` is only a draft."""
+    """`beside` holds the tokenizer, if `folder` is only a draft. `base_card` is the base model's metadata."""
     beside = beside or folder
     path, config = folder / "README.md", model.hf_quantizer.quantization_config.stored
     try:
@@ -192,7 +199,7 @@ def write_card(
     before, old_part, after = _around_our_part(text)
     if sentence_class(beside) and data.strings("library_name") in ([], ["transformers"]):
         data.set("library_name", "sentence-transformers")
-    _describe(data, config, config[OUR_KEY].get("license") or licence, old_part, list(model.model_tags or ()))
+    _describe(data, config, base_card or {}, old_part, list(model.model_tags or ()))
     card = f"---\n{data.text}---\n{before}{_our_part(model, config, folder, beside, repo_id)}{after}"
     with atomic_write(path) as draft:
         draft.write_text(card, "utf-8", newline="\r\n" if "\r\n" in content else "\n")  # the Hub reads only UTF-8

@@ -59,6 +59,7 @@ def companions_of(source: Path, private: Iterable[Path] = ()) -> Companions:
         if path.is_file() and hidden.isdisjoint([path.resolve(), *path.resolve().parents])
     }
     weights = [path.name for paths in modelfiles.variants(source).values() for path in paths]
+    weights += [own.name] if (own := modelfiles.autogptq_weights(source)) else []
     accounted = {*weights, *_REWRITTEN, "qmodel.pt", "__pycache__", *(name.parts[0] for name in carried)}
     left_behind = [
         path.name + "/" * path.is_dir()

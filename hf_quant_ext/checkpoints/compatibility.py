@@ -91,7 +91,10 @@ def _lacks_model(model: PreTrainedModel, architectures: Collection[str] | None) 
         return f"it has no {kind} model" if kind in _ABSENT_MODELS else None
     # It makes embedding models and classifiers from language models.
     language_model = re.sub(r"(Model|For(Sequence|Token)Classification)$", "ForCausalLM", name)
-    return None if name in architectures or language_model in architectures else f"it has no model for {name}"
+    # Any other it runs on transformers' own code, if that lets it bring its attention.
+    has_fallback = model.is_backend_compatible() and not model.config.is_encoder_decoder
+    is_served = has_fallback or name in architectures or language_model in architectures
+    return None if is_served else f"it has no model for {name}"
 
 
 def _format_obstacle(

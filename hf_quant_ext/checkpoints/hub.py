@@ -11,7 +11,7 @@ from huggingface_hub.utils import validate_repo_id
 from ..utils.errors import CheckpointError
 from . import modelfiles
 
-_SETTINGS = ("config.json", "*.index*.json", modelfiles.ADAPTER_CONFIG)
+_SETTINGS = ("config.json", "*.index*.json", "modules.json", modelfiles.ADAPTER_CONFIG, *modelfiles.OF_QUANTIZERS)
 _LARGEST_HEADER = 100_000_000  # the limit of safetensors itself
 
 

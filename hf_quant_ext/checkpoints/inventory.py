@@ -24,6 +24,9 @@ _DRAFT_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_l
 # Old checkpoints store these, and every reader computes them.
 _COMPUTED = re.compile(r"(^|\.)(inv_freq|position_ids|masked_bias|(attn|attention|crossattention)\.bias)$")
 _OF_QUANTIZERS = re.compile(r"scale|zero|qweight|packed|g_idx|absmax|quant|SCB")
+_OF_CACHES = re.compile(r"([qkv]|prob|kv)_(scale|zero_point)")
+# A layer whose scheme rounds no inputs, or finds their scale as it runs, has no use for these.
+_OF_ACTIVATIONS = re.compile(r"(input|input_global|output)_(scale|zero_point)")
 
 
 @dataclass
@@ -73,12 +76,20 @@ class Inventory:
             if places := [place for place in locator.filled_by(key) if place in locator.state]:
                 self._places[key] = places
                 self._filled.update(places)
-            elif not _COMPUTED.search(key) and not (entries and _is_quantizers(key, packed)):
+            elif not _COMPUTED.search(key) and not (entries and self._is_idle(key, packed)):
                 self._unplaced.append(key)
         # One tensor of a tied set fills them all.
         ties = model.all_tied_weights_keys
         sources = {source for target, source in ties.items() if {target, source} & self._filled}
         self._filled |= {key for pair in ties.items() if pair[1] in sources for key in pair}
+
+    def _is_idle(self, key: str, packed: set[str]) -> bool:
+        """Whether a quantizer has left it, and it cannot change what the layers compute."""
+        module, _, last = key.rpartition(".")
+        if module in packed and last == "bias":  # AutoGPTQ gives every layer one
+            bias = self._files.mapped(key)
+            return bias.is_meta or not bias.any()
+        return bool(_OF_CACHES.fullmatch(last) or (module in packed and _OF_ACTIVATIONS.fullmatch(last)))
 
     @property
     def _is_saved_class(self) -> bool:
@@ -109,6 +120,29 @@ class Inventory:
                 f"This checkpoint is quantized already, in a way that its config.json does not name or that we do not "
                 f"read: it holds {format_names(found, 3)} ({headers[found[0]].dtype}). Quantize its base model."
             )
+
+    def refuse_unknown(self) -> None:
+        """For another tool's checkpoint, where a tensor that we do not know may rotate or scale a layer's input."""
+        known, surplus = getattr(self._model, compat.IGNORED_IF_UNEXPECTED) or (), set(self.surplus())
+        blocks = {block for key in self._locator.state for block in _blocks_of(key)}
+
+        def is_unknown(key: str) -> bool:
+            if key in surplus or self._is_draft(key) or any(re.search(pattern, key) for pattern in known):
+                return False
+            return self._is_saved_class or not blocks.isdisjoint(self._blocks_around(key))
+
+        if unknown := list(filter(is_unknown, self._unplaced)):
+            raise UnsupportedCheckpoint(
+                f"This checkpoint holds tensors that we do not know, and its weights may be wrong without them: "
+                f"{format_names(unknown, 3)}. Quantize its base model."
+            )
+
+    def _blocks_around(self, key: str) -> list[str]:
+        """Those that a stored key may lie in, with and without the base model's prefix."""
+        renamed, prefix = self._locator.renamed(key), f"{self._locator.prefix}."
+        return [
+            block for name in (renamed, prefix + renamed, renamed.removeprefix(prefix)) for block in _blocks_of(name)
+        ]
 
     def absent(self) -> list[str]:
         """Parameters that transformers would fill with random numbers."""
@@ -152,12 +186,9 @@ class Inventory:
         state, known = self._locator.state, getattr(self._model, compat.IGNORED_IF_UNEXPECTED) or ()
         modules = {name for key in state for name in _blocks_of(key)}
         lists = {name.rpartition(".")[0] for name in modules}
-        prefix = f"{self._locator.prefix}."
 
         def is_surplus(key: str) -> bool:
-            renamed = self._locator.renamed(key)
-            spellings = (renamed, prefix + renamed, renamed.removeprefix(prefix))
-            blocks = [block for spelling in spellings for block in _blocks_of(spelling)]
+            blocks = self._blocks_around(key)
             is_beyond = any(block not in modules and block.rpartition(".")[0] in lists for block in blocks)
             return is_beyond and not self._is_draft(key) and not any(re.search(pattern, key) for pattern in known)
 
@@ -215,9 +246,3 @@ def is_optional(key: str) -> bool:
 def _blocks_of(key: str) -> list[str]:
     """The members of lists that a key lies in, such as `model.layers.3`."""
     return [key[: found.end()] for found in re.finditer(r"(?<=\.)\d+(?=\.)", key)]
-
-
-def _is_quantizers(key: str, packed: set[str]) -> bool:
-    """Whether it describes a quantized layer or cache, in a way that we have read or have no use for."""
-    module, _, last = key.rpartition(".")
-    return module in packed or re.fullmatch(r"([qkv]|prob|kv)_(scale|zero_point)", last) is not None

@@ -142,8 +142,19 @@ def weight_files(folder: Path, variant: str | None = None) -> list[Path]:
             return [folder / shard for shard in sorted(set(shards.values()))]
         if path.exists():
             return [path]
+    if (own := autogptq_weights(folder)) is not None:
+        return [own]
     hint = ". The convert command reads its qmodel.pt" if (folder / "qmodel.pt").is_file() else ""
     raise FileNotFoundError(f"{folder} has no {names[0]} or other weights that transformers reads{hint}")
+
+
+def autogptq_weights(folder: Path) -> Path | None:
+    """AutoGPTQ names its one file after its settings, such as gptq_model-4bit-128g.safetensors."""
+    if not (folder / "quantize_config.json").is_file() or variants(folder):
+        return None
+    named = read_json(folder / "quantize_config.json").get("model_file_base_name")
+    found = [path for path in folder.glob("*.safetensors") if path.stem == named or path.name.startswith("gptq_model-")]
+    return found[0] if len(found) == 1 else None
 
 
 def side_files(folder: Path) -> list[Path]:

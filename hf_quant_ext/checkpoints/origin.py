@@ -24,6 +24,7 @@ class Origin(NamedTuple):
     license: dict[str, str] | None = None  # the licence fields of its card
     revision: str | None = None  # the commit, as a branch moves on
     subfolder: str | None = None
+    task: dict[str, list[str]] | None = None  # its card's `pipeline_tag` and `language`
 
     def saved(self) -> dict[str, Any]:
         return {name: value for name, value in self._asdict().items() if value}
@@ -41,6 +42,12 @@ def card_data(path: Path) -> dict[str, Any]:
 
 def license_in(data: dict[str, Any]) -> dict[str, str] | None:
     return {name: data[name] for name in _LICENSE_FIELDS if isinstance(data.get(name), str) and data[name]} or None
+
+
+def task_in(data: dict[str, Any]) -> dict[str, list[str]] | None:
+    given = {name: data.get(name) for name in ("pipeline_tag", "language")}
+    lists = {name: [value] if isinstance(value, str) else value for name, value in given.items() if value}
+    return {name: v for name, v in lists.items() if isinstance(v, list) and all(isinstance(x, str) for x in v)} or None
 
 
 def public_name(folder: str | Path) -> str | None:
@@ -66,15 +73,15 @@ def find_origin(config: PreTrainedConfig, files: list[str] | None, stored: dict[
     if stored is not None:
         base = stored.get(OUR_KEY, {}).get("base_model") or data.get("base_model")
         base = base[0] if isinstance(base, list) and len(base) == 1 else base
-        data = stored.get(OUR_KEY, {}).get("license", {}) | data
+        data = stored.get(OUR_KEY, {}).get("license", {}) | stored.get(OUR_KEY, {}).get("task", {}) | data
     elif cached := public_name(name):
         base = cached
     elif files and not Path(name).exists():
         base = name
     if not (isinstance(base, str) and _REPO_ID.fullmatch(base)):
-        return Origin(None, license_in(data))
+        return Origin(None, license_in(data), task=task_in(data))
     snapshot = snapshot_of(files) if stored is None else recorded_snapshot(stored.get(OUR_KEY, {}))
-    return Origin(base, license_in(data), **snapshot)
+    return Origin(base, license_in(data), snapshot.get("revision"), snapshot.get("subfolder"), task_in(data))
 
 
 def source_folder(config: PreTrainedConfig) -> Path | None:
@@ -93,4 +100,4 @@ def origin_in_memory(config: PreTrainedConfig) -> Origin:
     folder = source_folder(config)
     origin = find_origin(config, None if folder is None else [str(folder / "config.json")], None)
     # A model that was loaded by its name does not remember from which commit.
-    return origin if public_name(config.name_or_path) else Origin(origin.base_model, origin.license)
+    return origin if public_name(config.name_or_path) else origin._replace(revision=None, subfolder=None)

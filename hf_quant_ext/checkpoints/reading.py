@@ -195,11 +195,12 @@ def _describe(model: PreTrainedModel, entry: Entry, files: Files, reader: Codec)
 
 def cache_scales(
     model: PreTrainedModel, files: Files, reader: Codec, locator: Locator
-) -> list[tuple[nn.Module, str, Tensor]]:
-    """The scales of an FP8 key-value cache: each one's attention module, name and value."""
+) -> list[tuple[nn.Module, str, str]]:
+    """The scales of an FP8 key-value cache: each one's attention module, its name there, and its stored key."""
     if not reader.kv_cache:
         return []
-    owners = {key.rpartition(".")[0] for key in files.headers if key.rpartition(".")[2] in CACHE_SCALES}
+    tails = [reader.cache_scale_key("", name) for name in CACHE_SCALES]
+    owners = {key.removesuffix(tail) for key in files.headers for tail in tails if key.endswith(tail)}
     if reader.declares_kv_cache:
         caching = {key.rpartition(".k_proj.")[0] for key in files.headers if ".k_proj." in key}
         siblings = {re.sub(r"\d+", "", owner) for owner in owners}
@@ -211,8 +212,8 @@ def cache_scales(
         if (module := next((modules[spelling] for spelling in spellings if spelling in modules), None)) is None:
             continue
         for part in CACHE_SCALES:
-            scale = files.peek(f"{owner}.{part}")
+            scale = files.peek(key := reader.cache_scale_key(owner, part))
             if scale is None or scale.numel() != 1 or not scale.is_floating_point() or not 0 < float(scale) < torch.inf:
-                raise CheckpointError(f"{owner}.{part} is missing, or is not one positive number")
-            found.append((module, part, scale))
+                raise CheckpointError(f"{key} is missing, or is not one positive number")
+            found.append((module, part, key))
     return found

@@ -38,6 +38,10 @@ def _modules(folder: Path) -> list[tuple[str, Path]]:
         raise CheckpointError(f"{path} is not a list of modules: {error}") from None
 
 
+def module_kinds(folder: Path) -> list[str]:
+    return [kind.rpartition(".")[2] for kind, _ in _modules(folder)]
+
+
 def module_folders(folder: Path) -> list[Path]:
     """The subfolders that hold its modules, with those of a router's branches."""
     places = [place for _, place in _modules(folder)]

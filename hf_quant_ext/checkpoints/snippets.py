@@ -37,7 +37,9 @@ def _has_chat_template(folder: Path) -> bool:
 
 
 def _blocks(packages: str, *python: str) -> list[str]:
-    return ["```sh", f"pip install {packages}", "```", "", "```python", *python, "```"]
+    # No package index has this library, so a command with its name would install whatever someone registers there.
+    needs = f"This needs {packages}, installed as its README shows."
+    return [needs, "", "```python", *python, "```"]
 
 
 def _for_language_model(where: str, trust: str, words: str, chats: bool, serves: bool) -> list[str]:
@@ -75,7 +77,7 @@ def snippets(model: PreTrainedModel, base: str | None, folder: Path, repo_id: st
     if opener := sentence_class(folder):
         start = ["import hf_quant_ext", f"from sentence_transformers import {opener}", "", where]
         use = [f"model = {opener}(checkpoint{trust})", _SENTENCE_USES[opener]]
-        return _blocks("hf-quant-ext sentence-transformers", *start, *use)
+        return _blocks("sentence-transformers and hf-quant-ext", *start, *use)
     writes = model.can_generate() and kind.endswith(("ForCausalLM", "LMHeadModel"))
     tokenizer = _tokenizer_folder(folder, base) if writes else None
     if writes and (tokenizer or base):

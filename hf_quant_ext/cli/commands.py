@@ -170,11 +170,13 @@ def serve(
     model: Model,
     host: Annotated[str, Option(help="0.0.0.0 lets other machines in, with no authentication.")] = "127.0.0.1",
     port: Annotated[int, Option(min=1, max=65535)] = 8000,
+    max_request_mb: Annotated[int, Option(help="A larger request is refused.", min=1)] = 25,
+    max_new_tokens: Annotated[int, Option(help="A request for more is refused.", min=1024)] = 16384,
 ) -> None:
     """Serve MODEL through OpenAI's API, on our kernels. Other flags after MODEL go to transformers serve."""
     from .running import serve
 
-    serve(model, host, port, context.args)
+    serve(model, host, port, max_request_mb, max_new_tokens, context.args)
 
 
 @app.command(context_settings={"allow_extra_args": True, "allow_interspersed_args": False})

@@ -23,7 +23,7 @@ from ..formats.section import labelled
 from ..tools import adapters, folders, merging
 from ..tools.advice import Adviser
 from ..tools.evaluation import inputs, language, measures
-from ..tools.evaluation.layers import layer_errors
+from ..tools.evaluation.layers import layer_errors, unreached_parts
 from ..utils.messages import size, warn
 from ..utils.tables import print_table
 from .common import checked_device, print_advice, tokenizer_of
@@ -154,7 +154,16 @@ def run(
         raise ValueError(f"{type(model).__name__} cannot be compared with {type(base).__name__}")
     pair = _Pair(model, base, (folder, base_folder), section, trust)
     is_causal = samples.can_write(base) and not pair.pooling
-    found = (_of_language_model if is_causal else _of_other_model)(pair, records, tokens)
+    if with_media := inputs.media(base, records) if is_causal else None:
+        figures = measures.compare_on_media(model, base, with_media)
+        found = _Measurement(figures, "files of pictures or sound", with_media[0], {})
+    else:
+        found = (_of_language_model if is_causal else _of_other_model)(pair, records, tokens)
+    if unmeasured := unreached_parts(model, found.first):
+        missed = (
+            f"That leaves the quantized {' and '.join(unmeasured)} unmeasured, which needs pictures or sound as --data"
+        )
+        found = found._replace(text=f"{found.text}. {missed}")
     errors = layer_errors(model, base, found.first)
     sizes = [sum(path.stat().st_size for path in modelfiles.weight_files(place)) for place in pair.folders]
     loss, advice = measures.size_of_loss(found.figures), []
@@ -166,9 +175,15 @@ def run(
         draw(errors, plot)
     figures = found.figures | {"text": found.text}
     if card:
-        _record(model, folder, "quality" if is_causal else "comparison", figures)
+        _record(model, folder, "quality" if "perplexity" in figures else "comparison", figures)
     if as_json:
-        more = {"bytes": sizes[0], "base_bytes": sizes[1], **found.speeds, "layer_errors": errors}
+        more = {
+            "bytes": sizes[0],
+            "base_bytes": sizes[1],
+            **found.speeds,
+            "layer_errors": errors,
+            "unmeasured": unmeasured,
+        }
         print(json.dumps(figures | more | {"loss": loss, "advice": [item.flags for item in advice]}, indent=2))
     else:
         _print(found, sizes, errors, device)

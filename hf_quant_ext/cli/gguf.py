@@ -31,7 +31,7 @@ def is_wanted(out: Path) -> bool:
 
 def config_from(arguments: dict[str, Any]) -> GgufConfig:
     if unknown := arguments.keys() - (set(GgufConfig.arguments()) - _INSTEAD.keys()):
-        name, hint = min(unknown), "Choose with --gguf-type, or quantize to a folder and convert that."
+        name, hint = min(unknown), "Choose with --gguf-type."
         raise ValueError(f"--{name.replace('_', '-')} does not go with a .gguf output. {_INSTEAD.get(name, hint)}")
     return GgufConfig(**arguments)
 

@@ -11,6 +11,8 @@ from typing import NoReturn
 
 from ..integrations.hooks import ENABLE
 
+# The variables that take the limits to each of the server's processes.
+MOST_BYTES, MOST_NEW_TOKENS = "HF_QUANT_EXT_SERVE_BYTES", "HF_QUANT_EXT_SERVE_NEW_TOKENS"
 _STARTUP = Path(__file__).with_name("startup")
 _SERVER_NEEDS = ("fastapi", "uvicorn", "openai", "pydantic")
 
@@ -40,12 +42,14 @@ def run(tool: str, arguments: list[str]) -> NoReturn:
     raise FileNotFoundError(f"{tool} is not a script, an installed command or a module")
 
 
-def serve(model: str, host: str, port: int, arguments: list[str]) -> NoReturn:
+def serve(model: str, host: str, port: int, max_request_mb: int, max_new_tokens: int, arguments: list[str]) -> NoReturn:
     if missing := [name for name in _SERVER_NEEDS if importlib.util.find_spec(name) is None]:
-        raise ImportError(f'serve needs {", ".join(missing)}: pip install "hf-quant-ext[serve]"')
+        raise ImportError(f"serve needs {', '.join(missing)}: pip install {' '.join(missing)}")
     if model.startswith("-"):
         raise ValueError(f"MODEL goes before {model}")
     if Path(model).exists() and not (Path(model) / "tokenizer_config.json").is_file():
         raise FileNotFoundError(f"{model} is not a folder with a tokenizer. Save one there with save_pretrained.")
-    start = "from transformers.cli.transformers import app; app(prog_name='transformers')"
-    _become([sys.executable, "-c", start, "serve", model, "--host", host, "--port", str(port), *arguments])
+    os.environ.update({MOST_BYTES: str(max_request_mb * 1_000_000), MOST_NEW_TOKENS: str(max_new_tokens)})
+    _become(
+        [sys.executable, "-m", f"{__package__}.server", "serve", model, "--host", host, "--port", str(port), *arguments]
+    )

@@ -72,6 +72,9 @@ class _Matcher:
                 and (patterns.is_plain(pattern) or not patterns.matches(pattern, known, classes))
             ]
         for pattern in idle[:_MOST_SUGGESTIONS]:
+            if patterns.segments(pattern) in runs:
+                warn(f"{pattern!r} in {argument} has no effect: it is not a linear layer or experts, and holds none.")
+                continue
             alike = {run for run in runs if run.count(".") == pattern.count(".")} | classes
             nearest = suggestion(pattern.removeprefix("re:"), alike, 0.3)
             warn(f"{pattern!r} in {argument} matches no layer of this model.{nearest}")

@@ -1,9 +1,11 @@
 """A folder for mlx-lm. MLX's affine format has our bit stream, with a value of scale * code + bias."""
 
+import importlib.util
 import json
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 from huggingface_hub import save_torch_state_dict
 from torch import Tensor
@@ -18,15 +20,13 @@ from ..formats import UnsupportedCheckpoint
 from ..model.naming import EXPERT_PARTS, StoredNames, used_transforms
 from ..model.structure import find_layers
 from ..nn import float_weight
-from ..utils.messages import format_names, warn
+from ..utils.messages import cause, format_names
 from .base import Exporter, Rounding, Weight, gate_and_up, is_tied, matrices
+from .mlx_families import FAMILIES, settings_for, settings_for_other
 
 _GROUPS, _BITS = (128, 64, 32), (2, 3, 4, 5, 6, 8)
-# By `model_type`: those whose export mlx-lm has run with our logits.
-_CHECKED = {
-    *("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "granite"),
-    *("mixtral", "qwen3_moe", "granitemoe"),
-}
+# For the trial of a family that is not listed. Rounding to 16 bits moves logits by a few percent.
+_TRIAL_TOKENS, _MOST_DISTANCE = 48, 0.1
 
 
 class MlxExporter(Exporter):
@@ -38,13 +38,22 @@ class MlxExporter(Exporter):
             or empty.config.get_text_config() is not empty.config
         ):
             raise UnsupportedCheckpoint(f"We write MLX only for causal models of text, unlike {type(empty).__name__}")
-        if kind in _CHECKED:
+        self._needs_trial = kind not in FAMILIES
+        if not self._needs_trial:
+            self._settings = settings_for(empty.config, is_tied(empty))
             return
         if any(layer.is_experts or layer.slot.transposed for layer in layers):
             raise UnsupportedCheckpoint(
                 f"mlx-lm rearranges the weights of {kind} models, in a way that we do not write"
             )
-        warn(f"mlx-lm has not been tried on our export of a {kind} model. Compare its answers with this model's.")
+        self._settings = settings_for_other(empty.config)
+        if importlib.util.find_spec("mlx_lm") is None:
+            raise ImportError(
+                f"An export of a {kind} model is tried in mlx-lm before it is published: pip install mlx-lm"
+            )
+        name = importlib.import_module("mlx_lm.utils").MODEL_REMAPPING.get(kind, kind)
+        if not name.isidentifier() or importlib.util.find_spec(f"mlx_lm.models.{name}") is None:
+            raise UnsupportedCheckpoint(f"mlx-lm has no {kind} model")
 
     def write(self, model: PreTrainedModel, path: Path, name: str, requantize: bool) -> Rounding:
         weights, rounding = _weights(model), Rounding()
@@ -63,8 +72,24 @@ class MlxExporter(Exporter):
             settings |= {module: own} if own else {}
         tensors = {key: tensor.contiguous() for key, tensor in tensors.items()}
         save_torch_state_dict(tensors, path, metadata={"format": "mlx"})
-        (path / "config.json").write_text(json.dumps(_config(model, settings), indent=2), "utf-8")
+        (path / "config.json").write_text(json.dumps(_config(model, settings) | self._settings, indent=2), "utf-8")
+        if self._needs_trial:
+            _try_in_mlx(model, path)
         return rounding
+
+
+@torch.no_grad()
+def _try_in_mlx(model: PreTrainedModel, folder: Path) -> None:
+    mx, utils = map(importlib.import_module, ("mlx.core", "mlx_lm.utils"))
+    ids = torch.randint(model.config.vocab_size, (1, _TRIAL_TOKENS), generator=torch.Generator().manual_seed(0))
+    failure = f"mlx-lm does not run this {model.config.model_type} model as transformers does"
+    try:
+        logits = utils.load_model(folder)[0](mx.array(ids.tolist()))
+    except (ValueError, TypeError, KeyError) as error:
+        raise UnsupportedCheckpoint(f"{failure} ({cause(error)})") from None
+    found, expected = torch.tensor(numpy.array(logits.astype(mx.float32))), model(ids).logits.float()
+    if not (distance := ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).median()) < _MOST_DISTANCE:
+        raise UnsupportedCheckpoint(f"{failure}: its logits differ by {distance:.0%}")
 
 
 def _weights(model: PreTrainedModel) -> dict[str, Weight]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from .auto_round import AutoRoundCodec
 from .awq import AwqCodec
-from .base import CheckpointError, Codec, Contents, UnsupportedCheckpoint, Writer
+from .base import CheckpointError, Codec, Contents, UnsupportedCheckpoint, Writer, refuse_unknown
 from .bitsandbytes import BitsAndBytesCodec
 from .compressed import CompressedCodec
 from .fp8 import Fp8Codec
@@ -48,7 +48,9 @@ def reader_for(config: dict[str, Any]) -> Codec:
     our_section(config)
     codec = codec_for(config)
     try:
-        return codec(config)
+        reader = codec(config)
     except (KeyError, TypeError, AttributeError) as error:
         cause = f"{type(error).__name__}: {error}"
         raise UnsupportedCheckpoint(f"its {codec.name} quantization_config is malformed ({cause})") from error
+    refuse_unknown(config, {"quant_method", OUR_KEY, *codec.keys})
+    return reader

@@ -9,16 +9,27 @@ from torch import Tensor
 from hf_quant_kernels import QuantizedWeight, Scheme
 
 from .awq import AwqCodec
-from .base import Fetch, Shape, Spec, UnsupportedCheckpoint
-from .gptq import GptqCodec, Lowered, compiled, integer_scheme
+from .base import Fetch, Shape, Spec, UnsupportedCheckpoint, refuse_unknown
+from .gptq import GPTQ_KEYS, GptqCodec, Lowered, compiled, integer_scheme
 
 _AWQ = "auto_round:auto_awq"
 _PACKINGS: dict[str, Lowered] = {
     "auto_round:auto_gptq": "each",
+    "auto_round:gptq": "each",
     "auto_round:gptqmodel": None,
     "auto_round": None,
     _AWQ: None,
 }
+_KEYS = (
+    *GPTQ_KEYS,
+    "packing_format",
+    "extra_config",
+    "act_bits",
+    "act_group_size",
+    "act_sym",
+    "act_data_type",
+    "act_dynamic",
+)
 
 
 def _packing(config: dict[str, Any]) -> str:
@@ -27,6 +38,7 @@ def _packing(config: dict[str, Any]) -> str:
 
 class AutoRoundCodec(GptqCodec):
     name, stock_note = "auto-round", "with auto-round installed"
+    keys = _KEYS
 
     def __init__(self, config: dict[str, Any]) -> None:
         if (packing := _packing(config)) not in _PACKINGS:
@@ -35,7 +47,9 @@ class AutoRoundCodec(GptqCodec):
         usual = self._parsed(config)
         if usual is None:
             raise UnsupportedCheckpoint(f"bits is {config['bits']!r}")
-        self._usual = usual
+        self._usual, self._stored_sizes = usual, {}
+        for own in (config.get("extra_config") or {}).values():
+            refuse_unknown(own, _KEYS)
         self._own = {name: self._parsed(config | own) for name, own in (config.get("extra_config") or {}).items()}
         self._searches = [(compiled(name), scheme) for name, scheme in self._own.items() if set(name) & set("*+^$[(\\")]
 

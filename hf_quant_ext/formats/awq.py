@@ -11,6 +11,7 @@ from hf_quant_kernels import QuantizedWeight, Scheme
 from hf_quant_kernels.packing import pack, unpack
 
 from .base import FLOATS, GUARD, Contents, Fetch, Shape, Spec, UnsupportedCheckpoint, Writer, sibling_key, whole_number
+from .gptq import GPTQ_KEYS
 
 # The output column that each nibble of a word holds, from the lowest up, and the reverse.
 _COLUMNS = (0, 2, 4, 6, 1, 3, 5, 7)
@@ -42,6 +43,11 @@ class AwqCodec(Writer):
     name, methods, saves_as_itself = "awq", ("awq",), True
     vllm_reader, skips_by_substring, stock_note = "stock", True, "with gptqmodel installed"
     marks = ("qweight", "qzeros", "scales")
+    keys = (
+        *("bits", "w_bit", "group_size", "q_group_size", "zero_point", "version", "format", "backend"),
+        *("do_fuse", "fuse_max_seq_len", "modules_to_fuse"),
+        *GPTQ_KEYS,  # GPTQModel and transformers write those for this format too
+    )
 
     def __init__(self, config: dict[str, Any]) -> None:
         version = str(config.get("version") or config.get("format") or "gemm").lower()

@@ -3,7 +3,7 @@
 A matrix's tensors are named from its weight key: the key of its float weight, such as `mlp.up_proj.weight`.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -64,6 +64,8 @@ class Codec:
     name: ClassVar[str]  # its `quant_method`
     registered_as: ClassVar[str | None] = None  # in transformers, if not by that name
     aliases: ClassVar[tuple[str, ...]] = ()  # older names, which only we still read
+    # The keys of its config that we read, and those that only record how it was made or choose a reader's kernels.
+    keys: ClassVar[Collection[str]] = ()
     marks: ClassVar[tuple[str, ...]]  # last segments of the tensors that only a quantized layer has
     methods: ClassVar[tuple[str, ...] | None] = None  # those of ours whose config may be passed beside it; None: any
     is_for_commands_only = False  # `from_pretrained` leaves it to stock transformers, even after `enable()`
@@ -91,12 +93,21 @@ class Codec:
         return False
 
     @classmethod
+    def stock_misreads_experts(cls, config: dict[str, Any]) -> bool:
+        """Whether it would load a model with experts on wrong weights, though `stock_opens`."""
+        return False
+
+    @classmethod
     def vllm_obstacle(cls, config: dict[str, Any], schemes: set[Scheme]) -> str | None:
         """Why vLLM's reader for the format does not take this checkpoint."""
         return None
 
     def __init__(self, config: dict[str, Any]) -> None:
         pass
+
+    def cache_scale_key(self, attention: str, name: str) -> str:
+        """Where it stores the `k_scale` or `v_scale` of that module."""
+        return f"{attention}.{name}"
 
     def weight_key(self, key: str) -> str | None:
         """The weight key of the matrix that `key` shows to be quantized, if any."""
@@ -213,6 +224,16 @@ def packed_layout(keys: Mapping[str, str], scheme: Scheme, shape: Shape) -> dict
         keys[field]: Spec([size], [dtype] if (dtype := scheme.integer_dtype(field)) else FLOATS)
         for field, size in shapes
     }
+
+
+def refuse_unknown(settings: Mapping[str, Any], known: Collection[str]) -> None:
+    """A setting that we do not know may change what the tensors mean, as a rotation does."""
+    for name, value in settings.items():
+        if name not in known and value not in (None, {}, []):
+            raise UnsupportedCheckpoint(
+                f"the setting {name!r}, which we do not know. If it has no effect on the weights, remove it from the "
+                "checkpoint's quantization_config"
+            )
 
 
 def whole_number(value: Any, name: str, least: int, most: int = 1 << 30) -> int:

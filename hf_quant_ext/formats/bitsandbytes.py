@@ -19,11 +19,19 @@ _GROUP, _NESTED_GROUP = 64, 256
 class BitsAndBytesCodec(Codec):
     name, methods, is_for_commands_only = "bitsandbytes", (), True
     registered_as = "bitsandbytes_4bit"
+    keys = (
+        *("load_in_4bit", "_load_in_4bit", "load_in_8bit", "_load_in_8bit", "bnb_4bit_quant_type"),
+        *("bnb_4bit_compute_dtype", "bnb_4bit_use_double_quant", "bnb_4bit_quant_storage", "llm_int8_threshold"),
+        *("llm_int8_skip_modules", "llm_int8_enable_fp32_cpu_offload", "llm_int8_has_fp16_weight"),
+    )
     stock_note, stock_gets_unsupported = "with bitsandbytes installed", True
 
     def __init__(self, config: dict[str, Any]) -> None:
         if not config.get("load_in_4bit") or config.get("bnb_4bit_quant_type") != "nf4":
-            raise UnsupportedCheckpoint("bitsandbytes' formats other than NF4")
+            kind = config.get("bnb_4bit_quant_type", "fp4") if config.get("load_in_4bit") else "int8"
+            raise UnsupportedCheckpoint(
+                f"This checkpoint is in bitsandbytes' {kind}, and we read only its nf4. Quantize its base model."
+            )
 
     def weight_key(self, key: str) -> str | None:
         module, _, last = key.rpartition(".weight.")
@@ -48,7 +56,9 @@ class BitsAndBytesCodec(Codec):
         if is_nested:
             specs["nested_absmax"] = Spec([(-(-blocks // _NESTED_GROUP),)], FLOATS)
             specs["nested_quant_map"] = Spec([(256,)], FLOATS)
-        codes = Spec([(-(-math.prod(shape) // 2), 1)], [torch.uint8])
+        stored = fetch(weight_key)  # for FSDP, the bytes may be stored as floats
+        width = 1 if stored is None else stored.itemsize
+        codes = Spec([(-(-math.prod(shape) // (2 * width)), 1)], [torch.uint8, *FLOATS])
         return {weight_key: codes} | {f"{weight_key}.{name}": spec for name, spec in specs.items()}
 
     def decode(self, weight_key: str, tensors: dict[str, Tensor], scheme: Scheme, shape: Shape) -> QuantizedWeight:
@@ -71,7 +81,7 @@ class BitsAndBytesCodec(Codec):
             scales = part("nested_quant_map").float()[scales.long()] * outer + offset
         grid = scheme.shapes(shape)["scales"]
         scales = scales.repeat_interleave(_GROUP * grid[-1] // shape[-1])[: math.prod(grid)].view(grid)
-        pairs = tensors[weight_key]
+        pairs = tensors[weight_key].view(torch.uint8).view(-1, 1)
         codes = torch.cat([pairs >> 4, pairs & 15], 1).flatten()[: math.prod(shape)].view(shape)
         return QuantizedWeight.from_codes(codes, scales, None, scheme)
 

@@ -23,6 +23,7 @@ from .base import (
     Writer,
     packed_layout,
     per_row_group,
+    refuse_unknown,
     sibling_key,
     whole_number,
 )
@@ -40,6 +41,11 @@ _FP4 = {"nvfp4-pack-quantized": "nvfp4", "mxfp4-pack-quantized": "mxfp4"}
 _IN_ACTIVATION_ORDER = (True, "group", "dynamic")
 # vLLM's names for one interleaved expert's matrices. They have no `weight_shape`, which it would take for codes.
 _WHOLE_EXPERTS = ("w13_weight", "w2_weight")
+_GROUP_KEYS = ("targets", "weights", "input_activations", "output_activations", "format", GUARD)
+_ARGUMENT_KEYS = (
+    *("num_bits", "type", "symmetric", "group_size", "strategy", "block_structure", "dynamic", "actorder"),
+    *("scale_dtype", "zp_dtype", "observer", "observer_kwargs"),
+)
 
 
 def _fp4_keys(weight_key: str) -> fp4.Keys:
@@ -138,6 +144,9 @@ def _parse_group(group: dict[str, Any], stored_as: str) -> Scheme:
     weights = group.get("weights")
     if weights is None or group.get("output_activations"):
         raise UnsupportedCheckpoint("a group that quantizes only activations, or outputs")
+    refuse_unknown(group, _GROUP_KEYS)
+    for arguments in filter(None, (weights, group.get("input_activations"))):
+        refuse_unknown(arguments, _ARGUMENT_KEYS)
     reordered = weights.get("actorder") in _IN_ACTIVATION_ORDER
     if reordered and stored_as != _PACKED:
         raise UnsupportedCheckpoint(f"groups in activation order (actorder) in {stored_as}")
@@ -192,6 +201,10 @@ class _Targets:
 class CompressedCodec(Writer):
     name, aliases = "compressed-tensors", ("compressed_tensors", "sparseml")
     vllm_reader, stock_note = "stock", "with compressed-tensors installed"
+    keys = (
+        *("config_groups", "format", "ignore", "kv_cache_scheme", "sparsity_config", "quantization_status"),
+        *("global_compression_ratio", "version", "provider", "run_compressed", "dequantize", "use_optimized_inference"),
+    )
     marks = ("weight_packed", "weight_scale", "weight_zero_point", "weight_shape", "input_scale")
 
     def __init__(self, config: dict[str, Any]) -> None:
@@ -362,6 +375,12 @@ class CompressedCodec(Writer):
             return "compressed-tensors no longer reads groups in activation order"
         is_marked = config.get("quantization_status") == "compressed"
         return None if is_marked else "it would take the codes for weights, as quantization_status is not compressed"
+
+    @classmethod
+    def stock_misreads_experts(cls, config: dict[str, Any]) -> bool:
+        """It leaves out the global scales of NVFP4 experts."""
+        groups = (config.get("config_groups") or {}).values()
+        return any(_FP4.get(group.get("format") or config.get("format", "")) == "nvfp4" for group in groups)
 
     @staticmethod
     def stock_misreads(contents: Contents) -> str | None:

@@ -8,10 +8,16 @@ from hf_quant_kernels import QuantizedWeight, Scheme
 
 from . import unpacked
 from .base import Codec, Fetch, Shape, Spec, UnsupportedCheckpoint, whole_number
+from .records import AUTO_ROUND_RECORDS
 
 
 class Fp8Codec(Codec):
     name, methods = "fp8", ("fp8",)
+    keys = (
+        *("activation_scheme", "weight_block_size", "fmt", "scale_fmt", "dequantize"),
+        *("ignored_layers", "modules_to_not_convert", "modules_to_convert", "kv_cache_scheme"),
+        *AUTO_ROUND_RECORDS,
+    )
     marks = ("weight_scale", "weight_scale_inv", "input_scale")
     kv_cache, declares_kv_cache = True, False  # its config does not say, so scales are read wherever they are found
     vllm_reader, stock_note, stock_gets_unsupported = "stock", "expanded where there is no FP8 GPU", True

@@ -13,9 +13,9 @@ def spec(shape: Shape, required: bool) -> Spec:
     return Spec([shape[-1:]], [torch.int32, torch.int64], required)
 
 
-def gathered(key: str, index: Tensor, weight: QuantizedWeight) -> QuantizedWeight:
+def gathered(key: str, index: Tensor, weight: QuantizedWeight, stored_size: int | None = None) -> QuantizedWeight:
     """`weight` has its columns in the inputs' order. The result has each group's side by side, as kernels need."""
-    width, size = weight.in_features, weight.scheme.group_size or weight.in_features
+    width, size = weight.in_features, stored_size or weight.scheme.group_size or weight.in_features
     groups, order = index.sort(stable=True)
     if not torch.equal(groups.long(), torch.arange(width, device=index.device) // size):
         raise CheckpointError(f"{key} must name each group from 0 to {width // size - 1} exactly {size} times")

@@ -57,6 +57,8 @@ def _arrangement(fetch: Fetch, weight_key: str, shape: Shape) -> tuple[int, int,
 
 class HqqCodec(Codec):
     name, methods, vllm_reader = "hqq", ("hqq",), "plugin"
+    # The tensors say all that these do.
+    keys = ("quant_config", "skip_modules", "dynamic_config", "nbits", "group_size", "axis", "view_as_float")
     marks = ("W_q", "scale", "zero", "nbits")
 
     def scheme(

@@ -36,6 +36,7 @@ def _fields(scheme: Scheme) -> dict[str, Any]:
 
 class HqqExtCodec(Writer):
     name, methods, vllm_reader, stacks_experts = "hqq_ext", ("hqq",), "plugin", True
+    keys = ("groups", "ignore", "kv_cache")
 
     def __init__(self, config: dict[str, Any]) -> None:
         self._schemes = {name: parse_scheme(group["scheme"]) for group in config["groups"] for name in group["layers"]}

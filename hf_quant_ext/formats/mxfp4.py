@@ -22,6 +22,7 @@ def _keys(weight_key: str) -> fp4.Keys:
 class Mxfp4Codec(Writer):
     name, methods, stacks_experts, saves_as_itself = "mxfp4", ("fp4",), True, True
     vllm_reader, stock_note = "stock", "expanded where there are no Hub kernels for it"
+    keys = ("modules_to_not_convert", "dequantize")
 
     def schemes(self) -> set[Scheme]:
         return {_SCHEME}

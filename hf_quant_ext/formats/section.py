@@ -41,6 +41,7 @@ _SECTION: dict[str, Any] = {
     "changed_in_memory": bool,  # so the base model's files may not hold the weights that were quantized
     "folded_before": bool,  # the weights came from a quantized model with folded scales
     "license": {str: str},
+    "task": {str: [str]},
     "kept": {str: [str]},
     "calibration": {"tokens": int, "notes": [str], "algorithms?": [str], "data?": str, "folded?": bool},
     "quality": dict.fromkeys(_OF_LANGUAGE_MODELS, (int, float)),

@@ -30,6 +30,8 @@ _FUSED = (
     ("in_proj_qkv", "in_proj_z"),
     ("in_proj_b", "in_proj_a"),
 )
+# A narrower matrix steers the model, as Gemma 3n's AltUp coefficients do, and takes no room.
+_FEWEST_CHANNELS = 8
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 
 
@@ -179,6 +181,8 @@ def default_skips(model: PreTrainedModel, layers: list[Layer]) -> dict[str, str]
             found[layer.name] = "the model keeps it in float32"
         elif id(layer.slot.module) not in body and not _has_blocks(path[0][1]):
             found[layer.name] = "task head"
+        elif 0 < min(layer.shape[-2:]) < _FEWEST_CHANNELS:
+            found[layer.name] = "it is too small to gain"
     return found
 
 

@@ -81,7 +81,7 @@ def _check_settings(settings: dict[str, Any], path: Path) -> None:
 
 
 def find_adapter(name: str, folder: Path, base: str | None, variant: str | None) -> Adapter:
-    require("peft", "peft", "Merging an adapter")
+    require("peft", "Merging an adapter")
     settings = modelfiles.read_json(folder / modelfiles.ADAPTER_CONFIG)
     _check_settings(settings, folder / modelfiles.ADAPTER_CONFIG)
     if not any(folder.glob("adapter_model.*")):

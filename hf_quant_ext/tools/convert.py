@@ -13,6 +13,7 @@ from hf_quant_kernels import QuantizedWeight, Scheme, dequantize
 from ..algorithms.solve import each_matrix, solve
 from ..checkpoints import gate, modelfiles
 from ..checkpoints.companions import Companions, companions_of, describe_left_behind
+from ..checkpoints.files import Files
 from ..checkpoints.qmodel import unpickle_to
 from ..checkpoints.writing import refusal_for
 from ..exporters import EXPORTERS, Rounding
@@ -20,10 +21,12 @@ from ..formats import CompressedCodec, HqqExtCodec, UnsupportedCheckpoint, Write
 from ..formats.section import MEASUREMENTS
 from ..integrations.transformers.quantizers import ExtQuantizer
 from ..nn import Packed, packed_modules
-from ..utils.messages import format_names
+from ..utils.messages import format_names, size
 from . import folders
 from .examination import examine
 from .staging import FileStage, Stage
+
+_NOTABLE_GROWTH = 1.15  # a tokenizer and float32 norms add less
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,11 @@ class Conversion:
     changed_layers: list[str]  # those whose values the target could not hold
     added_error: float  # the root of the squared change over the squared weights, across all quantized layers
     left_behind: tuple[str, ...] = ()  # the source's files that no loader reads
+    growth: str = ""  # a sentence, if the result is larger than its source
 
     def __str__(self) -> str:
         files = f" {describe_left_behind(self.left_behind)}" if self.left_behind else ""
+        files += f" {self.growth}" if self.growth else ""
         if not self.changed_layers:
             return f"Wrote {self.folder} with the same weights.{files}"
         error = f"{self.added_error:.2%}" if self.added_error >= 1e-4 else "under 0.01%"
@@ -93,7 +98,18 @@ def convert(
                     stage.keep_card()
                 model.save_pretrained(stage.result)
                 examine(stage.result, trust_remote_code).refuse_damage()
-    return Conversion(stage.out, rounding.layers, rounding.error, tuple(companions.left_behind))
+        growth = _growth(examination.files, stage.draft) if suffix else ""
+    return Conversion(stage.out, rounding.layers, rounding.error, tuple(companions.left_behind), growth)
+
+
+def _growth(source: Files, gguf: Path) -> str:
+    before, after = sum(header.nbytes for header in source.headers.values()), gguf.stat().st_size
+    if after <= _NOTABLE_GROWTH * before:
+        return ""
+    return (
+        f"It has grown from {size(before)} to {size(after)}, as GGUF has no type as small that holds these codes. At "
+        "that size, quantizing the base model straight to a .gguf file (--gguf-type) loses less."
+    )
 
 
 def _to_bfloat(model: PreTrainedModel) -> Rounding:

@@ -47,6 +47,8 @@ def examine(folder: Path, trust: bool, variant: str | None = None, files: Files 
         entries = read_entries(model, files, reader, locator, OUR_KEY in config)
     inventory = Inventory(model, files, locator, entries)
     inventory.check_floats()
+    if config and OUR_KEY not in config:
+        inventory.refuse_unknown()
     if config and reader:
         cache_scales(model, files, reader, locator)
     return Examination(model, files, locator, entries, inventory)

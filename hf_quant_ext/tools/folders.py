@@ -13,7 +13,7 @@ from transformers import AutoConfig
 from ..checkpoints import modelfiles
 from ..checkpoints.files import Files
 from ..checkpoints.modelfiles import read_json
-from ..formats import CheckpointError, modelopt, our_section
+from ..formats import CheckpointError, gptq, modelopt, our_section
 from ..integrations.transformers.registration import reading_everything
 
 
@@ -58,10 +58,20 @@ def _download(name: str, revision: str | None, variant: str | None) -> Path:
     return path
 
 
+def _has_only_floats(folder: Path) -> bool:
+    """A quantizer's file may be left over beside a float model. Weights that cannot be read here prove nothing."""
+    try:
+        return not any(key.endswith(".qweight") for key in Files(modelfiles.weight_files(folder)).headers)
+    except (OSError, ValueError):
+        return False
+
+
 def quantization_config(folder: Path) -> dict[str, Any] | None:
     found = modelfiles.quantization_in(read_json(folder / "config.json"))
     if not found and (folder / modelopt.SIDE_FILE).is_file():
         found = read_json(folder / modelopt.SIDE_FILE) | {"quant_method": modelopt.ModelOptCodec.name}
+    if not found and (folder / gptq.SIDE_FILE).is_file() and not _has_only_floats(folder):
+        found = {"quant_method": gptq.GptqCodec.name} | read_json(folder / gptq.SIDE_FILE)
     if found and not isinstance(found, dict):
         raise CheckpointError(f"The quantization_config in {folder / 'config.json'} is not a JSON object")
     if found:
@@ -99,9 +109,12 @@ def load(folder: Path, trust_remote_code: bool = False, variant: str | None = No
     """On our kernels if it is quantized in any format that we read."""
     options |= {"trust_remote_code": True} if trust_remote_code else {}
     kind, variant = model_class(folder, trust_remote_code), modelfiles.choose_variant(folder, variant)
-    if (stored := quantization_config(folder)) and not modelfiles.quantization_in(read_json(folder / "config.json")):
-        options["config"] = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        options["config"].quantization_config = stored
+    stored, own_name = quantization_config(folder), modelfiles.autogptq_weights(folder)
+    if stored and (own_name or not modelfiles.quantization_in(read_json(folder / "config.json"))):
+        options["config"] = config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        config.quantization_config = stored
+        if own_name:
+            config.transformers_weights = own_name.name
     with reading_everything():
         return kind.from_pretrained(str(folder), variant=variant, **options)
 

@@ -87,6 +87,11 @@ def download_arguments() -> dict[str, Any]:
     return {name: given[name] for name in ("cache_dir", "local_files_only", "token", "revision", "subfolder")}
 
 
+def config_being_loaded() -> Any:
+    """The model's own, or None outside a load."""
+    return _load_variables().get("config")
+
+
 def given_state_dict() -> dict[str, Any]:
     """The tensors that the load was given in place of files."""
     return _load_variables().get("state_dict") or {}

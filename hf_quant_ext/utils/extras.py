@@ -4,8 +4,9 @@ import importlib
 from typing import Any
 
 
-def require(package: str, extra: str, purpose: str) -> Any:
+def require(package: str, purpose: str) -> Any:
     try:
         return importlib.import_module(package)
     except ImportError as error:
-        raise ImportError(f'{purpose} needs {package} ({error}): pip install "hf-quant-ext[{extra}]"') from None
+        distribution = "pillow" if package.startswith("PIL") else package
+        raise ImportError(f"{purpose} needs {package} ({error}): pip install {distribution}") from None

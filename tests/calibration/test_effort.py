@@ -9,8 +9,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import tiny
-from hf_quant_ext import AwqExtConfig, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig, summary
-from hf_quant_ext.calibration import builtin, effort
+from hf_quant_ext import AwqExtConfig, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig, set_backend, summary
+from hf_quant_ext.calibration import builtin, effort, outliers
 from hf_quant_ext.calibration.blocks import BlockSolver
 
 DATA = tiny.token_ids(16, 64, seed=1)
@@ -240,28 +240,35 @@ def test_long_work_is_announced_with_the_way_out(tmp_path, monkeypatch, caplog):
     assert 'roughly 10 min. effort="fast" needs no calibration' in caplog.text
 
 
-def test_w8a8_warns_where_outliers_ruin_it_and_its_remedy_works(tmp_path):
+@pytest.mark.parametrize("has_tokenizer", [True, False])
+def test_w8a8_spares_only_the_layers_that_outliers_would_ruin(has_tokenizer, tmp_path, monkeypatch):
     def hide_outliers(tensors):
-        """The float model computes the same, but two channels of each norm are far above the rest."""
+        """The float model computes the same, but two channels of one norm are far above the rest."""
         for key, tensor in tensors.items():
-            if key.endswith("layernorm.weight"):
+            if key.endswith("layers.1.post_attention_layernorm.weight"):
                 tensor[[7, 30]] *= 10_000
-            elif key.endswith(tuple(f"{name}_proj.weight" for name in ("q", "k", "v", "gate", "up"))):
+            elif key.endswith(("layers.1.mlp.gate_proj.weight", "layers.1.mlp.up_proj.weight")):
                 tensor[:, [7, 30]] /= 10_000
-            elif key == "model.norm.weight":
-                tensor *= 5
+            elif key.endswith(("model.norm.weight", "layers.1.mlp.down_proj.weight")):
+                tensor *= 10
 
     sound = tiny.reading_bytes("llama", tmp_path / "sound", tie_word_embeddings=False)
     spiky = tiny.edited(sound, tmp_path / "spiky", tensors=hide_outliers)
-    with pytest.warns(UserWarning, match=r'KL divergence of \d.*calibration_data="builtin"'):
-        ruined = tiny.load(W8A8ExtConfig(), folder=spiky)
-    assert {scheme.activations for scheme in tiny.schemes(ruined).values()} == {"dynamic"}
     with tiny.no_warnings():
         tiny.load(W8A8ExtConfig(), folder=sound)
         tiny.load(Fp8ExtConfig(), folder=spiky)
-        mended = tiny.load(W8A8ExtConfig(calibration_data="builtin"), folder=spiky)
-    plain = tiny.load(None, folder=spiky)
-    assert loss(mended, plain) < 0.05 * loss(ruined, plain)
+        smoothed = tiny.load(W8A8ExtConfig(calibration_data="builtin"), folder=spiky)
+    for path in () if has_tokenizer else spiky.glob("tokenizer*"):
+        path.unlink()
+    with pytest.warns(UserWarning, match=r'keep 16-bit ones.*calibration_data="builtin"'):
+        spared = tiny.load(W8A8ExtConfig(), folder=spiky)
+    float_inputs = {name for name, scheme in tiny.schemes(spared).items() if not scheme.activations}
+    assert float_inputs == {"model.layers.1.mlp.gate_proj", "model.layers.1.mlp.up_proj"}
+    assert torch.equal(tiny.output(tiny.reload(spared, tmp_path / "out")), tiny.output(spared))
+    monkeypatch.setattr(outliers, "_MOST_KL", torch.inf)
+    plain, ruined = tiny.load(None, folder=spiky), tiny.load(W8A8ExtConfig(), folder=spiky)
+    set_backend(spared, "reference")  # the C kernels round a weight-only layer's inputs too, in groups
+    assert max(loss(smoothed, plain), loss(spared, plain)) < 0.05 * loss(ruined, plain)
 
 
 def test_chats_go_through_the_template_and_samples_keep_their_marks():

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import tiny
 from hf_quant_ext import HqqExtConfig, summary
@@ -138,3 +138,27 @@ def test_hub_kernels_come_back_after_a_failure(monkeypatch):
         assert not model.use_kernels
         raise MemoryError
     assert model.use_kernels
+
+
+@pytest.mark.parametrize("family", ["gemma3n_text", "gemma4_text"])
+def test_blocks_that_share_keys_and_values_calibrate_in_bfloat16(family, tmp_path):
+    sizes = {
+        "num_hidden_layers": 4,
+        "head_dim": 16,
+        "hidden_size_per_layer_input": 16,
+        "vocab_size_per_layer_input": 256,
+    }
+    sharing = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    own = {"laurel_rank": 16, "activation_sparsity_pattern": [0.0] * 4} if family == "gemma3n_text" else {}
+    config = AutoConfig.for_model(family, **tiny.TEXT | sizes | sharing | own)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(tmp_path)
+    tiny.byte_tokenizer().save_pretrained(tmp_path)
+    plain, fast = tiny.load(folder=tmp_path), tiny.load(HqqExtConfig(4, 16, effort="fast"), folder=tmp_path)
+    for data in (None, "builtin"):
+        model = tiny.load(HqqExtConfig(4, 16, calibration_data=data, calib_size=data and 2), folder=tmp_path)
+        assert is_calibrated(model) and tiny.error(model, plain) < 1.1 * tiny.error(fast, plain)
+    assert not [name for name in tiny.schemes(model) if "altup." in name]
+    with pytest.warns(UserWarning, match="'embed_tokens_per_layer' in overrides has no effect: it is not a linear"):
+        tiny.load(
+            HqqExtConfig(4, 16, effort="fast", overrides={"embed_tokens_per_layer": {"nbits": 8}}), folder=tmp_path
+        )

@@ -61,8 +61,17 @@ def test_the_snippet_uses_the_tokenizer_beside_the_model_and_its_template(chats,
     monkeypatch.chdir(tmp_path / "out")
     text, scope = Path("README.md").read_text(), {}
     exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], scope)
-    assert (scope["inputs"]["input_ids"][0, 0] == 9) == chats and "pip install hf-quant-ext\n" in text
+    assert (scope["inputs"]["input_ids"][0, 0] == 9) == chats and "pip install" not in text
     assert r"| model.layers.\*.mlp.up\_proj | 4-bit, group 64, int zeros | 2 | 9.3 kB |" in text
+
+
+def test_the_bases_task_and_languages_are_kept_also_after_a_reload(tmp_path):
+    source = tiny.edited(tiny.source(), tmp_path / "source")
+    (source / "README.md").write_text("---\npipeline_tag: text-generation\nlanguage: [en, no]\n---\n")
+    card(tiny.load(HqqExtConfig(), folder=source), tmp_path / "first")
+    (tmp_path / "first/README.md").unlink()
+    data = card(tiny.load(folder=tmp_path / "first"), tmp_path / "second").data
+    assert (data.pipeline_tag, data.language) == ("text-generation", ["en", "no"])
 
 
 def test_a_tied_weight_counts_once(tmp_path):
@@ -272,4 +281,4 @@ def test_it_names_the_algorithms_also_after_a_reload(kind, calibrated, algorithm
     model = tiny.load(kind(calibration_data=tiny.token_ids(10, 64) if calibrated else None))
     tiny.reload(model, tmp_path / "first").save_pretrained(tmp_path / "second")
     for name in ("first", "second"):
-        assert f"| Algorithms | {algorithms} |" in (tmp_path / name / "README.md").read_text()
+        assert f"| Method | {algorithms} |" in (tmp_path / name / "README.md").read_text()

@@ -92,7 +92,8 @@ def test_the_card_and_inspect_give_one_verdict(run, family, config, said, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("family", "said"), [("llama", "yes, as it is"), ("phi", "no, it has no model for PhiForCausalLM")]
+    ("family", "said"),
+    [("llama", "yes, as it is"), ("phi", "yes, as it is"), ("bloom", "no, it has no model for BloomForCausalLM")],
 )
 def test_an_installed_vllm_is_asked_for_its_models(run, family, said, tmp_path, monkeypatch):
     saved(HqqExtConfig(), family, tmp_path)

@@ -218,3 +218,22 @@ def test_the_base_is_the_recorded_one_or_an_adapter(run, tmp_path, monkeypatch):
     assert figures("plain")["kl"] == figures("plain", "--against", source)["kl"] > 0
     assert "adapter's folder with --against" in run("eval", tmp_path / "tuned", status=1).err
     assert figures("tuned", "--against", tmp_path / "lesson")["kl"] < figures("tuned", "--against", source)["kl"] / 100
+
+
+def test_a_quantized_tower_is_measured_on_pictures_or_named_as_unmeasured(run, tmp_path):
+    base = tiny.edited(tiny.source("llava"), tmp_path / "base")
+    pictures = transformers.CLIPImageProcessor(size={"shortest_edge": 16}, crop_size={"height": 16, "width": 16})
+    settings = {"patch_size": 8, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+    tiny.save_processor("LlavaProcessor", base, image_processor=pictures, **settings)
+    (tmp_path / "pictures").mkdir()
+    for number, picture in enumerate(np.random.default_rng(0).integers(0, 255, (3, 16, 16, 3), np.uint8)):
+        Image.fromarray(picture).save(tmp_path / f"pictures/{number}.png")
+    found = {}
+    for name, bits in (("coarse", 2), ("fine", 8)):
+        overrides = json.dumps({"vision_tower": {"nbits": bits}})
+        run("quantize", base, tmp_path / name, "--nbits", 8, "--effort", "fast", "--overrides", overrides)
+        flags = ("--against", base, "--data", tmp_path / "pictures", "--json")
+        found[name] = json.loads(run("eval", tmp_path / name, *flags).out)
+    assert found["coarse"]["kl"] > 5 * found["fine"]["kl"] and not found["coarse"]["unmeasured"]
+    said = run("eval", tmp_path / "coarse", "--against", base, "--tokens", 16, "--card").out
+    assert "vision_tower unmeasured" in said and "unmeasured" in (tmp_path / "coarse/README.md").read_text()

@@ -37,12 +37,16 @@ def hub(monkeypatch):
     return Hub
 
 
-@pytest.mark.parametrize("name", ["autoawq", "hqq-v4", "sharded"])
+@pytest.mark.parametrize("name", ["autoawq", "hqq-v4", "sharded", "modelopt-nvfp4"])
 def test_a_name_gives_what_its_folder_gives_without_the_weights(name, hub, run, tmp_path):
     hub.folder = tiny.DATA / "other_tools" / name
     if name == "sharded":
         hub.folder, config = tmp_path, Fp8ExtConfig("static", "tensor", calibration_data=tiny.token_ids(16, 64))
         tiny.load(config).save_pretrained(tmp_path, max_shard_size="70KB")
+    elif name == "modelopt-nvfp4":  # described only in a file of its own
+        hub.folder = tiny.edited(hub.folder, tmp_path)
+        config = json.loads((tmp_path / "config.json").read_text())
+        (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": None}))
     found = json.loads(run("inspect", "some/model", "--json").out)
     assert found == json.loads(run("inspect", hub.folder, "--json").out) and found["schemes"]
     assert hub.sent < found["bytes"] / 2

@@ -67,7 +67,7 @@ def test_mistakes_are_named_before_anything_starts(run, tmp_path, monkeypatch):
     assert "not a script, an installed command or a module" in run("run", "no_such_tool", status=1).err
     assert "not a folder with a tokenizer" in run("serve", tmp_path, status=1).err
     monkeypatch.setitem(sys.modules, "uvicorn", None)
-    assert 'pip install "hf-quant-ext[serve]"' in run("serve", tmp_path, status=1).err
+    assert "pip install uvicorn" in run("serve", tmp_path, status=1).err
 
 
 @contextlib.contextmanager
@@ -88,8 +88,8 @@ def serving(folder, log):
         server.wait(60)
 
 
-def test_eight_clients_at_once_get_what_generate_gives(saved, tmp_path):
-    from openai import OpenAI
+def test_eight_clients_at_once_get_what_generate_gives_and_requests_have_limits(saved, tmp_path):
+    from openai import APIStatusError, OpenAI
 
     model, tokenizer = tiny.load(folder=saved), AutoTokenizer.from_pretrained(saved)
     chats = [[{"role": "user", "content": f"w{20 + n} w{90 + n}"}] for n in range(8)]
@@ -107,6 +107,14 @@ def test_eight_clients_at_once_get_what_generate_gives(saved, tmp_path):
 
         with ThreadPoolExecutor(8) as clients:
             assert list(clients.map(ask, chats)) == expected
+        for status, limit, request in [
+            (400, "16384 tokens", {"max_tokens": 10**9}),
+            (400, "16384 tokens", {"extra_body": {"generation_config": '{"max_new_tokens": 20000}'}}),
+            (413, "25000000 bytes", {"messages": [{"role": "user", "content": "w5 " * 9_000_000}]}),
+        ]:
+            with pytest.raises(APIStatusError, match=limit) as refusal:
+                client.chat.completions.create(**{"model": str(saved), "messages": chats[0], "timeout": 60} | request)
+            assert refusal.value.status_code == status
     assert len({tuple(answer) for answer in expected}) > 1
 
 

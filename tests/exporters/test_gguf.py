@@ -1,12 +1,14 @@
 """GGUF files, in real llama.cpp where LLAMA_CPP names it, and in transformers' reader."""
 
+import copy
 import json
 
 import gguf
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from tokenizers import AddedToken, processors
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import exporting
 import llama_cpp
@@ -19,8 +21,6 @@ from hf_quant_ext.integrations.transformers.quantize_job import QuantizeJob
 from hf_quant_kernels import dequantize
 
 in_llama_cpp = pytest.mark.skipif(llama_cpp.PREFIX is None, reason="LLAMA_CPP names no installation")
-# llama.cpp rounds each layer's inputs to 8 bits.
-ITS_ROUNDING = 0.04
 WIDE = {"hidden_size": 256, "intermediate_size": 288, "num_hidden_layers": 1, "initializer_range": 0.06}
 
 
@@ -52,7 +52,7 @@ def assert_same_weights(read, model):
 @pytest.mark.parametrize("family", exporting.SETTINGS)
 def test_llama_cpp_gives_our_logits(family, tmp_path):
     model, result = exported(tmp_path, family=family)
-    assert distance(llama_cpp.logits(result.folder, IDS), model) < ITS_ROUNDING and result.added_error < 1e-3
+    assert distance(llama_cpp.logits(result.folder, IDS), model) < llama_cpp.ROUNDING and result.added_error < 1e-3
 
 
 def rope(kind, **settings):
@@ -83,7 +83,7 @@ LOCAL = {
 )
 def test_rope_scaling_is_carried(family, changes, tmp_path):
     model, result = exported(tmp_path, family=family, **changes)
-    assert distance(llama_cpp.logits(result.folder, IDS), model) < ITS_ROUNDING
+    assert distance(llama_cpp.logits(result.folder, IDS), model) < llama_cpp.ROUNDING
 
 
 @in_llama_cpp
@@ -123,7 +123,7 @@ def test_the_command_writes_what_it_solved(name, run, tmp_path, monkeypatch):
     assert_same_weights(read, models[0])
     assert distance(read(IDS).logits.detach(), tiny.load(None, folder=source)) < 1.5 * 2 ** (2 - GGUF_TYPES[name].bits)
     if llama_cpp.PREFIX:
-        assert distance(llama_cpp.logits(out, IDS), read) < ITS_ROUNDING
+        assert distance(llama_cpp.logits(out, IDS), read) < llama_cpp.ROUNDING
 
 
 @in_llama_cpp
@@ -213,7 +213,10 @@ def test_a_model_that_sees_gives_its_language_model(run, tmp_path):
     exporting.tokenizer("gemma").save_pretrained(source)
     printed = run("quantize", source, tmp_path / "out.gguf", "--gguf-type", "q8_0", "--effort", "fast")
     assert "cannot read pictures" in printed.err
-    assert distance(llama_cpp.logits(tmp_path / "out.gguf", IDS), tiny.load(None, "gemma3", source)) < 2 * ITS_ROUNDING
+    assert (
+        distance(llama_cpp.logits(tmp_path / "out.gguf", IDS), tiny.load(None, "gemma3", source))
+        < 2 * llama_cpp.ROUNDING
+    )
 
 
 def test_an_adapter_is_merged_on_the_way_at_the_best_effort(run, tmp_path):
@@ -225,3 +228,77 @@ def test_an_adapter_is_merged_on_the_way_at_the_best_effort(run, tmp_path):
     flags = ["--gguf-type", "q5_k", "--effort", "best", "--calibration-data", tmp_path / "data.txt"]
     run("quantize", tmp_path / "adapter", tmp_path / "out.gguf", *flags)
     assert distance(in_transformers(tmp_path / "out.gguf")(IDS).logits.detach(), tuned) < 0.5 * distance(before, tuned)
+
+
+def with_tokenizer_changed(change, tmp_path):
+    exporting.saved(fast(), tmp_path / "saved")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "saved")
+    change(tokenizer)
+    tokenizer.save_pretrained(tmp_path / "saved")
+    return tokenizer
+
+
+def field(path, key):
+    return gguf.GGUFReader(path).fields[key].contents()
+
+
+@in_llama_cpp
+def test_an_embedding_models_end_token_and_pooling_are_written(tmp_path):
+    def append_another_token(tokenizer):
+        tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+            "$A <start>", special_tokens=[("<start>", 1)]
+        )
+
+    tokenizer = with_tokenizer_changed(append_another_token, tmp_path)
+    (tmp_path / "saved/1_Pooling").mkdir()
+    (tmp_path / "saved/1_Pooling/config.json").write_text('{"pooling_mode_lasttoken": true}')
+    (tmp_path / "saved/modules.json").write_text(
+        '[{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]'
+    )
+    path = convert(tmp_path / "saved", tmp_path / "out.gguf", "gguf").folder
+    assert llama_cpp.tokens(path, exporting.TEXTS) == tokenizer(exporting.TEXTS).input_ids
+    assert field(path, "llama.pooling_type") == gguf.PoolingType.LAST
+
+
+@pytest.mark.parametrize("setting", ["lstrip", "rstrip", "single_word"])
+def test_a_token_that_llama_cpp_would_find_otherwise_is_refused(setting, tmp_path):
+    with_tokenizer_changed(lambda tokenizer: tokenizer.add_tokens([AddedToken("<new>", **{setting: True})]), tmp_path)
+    with pytest.raises(CheckpointError, match=f"'<new>' has {setting}"):
+        convert(tmp_path / "saved", tmp_path / "out.gguf", "gguf")
+
+
+def test_a_fourth_end_token_needs_a_text_that_llama_cpp_knows(tmp_path):
+    known = with_tokenizer_changed(lambda tokenizer: tokenizer.add_tokens(["<|im_end|>"]), tmp_path).vocab["<|im_end|>"]
+    GenerationConfig(eos_token_id=[2, known, 10, 11]).save_pretrained(tmp_path / "saved")
+    path = convert(tmp_path / "saved", tmp_path / "out.gguf", "gguf").folder
+    assert [field(path, f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")] == [2, 10, 11]
+    GenerationConfig(eos_token_id=[2, 9, 10, 11]).save_pretrained(tmp_path / "saved")
+    with pytest.raises(CheckpointError, match="three tokens that end a text"):
+        convert(tmp_path / "saved", tmp_path / "other.gguf", "gguf")
+
+
+@in_llama_cpp
+def test_an_adapter_that_adds_tokens_gives_a_file_that_loads(run, tmp_path):
+    base, tokenizer = tiny.load(folder=exporting.source()), copy.deepcopy(exporting.tokenizer("gpt-2"))
+    tokenizer.add_tokens([f"<new{number}>" for number in range(exporting.VOCABULARY + 2 - len(tokenizer))])
+    base.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    model = get_peft_model(base, LoraConfig(init_lora_weights=False, modules_to_save=["embed_tokens", "lm_head"]))
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "lesson")
+    run("quantize", tmp_path / "lesson", tmp_path / "out.gguf", "--gguf-type", "q8_0", "--effort", "fast")
+    assert distance(llama_cpp.logits(tmp_path / "out.gguf", IDS), model) < 0.1
+
+
+def test_a_conversion_that_grows_says_so(tmp_path):
+    wide = {"hidden_size": 256, "intermediate_size": 1024}
+    with pytest.warns(UserWarning, match="2 bits"):
+        assert "--gguf-type" in str(exported(tmp_path / "two", fast(2), **wide)[1])
+    assert "grown" not in str(exported(tmp_path / "four", fast(4, 32), **wide)[1])
+
+
+def test_a_full_disk_is_named(run, tmp_path, monkeypatch):
+    def write_a_part(*_):
+        raise OSError("131072 requested and 43552 written")
+
+    monkeypatch.setattr(gguf.GGUFWriter, "write_tensor_data", write_a_part)
+    assert "No space left" in run("quantize", exporting.source(), tmp_path / "a.gguf", "--effort", "fast", status=1).err

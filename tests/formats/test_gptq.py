@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import random
+import shutil
 
 import pytest
 import torch
@@ -32,7 +33,7 @@ def gptq_layer(shape, bits, size, zeros_less=None, symmetric=False, reordered=Fa
     rows, columns = shape
     index = torch.arange(columns) // size
     index = index[torch.randperm(columns)] if reordered else index
-    codes, zeros = torch.randint(1 << bits, (columns, rows)), torch.randint(1 << bits, (columns // size, rows))
+    codes, zeros = torch.randint(1 << bits, (columns, rows)), torch.randint(1 << bits, (-(-columns // size), rows))
     zeros = torch.full_like(zeros, 1 << (bits - 1)) if symmetric else zeros
     scales = ((torch.rand(zeros.shape) + 0.5) / 2**bits / 8).half()
     stored = (zeros - 1) % 2**bits if zeros_less == "each" else zeros
@@ -61,6 +62,7 @@ def decoded(config, tensors, shape, name="layer"):
         ({"quant_method": "gptq"}, "each"),
         ({"quant_method": "gptq", "meta": {"quantizer": ["gptqmodel:7.7.0"]}}, "words"),
         ({"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq"}, "each"),
+        ({"quant_method": "auto-round", "packing_format": "auto_round:gptq"}, "each"),
         ({"quant_method": "auto-round", "packing_format": "auto_round:gptqmodel"}, None),
     ],
 )
@@ -72,6 +74,13 @@ def test_every_width_and_version_with_zeros_of_zero(config, zeros_less, bits):
         tensors, expected = gptq_layer(shape, bits, shape[1] if size < 0 else size, zeros_less, symmetric, reordered)
         settings = {"bits": bits, "group_size": size, "sym": symmetric, "desc_act": reordered}
         assert torch.equal(decoded(config | settings, tensors, shape), expected)
+
+
+@pytest.mark.parametrize("reordered", [False, True])
+def test_the_last_group_may_be_short(reordered):
+    tensors, values = gptq_layer((32, 160), 4, 64, "each", reordered=reordered)
+    config = {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": False, "desc_act": reordered}
+    assert torch.equal(decoded(config, tensors, (32, 160)), values)
 
 
 def test_a_layer_may_have_settings_of_its_own():
@@ -194,6 +203,36 @@ def test_the_commands_read_modelopts_side_file(tmp_path):
     assert tiny.same_tensors(tiny.stored(tmp_path / "found"), tiny.stored(tmp_path / "expected"))
 
 
+@pytest.mark.parametrize("name", ["model", "gptq_model-4bit-32g"])
+def test_the_commands_read_autogptqs_folders(name, run, tmp_path):
+    folder = edited(OTHERS / "gptq-sym", tmp_path / "old")
+    config = json.loads((folder / "config.json").read_text())
+    settings = {key: value for key, value in config.pop("quantization_config").items() if key != "quant_method"}
+    (folder / "quantize_config.json").write_text(json.dumps(settings))
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "model.safetensors").rename(folder / f"{name}.safetensors")
+    run("inspect", folder)
+    convert(folder, tmp_path / "found"), convert(OTHERS / "gptq-sym", tmp_path / "expected")
+    assert tiny.same_tensors(
+        *(tiny.load(HqqExtConfig(), folder=tmp_path / x).state_dict() for x in ("found", "expected"))
+    )
+    shutil.copy(folder / "quantize_config.json", edited(tiny.source(), tmp_path / "float"))
+    run("quantize", tmp_path / "float", tmp_path / "out")
+
+
+def test_auto_rounds_config_still_takes_a_gptq_checkpoint_there(monkeypatch):
+    from transformers import AutoRoundConfig
+    from transformers.quantizers import AutoHfQuantizer
+
+    stored, find = (
+        json.loads((OTHERS / "gptq-sym/config.json").read_text())["quantization_config"],
+        importlib.util.find_spec,
+    )
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name, *more: name == "auto_round" or find(name, *more))
+    with pytest.warns(UserWarning, match="You passed"):
+        assert type(AutoHfQuantizer.merge_quantization_configs(stored, AutoRoundConfig())) is AutoRoundConfig
+
+
 def test_the_import_leaves_a_load_to_its_own_library_where_that_is_installed(monkeypatch):
     from transformers.quantizers import AutoQuantizationConfig
 
@@ -208,10 +247,12 @@ def test_the_import_leaves_a_load_to_its_own_library_where_that_is_installed(mon
     assert list(map(opener, names)) == ["transformers", "transformers", "hf_quant_ext"]
 
 
-@pytest.mark.parametrize("nested", [False, True])
-def test_nf4_converts_and_is_otherwise_left_to_bitsandbytes(nested, tmp_path):
+@pytest.mark.parametrize(("nested", "storage"), [(False, "uint8"), (True, "uint8"), (False, "bfloat16")])
+def test_nf4_converts_and_is_otherwise_left_to_bitsandbytes(nested, storage, tmp_path):
     tiny.needs("bitsandbytes")
-    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=nested)
+    config = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=nested, bnb_4bit_quant_storage=storage
+    )
     tiny.load(config, folder=tiny.source(intermediate_size=96), device_map="cpu").save_pretrained(tmp_path / "nf4")
     with enabled():
         theirs = tiny.load(folder=tmp_path / "nf4", device_map="cpu")

@@ -9,6 +9,7 @@ from hf_quant_kernels import QuantizedWeight, Scheme
 
 class BytesCodec(Writer):
     name, marks = "bytes", ("codes", "steps", "offsets")
+    keys = ("bits", "group")
 
     def __init__(self, config):
         self._scheme = Scheme(config["bits"], config["group"])

@@ -38,7 +38,7 @@ def test_a_solver(family, data, clip, name, tmp_path):
     reopened = tiny.reload(model, tmp_path, family)
     assert isinstance(reopened.config.quantization_config, ToyConfig)
     assert torch.equal(tiny.output(reopened), tiny.output(model)) and tiny.share_lost(reopened, plain) < 0.35
-    assert f"| Algorithms | {name} |" in (tmp_path / "README.md").read_text()
+    assert f"| Method | {name} |" in (tmp_path / "README.md").read_text()
     assert tiny.share_lost(tiny.load(ToyConfig(calibration_data=data), family), plain) < 0.35
 
 

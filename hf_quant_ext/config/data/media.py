@@ -66,10 +66,10 @@ def _opened(source: Any) -> Any:
 
 
 def picture(media: Media) -> Any:
-    images, source = require("PIL.Image", "vision", "Calibrating on pictures"), _opened(media.source)
+    images, source = require("PIL.Image", "Calibrating on pictures"), _opened(media.source)
     try:
         image = source if isinstance(source, images.Image) else images.open(source)
-        return require("PIL.ImageOps", "vision", "Calibrating on pictures").exif_transpose(image).convert("RGB")
+        return require("PIL.ImageOps", "Calibrating on pictures").exif_transpose(image).convert("RGB")
     except (OSError, images.DecompressionBombError) as error:
         raise ValueError(f"{_described(media)} cannot be read as a picture: {error}") from None
 
@@ -80,7 +80,7 @@ def sound(media: Media, rate: int) -> np.ndarray:
         samples, given = np.asarray(media.source[0], dtype=np.float32), media.source[1]
         samples = samples if samples.ndim == 1 else samples.mean(int(np.argmin(samples.shape)))
     else:
-        soundfile = require("soundfile", "audio", "Calibrating on sound files")
+        soundfile = require("soundfile", "Calibrating on sound files")
         try:
             with soundfile.SoundFile(_opened(media.source)) as file:
                 frames = min(file.frames, _MOST_SECONDS * file.samplerate)
@@ -89,4 +89,4 @@ def sound(media: Media, rate: int) -> np.ndarray:
             raise ValueError(f"{_described(media)} cannot be read as sound: {error.error_string}") from None
     if not len(samples):
         raise ValueError(f"{_described(media)} holds no sound")
-    return samples if given == rate else require("soxr", "audio", "Resampling sound").resample(samples, given, rate)
+    return samples if given == rate else require("soxr", "Resampling sound").resample(samples, given, rate)

@@ -27,6 +27,7 @@ _METADATA = re.compile(
     r"(.*[_ ])?(ids?|uuid|urls?|labels?|tags?|category|categories|lang|language|date|time|timestamp|license|path"
     r"|author|meta|metadata)"
 )
+_SENTENCE = re.compile(r"(?<!\S)([^\W\d_]+[,.;:]? ){3}[^\W\d_]+[,.;:?!]?(?!\S)")  # four words
 _MODEL_INPUTS = {"pixel_values", "input_features", "input_values"}
 
 
@@ -63,6 +64,13 @@ def _is_prose(value: Any) -> bool:
     if not isinstance(value, str):
         return False
     return not value.isascii() or (len(value.split(maxsplit=1)) > 1 and re.search("[A-Za-z]", value) is not None)
+
+
+def _has_sentence(value: Any) -> bool:
+    """Then a field such as `reasoning_path` is text, though its name ends as those that describe a sample do."""
+    if isinstance(value, list | tuple):
+        return any(map(_has_sentence, value))
+    return isinstance(value, str) and _SENTENCE.search(value[:1000]) is not None
 
 
 def _type_of(value: Any) -> str:
@@ -160,7 +168,7 @@ class Record:
         for place, (name, value) in enumerate(sorted(named, key=lambda field: _rank(field[0]))):
             if found := media.from_field(name, value, self.folder, self.where):
                 attached += found
-            elif _METADATA.fullmatch(name):
+            elif (described := _METADATA.fullmatch(name)) and not (described[1] and _has_sentence(value)):
                 continue
             elif (chat := as_chat(_parsed(value) if name in CHAT_FIELDS else value)) is not None:
                 chats[f"{name} {place}" if name in chats else name] = chat

@@ -81,8 +81,20 @@ def _from_name(name: str | os.PathLike[str]) -> Iterator[tuple[Record, Any]]:
     elif not os.path.exists(path):
         raise FileNotFoundError(f"{path} does not exist")
     else:
-        for file in datafiles.files_in(path) if path.is_dir() and not datafiles.is_saved_dataset(path) else [path]:
-            yield from _numbered(_rows(datafiles.read(file)), str(file), file.parent)
+        files = datafiles.files_in(path) if path.is_dir() and not datafiles.is_saved_dataset(path) else [path]
+        yield from _in_turn(_numbered(_rows(datafiles.read(file)), str(file), file.parent) for file in files)
+
+
+def _in_turn(sources: Iterable[Iterator[tuple[Record, Any]]]) -> Iterator[tuple[Record, Any]]:
+    """A row from each, so that every file has its share of the samples that are read."""
+    while True:
+        unfinished = []
+        for source in sources:
+            for row in itertools.islice(source, 1):
+                unfinished.append(source)
+                yield row
+        if not (sources := unfinished):
+            return
 
 
 def _numbered(rows: Iterable[Any], source: str, folder: Path) -> Iterator[tuple[Record, Any]]:
@@ -92,10 +104,11 @@ def _numbered(rows: Iterable[Any], source: str, folder: Path) -> Iterator[tuple[
 def _from_collection(data: Any) -> Iterator[tuple[Record, Any]]:
     # Among texts, one that only looks like the name of a file is a text.
     all_files = isinstance(data, list | tuple) and all(_has_suffix(item) and " " not in item for item in data)
+    if all_files or (isinstance(data, list | tuple) and all(isinstance(item, os.PathLike) for item in data)):
+        yield from _in_turn(_from_name(Path(item)) for item in data)
+        return
     for record, row in _numbered(_rows(data), "calibration_data", Path()):
-        if isinstance(row, os.PathLike) or (
-            _has_suffix(row) and (all_files or os.path.isfile(os.path.expanduser(row)))
-        ):
+        if isinstance(row, os.PathLike) or (_has_suffix(row) and os.path.isfile(os.path.expanduser(row))):
             yield from _from_name(Path(row))
         else:
             yield record, row

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import errno
 import math
 import re
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 from transformers import AutoTokenizer, PreTrainedModel
 
 from ...checkpoints.modelfiles import read_json
+from ...checkpoints.sentence_files import module_kinds, pooling_modes
 from ...formats import UnsupportedCheckpoint
 from ...utils.extras import require
 from ...utils.messages import format_names, warn
@@ -20,6 +22,7 @@ from .hyperparameters import hyperparameters
 
 # `general.file_type` has other names for these.
 _FILE_TYPES = {"Q4_K": "MOSTLY_Q4_K_S", "Q5_K": "MOSTLY_Q5_K_S", "MXFP4": "MOSTLY_MXFP4_MOE", "F32": "ALL_F32"}
+_POOLING_TYPES = {"mean": 1, "cls": 2, "lasttoken": 3}
 _PHI3_IN_NAME = re.compile("(phi)-?(3)", re.IGNORECASE)
 
 
@@ -27,7 +30,7 @@ class GgufExporter(Exporter):
     suffix = ".gguf"
 
     def __init__(self, empty: PreTrainedModel, source: Path, trust_remote_code: bool) -> None:
-        self._gguf = require("gguf", "gguf", "Writing GGUF")
+        self._gguf = require("gguf", "Writing GGUF")
         kind, config = empty.config.model_type, empty.config.get_text_config()
         if kind not in FAMILIES:
             raise UnsupportedCheckpoint(f"We write no GGUF for {kind} models, only for {', '.join(FAMILIES)}")
@@ -35,6 +38,7 @@ class GgufExporter(Exporter):
             raise UnsupportedCheckpoint(f"We write GGUF only for models that generate, unlike {type(empty).__name__}")
         self._family = FAMILIES[kind]
         self._hyperparameters = hyperparameters(config, self._family)
+        self._hyperparameters.values.update(_pooling(source))
         tensors.entries_of(empty, self._family)
         if not any((source / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
             raise FileNotFoundError(f"{source} has no tokenizer, which a GGUF file holds. Save the model's there.")
@@ -62,7 +66,7 @@ class GgufExporter(Exporter):
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
             for entry, kind in typed:
-                writer.write_tensor_data(encoder.encode(entry, kind).numpy())
+                _write_tensor(writer, encoder.encode(entry, kind).numpy())
                 if len(entry.shape) > 1:
                     self.types.setdefault(kind, []).append(entry.name.removesuffix(".weight"))
         return encoder.rounding
@@ -95,6 +99,25 @@ class GgufExporter(Exporter):
         if self._vocabulary["model"] == "llama" and vocabulary.strips_after_special_tokens(self._tokenizer):
             return name if _PHI3_IN_NAME.search(name) else f"{name} (Phi-3)"
         return _PHI3_IN_NAME.sub(r"\1 \2", name)
+
+
+def _write_tensor(writer: Any, data: Any) -> None:
+    try:
+        writer.write_tensor_data(data)
+    except OSError as error:
+        if error.errno is not None:
+            raise
+        # numpy says only how many bytes it has written.
+        raise OSError(errno.ENOSPC, "No space left for the GGUF file. Free some, and run the same command") from error
+
+
+def _pooling(source: Path) -> dict[str, int]:
+    """For a model that sentence-transformers runs. llama.cpp normalizes by itself."""
+    if others := [kind for kind in module_kinds(source) if kind not in ("Transformer", "Pooling", "Normalize")]:
+        raise UnsupportedCheckpoint(f"A GGUF file has no place for sentence-transformers' {others[0]} module")
+    if (modes := pooling_modes(source)) and (len(modes) > 1 or modes[0] not in _POOLING_TYPES):
+        raise UnsupportedCheckpoint(f"llama.cpp has no pooling by {' and '.join(modes)}")
+    return {"pooling_type": _POOLING_TYPES[modes[0]]} if modes else {}
 
 
 def _stop_ids(source: Path, config: Any) -> list[int]:

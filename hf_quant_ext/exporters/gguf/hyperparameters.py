@@ -9,10 +9,13 @@ from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ...formats import UnsupportedCheckpoint
-from ...utils.messages import warn
+from ..settings import check_settings, context_without_windows, require, require_usual_yarn
 from .families import COUNTS, Family
 
-_YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
+_RUNTIME = "llama.cpp"
+# These show in the tensors, and one that llama.cpp has no place for is refused there.
+_OF_TENSORS = ("attention_bias", "mlp_bias", "decoder_sparse_step", "mlp_only_layers")
+_ALSO_WRITTEN = ("query_pre_attn_scalar", "original_max_position_embeddings", "num_local_experts")
 
 
 class Hyperparameters(NamedTuple):
@@ -26,13 +29,14 @@ def head_size(config: PreTrainedConfig) -> int:
 
 def hyperparameters(config: PreTrainedConfig, family: Family) -> Hyperparameters:
     for name, wanted in family.fixed.items():
-        _require(family, name, getattr(config, name, wanted), wanted)
-    _require(family, "use_bidirectional_attention", bool(getattr(config, "use_bidirectional_attention", None)), False)
+        require(_RUNTIME, config, name, getattr(config, name, wanted), wanted)
+    read = {*family.fixed, *family.counts.values(), *family.numbers.values(), *_OF_TENSORS, *_ALSO_WRITTEN}
+    check_settings(_RUNTIME, config, read)
     size = head_size(config)
     if family.blocks_when_scaled_by_width is not None:
         is_by_width = config.num_hidden_layers == family.blocks_when_scaled_by_width
         wanted = config.hidden_size // config.num_attention_heads if is_by_width else size
-        _require(family, "query_pre_attn_scalar", config.query_pre_attn_scalar, wanted)
+        require(_RUNTIME, config, "query_pre_attn_scalar", config.query_pre_attn_scalar, wanted)
     values: dict[str, Any] = {key: int(getattr(config, name)) for key, name in (COUNTS | family.counts).items()}
     values |= {"attention.key_length": size, "attention.value_length": size}
     values["attention.layer_norm_rms_epsilon"] = float(config.rms_norm_eps)
@@ -40,27 +44,20 @@ def hyperparameters(config: PreTrainedConfig, family: Family) -> Hyperparameters
         if getattr(config, name) is not None:
             values[key] = float(getattr(config, name))
         elif family.architecture == "gemma2":  # which caps its logits whatever the file says
-            _require(family, name, None, "a number")
+            require(_RUNTIME, config, name, None, "a number")
     rope = _rope(config, family)
     return Hyperparameters(values | _window(config, family) | rope.values, rope.tensors)
 
 
-def _require(family: Family, name: str, found: Any, wanted: Any) -> None:
-    if found != wanted:
-        raise UnsupportedCheckpoint(
-            f"llama.cpp runs a {family.architecture} model as if {name} were {wanted!r}, and here it is {found!r}"
-        )
-
-
 def _window(config: PreTrainedConfig, family: Family) -> dict[str, int]:
-    window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
+    kinds = getattr(config, "layer_types", None)
     if (period := family.full_attention_every) is not None:
         slides = [(number + 1) % period > 0 for number in range(config.num_hidden_layers)]
-        _require(family, "layer_types", kinds, ["sliding_attention" if x else "full_attention" for x in slides])
+        require(
+            _RUNTIME, config, "layer_types", kinds, ["sliding_attention" if x else "full_attention" for x in slides]
+        )
         return {"attention.sliding_window": int(config.sliding_window)}
-    if window and window < config.max_position_embeddings and (kinds is None or "sliding_attention" in kinds):
-        warn(f"llama.cpp has no sliding window for this family, so its output differs after {window} tokens.")
-    return {}
+    return {"context_length": context_without_windows(_RUNTIME, config)}
 
 
 def _rope(config: PreTrainedConfig, family: Family) -> Hyperparameters:
@@ -70,12 +67,12 @@ def _rope(config: PreTrainedConfig, family: Family) -> Hyperparameters:
     if kind not in family.rope_types:
         raise UnsupportedCheckpoint(f"llama.cpp has no rope_type {kind!r} for a {family.architecture} model")
     if family.architecture != "phi3":
-        _require(family, "partial_rotary_factor", width / size, 1)
+        require(_RUNTIME, config, "partial_rotary_factor", width / size, 1)
     values: dict[str, Any] = {"rope.freq_base": float(rope["rope_theta"]), "rope.dimension_count": width}
     tensors = {}
     if has_two:
         local = config.rope_parameters["sliding_attention"]
-        _require(family, "the sliding blocks' rope_type", local.get("rope_type", "default"), "default")
+        require(_RUNTIME, config, "the sliding blocks' rope_type", local.get("rope_type", "default"), "default")
         values["rope.freq_base_swa"] = float(local["rope_theta"])
     if kind == "default":
         return Hyperparameters(values, {})
@@ -88,8 +85,7 @@ def _rope(config: PreTrainedConfig, family: Family) -> Hyperparameters:
         values["rope.scaling.attn_factor"] = float(gain / own_gain)
         values["rope.scaling.original_context_length"] = int(rope["original_max_position_embeddings"])
     if kind == "yarn":
-        for name, usual in _YARN_DEFAULTS.items():
-            _require(family, name, usual if rope.get(name) is None else rope[name], usual)
+        require_usual_yarn(_RUNTIME, config, rope, ("beta_fast", "beta_slow", "truncate"))
     elif kind == "longrope":
         for length in ("long", "short"):
             tensors[f"rope_factors_{length}.weight"] = torch.tensor(rope[f"{length}_factor"], dtype=torch.float32)

@@ -9,6 +9,16 @@ from .families import PRE_TOKENIZERS
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 _SPACE = "\u2581"
 _BYTES = {f"<0x{byte:02X}>" for byte in range(256)}
+# llama.cpp stops at these by their text, and at three more by their ids.
+_KNOWN_STOPS = {
+    "<|eot_id|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<|endoftext|>",
+    "<|eom_id|>",
+    "<|end_of_text|>",
+}
 
 
 def vocabulary(tokenizer: Any, size: int, stop_ids: list[int]) -> dict[str, Any]:
@@ -35,11 +45,21 @@ def vocabulary(tokenizer: Any, size: int, stop_ids: list[int]) -> dict[str, Any]
         if not merges:
             raise _unknown(tokenizer, "it has no merges")
         values["merges"] = [" ".join(pair) for pair in merges]
+    _check_stripping(tokenizer, is_sentencepiece=values["model"] == "llama")
     return values | _special_ids(tokenizer, size, stop_ids)
 
 
 def strips_after_special_tokens(tokenizer: Any) -> bool:
     return any(token.rstrip for token in tokenizer.added_tokens_decoder.values()) and "<|endoftext|>" in tokenizer.vocab
+
+
+def _check_stripping(tokenizer: Any, is_sentencepiece: bool) -> None:
+    """A file cannot say that a token takes in the white space beside it. Only Phi-3's ways are known by its name."""
+    is_phi3 = is_sentencepiece and strips_after_special_tokens(tokenizer)
+    for token in tokenizer.added_tokens_decoder.values():
+        for setting in ("lstrip", "single_word") if is_phi3 else ("lstrip", "rstrip", "single_word"):
+            if getattr(token, setting):
+                raise _unknown(tokenizer, f"its token {token.content!r} has {setting}")
 
 
 def _unknown(tokenizer: Any, reason: str) -> UnsupportedCheckpoint:
@@ -93,9 +113,19 @@ def _sentencepiece(
 
 
 def _special_ids(tokenizer: Any, size: int, stop_ids: list[int]) -> dict[str, Any]:
-    stops = [number for number in dict.fromkeys([tokenizer.eos_token_id, *stop_ids]) if number is not None]
-    ids = {"bos": tokenizer.bos_token_id, "unknown": tokenizer.unk_token_id, "padding": tokenizer.pad_token_id}
+    """llama.cpp can put only its `bos` before a text, and only its `eos` after it."""
+    marked, bare = (tokenizer("a", add_special_tokens=special).input_ids for special in (True, False))
+    start = marked.index(bare[0])
+    before, after = marked[:start], marked[start + len(bare) :]
+    if len(before) > 1 or len(after) > 1:
+        raise _unknown(tokenizer, "it puts several tokens before or after each text")
+    stops = [number for number in dict.fromkeys([*after, tokenizer.eos_token_id, *stop_ids]) if number is not None]
+    if len(stops) > 3:
+        stops[1:] = [number for number in stops[1:] if tokenizer.convert_ids_to_tokens(number) not in _KNOWN_STOPS]
+    if len(stops) > 3:
+        raise UnsupportedCheckpoint(f"GGUF holds three tokens that end a text, and this model has the ids {stops}")
+    ids = {"bos": before[0] if before else tokenizer.bos_token_id}
+    ids |= {"unknown": tokenizer.unk_token_id, "padding": tokenizer.pad_token_id}
     ids |= dict(zip(("eos", "eot", "eom"), stops, strict=False))
-    wrapped = tokenizer("a").input_ids
     values = {f"{name}_token_id": number for name, number in ids.items() if number is not None and number < size}
-    return values | {"add_bos_token": wrapped[0] == ids["bos"], "add_eos_token": wrapped[-1] == ids.get("eos")}
+    return values | {"add_bos_token": bool(before), "add_eos_token": bool(after)}

@@ -91,14 +91,22 @@ class LoadJob:
         self.entries: dict[str, Entry] = {}
         self.dtypes: dict[str, torch.dtype] = {}
         self.shards = parallel.Shards()
+        self.unplaced_scales: list[tuple[nn.Module, str, Tensor]] = []
 
     def begin(self, transforms: list[Any]) -> list[Any]:
         model, locator = self.model, Locator(self.model, transforms)
         entries = read_entries(model, self.files, self.reader, locator, ours=bool(self.section))
-        self.carried = account_for(Inventory(model, self.files, locator, entries)).carried(self.stored)
+        inventory = account_for(Inventory(model, self.files, locator, entries))
+        if not self.section:
+            inventory.refuse_unknown()
+        self.carried = inventory.carried(self.stored)
         self.dtypes = wanted_dtypes(model)
-        for module, name, scale in cache_scales(model, self.files, self.reader, locator):
-            module.register_parameter(name, nn.Parameter(torch.empty_like(scale, device="meta"), False))
+        for module, name, key in cache_scales(model, self.files, self.reader, locator):
+            scale = self.files.mapped(key)
+            if key.endswith(f"_proj.{name}"):  # transformers finds no place for it
+                self.unplaced_scales.append((module, name, scale.reshape(1)))
+            else:
+                module.register_parameter(name, nn.Parameter(torch.empty_like(scale, device="meta"), False))
         self.shards = parallel.plan_shards(model, entries)
         for entry in entries:
             target = entry.key if entry.layer is None else self._swap(entry, entry.layer)
@@ -146,6 +154,9 @@ class LoadJob:
                 parameter.data = parameter.data.to(
                     self.dtypes[key]
                 )  # transformers 5.17 casts no tensor that it renames
+        for module, name, scale in self.unplaced_scales:
+            device = next((p.device for p in module.parameters() if not p.is_meta), scale.device)
+            module.register_parameter(name, nn.Parameter(scale.to(device, copy=True)))
         for module, name in itertools.product(cache_scale_owners(model), CACHE_SCALES):
             getattr(module, name).requires_grad_(False)
         # Without its head, the model has the head's values in its embedding alone.

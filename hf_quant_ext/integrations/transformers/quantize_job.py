@@ -16,7 +16,7 @@ from ...algorithms.solve import check_finite, each_matrix, solve
 from ...calibration import head as calibrated_head
 from ...calibration.engine import Calibration
 from ...calibration.fallback import CalibrationPrevented, CannotCalibrate, UncalibratedWarning
-from ...calibration.outliers import check_rounded_activations
+from ...calibration.outliers import damaged_by_rounded_inputs, give_float_inputs
 from ...checkpoints import gate
 from ...checkpoints.compatibility import warn_of_serving
 from ...checkpoints.files import Files
@@ -33,7 +33,7 @@ from ...nn import float_weight, make_packed, packed_modules
 from ...utils import compat, workspace
 from ...utils.devices import ieee_float32, placed_on
 from ...utils.memory import is_out_of_memory
-from ...utils.messages import cause, warn, with_layer_name
+from ...utils.messages import cause, format_names, warn, with_layer_name
 from .load_job import named_tensors
 from .placement import account_for, share_own_embedding, share_with_embeddings
 from .room import Room, offloaded
@@ -224,8 +224,22 @@ class QuantizeJob(ConversionOps):
             self.waiting.close()
         check_backends(self.model)
         if not self.facts.get("calibration", {}).get("folded") and not self.config.needs_data:
-            check_rounded_activations(self.model, self.download)
+            self._spare_outliers()
         return self.facts | {"kept": by_reason(self.selection.reasons)}
+
+    def _spare_outliers(self) -> None:
+        try:
+            damaged = damaged_by_rounded_inputs(self.model, self.download)
+        except Exception as error:  # a model's own code may fail in any way, and the user did not ask to run it
+            warn(f"What int8 activations cost this model is not known, as it did not run on text ({cause(error)}).")
+            return
+        if damaged:
+            give_float_inputs(damaged)
+            names = format_names(layer.name for layer in damaged)
+            warn(
+                f"int8 inputs would damage these layers, so they keep 16-bit ones: {names}. "
+                'With calibration_data="builtin", SmoothQuant moves their outliers into the weights.'
+            )
 
     def _finish_layers(self) -> None:
         selection, devices = self.selection, {}

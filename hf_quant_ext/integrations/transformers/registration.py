@@ -6,12 +6,14 @@ This runs while transformers is still importing itself, so the quantizers are im
 import contextlib
 import functools
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from ...config import METHODS, ExtConfig, ImportedConfig
-from ...formats import OUR_KEY, UnsupportedCheckpoint, codec_for, codecs, reader_for
+from ...formats import OUR_KEY, AutoRoundCodec, UnsupportedCheckpoint, codec_for, codecs, reader_for
+from ...utils import compat
 from ..hooks import ENABLE
 
 _take_everything = os.environ.get(ENABLE) == "1"
@@ -46,18 +48,26 @@ def reading_everything() -> Iterator[None]:
         _for_a_command = before
 
 
+def _stock_reads(config: dict[str, Any]) -> bool:
+    """Whether the load that is under way works without us, and gives the right weights."""
+    codec, model = codec_for(config), compat.config_being_loaded()
+    settings = model.get_text_config().to_dict() if hasattr(model, "get_text_config") else {}
+    has_experts = any(re.search(r"(num|n)_.*experts", name) and count for name, count in settings.items())
+    return codec.stock_opens(config) and not (has_experts and codec.stock_misreads_experts(config))
+
+
 def _config_from(stock: Any, config: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
     if "quant_method" not in config:  # bitsandbytes' oldest configs
         return stock.from_dict(config, *args, **kwargs)
     ours, codec = OUR_KEY in config, codec_for(config)
     is_wanted = _for_a_command if codec.is_for_commands_only else _take_everything
-    if not (ours or is_wanted) and codec.stock_opens(config):
+    if not (ours or is_wanted) and _stock_reads(config):
         return stock.from_dict(config, *args, **kwargs)
     try:
         if config.keys() - {"quant_method", OUR_KEY}:
             reader_for(config)
     except UnsupportedCheckpoint as error:
-        if not ours and (codec.stock_opens(config) or codec.stock_gets_unsupported):
+        if not ours and (_stock_reads(config) or codec.stock_gets_unsupported):
             return stock.from_dict(config, *args, **kwargs)
         raise UnsupportedCheckpoint(
             f"hf-quant-ext cannot open this {config.get('quant_method')} checkpoint: {error}"
@@ -70,7 +80,9 @@ def _merge(auto: Any, stock_merge: Any, stored: Any, given: Any) -> Any:
     if given is None or not isinstance(stored, dict) or stored.get("quant_method") not in codecs():
         return stock_merge(stored, given)
     is_ours, method, codec = isinstance(given, ExtConfig), stored["quant_method"], codec_for(stored)
-    if not is_ours and OUR_KEY not in stored and codec.stock_opens(stored):
+    # transformers hands any checkpoint to auto-round if it is passed that library's config.
+    is_for_auto_round = isinstance(given, auto.AutoRoundConfig) and AutoRoundCodec.stock_opens(stored)
+    if not is_ours and OUR_KEY not in stored and (is_for_auto_round or _stock_reads(stored)):
         with enabled(False):
             return stock_merge(stored, given)
     with enabled():

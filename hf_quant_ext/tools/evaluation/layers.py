@@ -9,7 +9,7 @@ from hf_quant_kernels.faults import relative_error
 
 from ...calibration.runner import watching
 from ...calibration.samples import Batch
-from ...model.structure import Layer, find_layers
+from ...model.structure import ROUTER, Layer, find_layers, kept_parts
 from ...nn import float_weight
 from .measures import outputs_of
 
@@ -29,6 +29,21 @@ def _folded_scales(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
         columns = fitted(rows, -2)
         rows = fitted(columns, -1)
     return torch.where(rows > 0, rows, 1), torch.where(columns > 0, columns, 1)
+
+
+def unreached_parts(model: PreTrainedModel, batch: Batch) -> list[str]:
+    """Towers and projectors that have quantized layers, of which this batch runs none."""
+    packed = [layer for layer in find_layers(model) if layer.slot.holder is not None]
+    parts = {
+        name: {layer.slot.module for layer in packed if f"{layer.name}.".startswith(f"{name}.")}
+        for name, reason in kept_parts(model).items()
+        if reason != ROUTER
+    }
+    reached: set[nn.Module] = set()
+    if watched := set().union(*parts.values()):
+        with watching(watched, lambda module, _: reached.add(module)):
+            outputs_of(model, batch)
+    return [name for name, modules in parts.items() if modules and not modules & reached]
 
 
 @torch.no_grad()

@@ -15,6 +15,7 @@ from ...calibration.samples import Batch, clamp_seq_len, prepare_batch
 from ...utils.devices import input_device
 
 Figures = dict[str, float]
+_MOST_WORDS = 256  # after each picture or sound
 _LONGEST_OUTPUT = 128
 _NEIGHBOURS = 5
 # Each takes one text's vectors, [tokens, width]. The names are those of sentence-transformers.
@@ -77,6 +78,20 @@ def compare(model: PreTrainedModel, base: PreTrainedModel, batches: list[Batch],
     else:
         figures = _of_vectors(*(_vectors(m, batches, pooling) for m in (model, base)))
     return figures | {"samples": len(batches)}
+
+
+def compare_on_media(model: PreTrainedModel, base: PreTrainedModel, batches: list[Batch]) -> Figures:
+    """For a language model that sees or hears: what it predicts for the words that follow a picture or a sound."""
+    marks = [getattr(base.config, f"{kind}_token_id", None) for kind in ("image", "audio")]
+    pairs = []
+    for batch in batches:
+        ids = batch["input_ids"][0].tolist()
+        start = max((place for place, token in enumerate(ids) if token in marks), default=0)
+        ours, theirs = (outputs_of(m, batch).logits[0, start:][:_MOST_WORDS].float().cpu() for m in (model, base))
+        _check_alike(ours, theirs)
+        pairs.append(_of_distributions([(ours, theirs)]))
+    kl, agreement = map(statistics.mean, zip(*pairs, strict=True))
+    return {"kl": kl, "top_token_agreement": agreement, "samples": len(batches)}
 
 
 def _check_alike(ours: Tensor, theirs: Tensor) -> None:
