@@ -18,6 +18,7 @@ from . import samples
 from .builtin import BuiltinText
 from .fallback import CannotCalibrate
 from .preprocessing import Preprocessing
+from .widening import Float32Matmuls
 
 # What `eval` still calls a small loss.
 _MOST_KL = 0.05
@@ -34,7 +35,7 @@ def damaged_by_rounded_inputs(model: PreTrainedModel, download: dict[str, Any]) 
     ]
     if not (layers and samples.can_write(model)) or any(parameter.is_meta for parameter in model.parameters()):
         return []
-    with torch.no_grad():
+    with torch.no_grad(), Float32Matmuls():
         batches = _batches(model, download)
         with _float_inputs(layers):
             exact = [model(**batch).logits[0] for batch in batches]
@@ -57,13 +58,16 @@ def give_float_inputs(layers: Iterable[Layer]) -> None:
 
 @contextlib.contextmanager
 def _float_inputs(layers: list[Layer]) -> Iterator[None]:
-    schemes = {holder: holder.scheme for layer in layers if (holder := layer.slot.holder)}
+    """On the reference kernel, since the C ones round even a weight-only layer's inputs, and would hide the damage."""
+    settings = {holder: (holder.scheme, holder.backend) for layer in layers if (holder := layer.slot.holder)}
     give_float_inputs(layers)
+    for holder in settings:
+        holder.backend = "reference" if holder.packed.codes.is_cpu else holder.backend
     try:
         yield
     finally:
-        for holder, scheme in schemes.items():
-            holder.scheme = scheme
+        for holder, (scheme, backend) in settings.items():
+            holder.scheme, holder.backend = scheme, backend
 
 
 def _batches(model: PreTrainedModel, download: dict[str, Any]) -> list[samples.Batch]:

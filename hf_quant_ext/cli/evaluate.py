@@ -155,14 +155,13 @@ def run(
     pair = _Pair(model, base, (folder, base_folder), section, trust)
     is_causal = samples.can_write(base) and not pair.pooling
     if with_media := inputs.media(base, records) if is_causal else None:
-        figures = measures.compare_on_media(model, base, with_media)
-        found = _Measurement(figures, "files of pictures or sound", with_media[0], {})
+        measured = measures.compare_on_media(model, base, with_media)
+        found = _Measurement(measured, "files of pictures or sound", with_media[0], {})
     else:
         found = (_of_language_model if is_causal else _of_other_model)(pair, records, tokens)
     if unmeasured := unreached_parts(model, found.first):
-        missed = (
-            f"That leaves the quantized {' and '.join(unmeasured)} unmeasured, which needs pictures or sound as --data"
-        )
+        parts = " and ".join(unmeasured)
+        missed = f"That leaves the quantized {parts} unmeasured: give pictures or sound as --data"
         found = found._replace(text=f"{found.text}. {missed}")
     errors = layer_errors(model, base, found.first)
     sizes = [sum(path.stat().st_size for path in modelfiles.weight_files(place)) for place in pair.folders]

@@ -3,16 +3,15 @@
 import functools
 import json
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any
 
 from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from transformers.cli.serving import server
 
 from .running import MOST_BYTES, MOST_NEW_TOKENS
 
-Message = dict[str, Any]
-Receive, Send = Callable[[], Awaitable[Message]], Callable[[Message], Awaitable[None]]
 # In a request, or in the generation_config that it holds.
 _LENGTHS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "max_length")
 
@@ -31,10 +30,10 @@ def _longest_answer(body: bytes) -> float:
 class Limits:
     """ASGI middleware."""
 
-    def __init__(self, app: Callable[..., Awaitable[None]]) -> None:
+    def __init__(self, app: ASGIApp) -> None:
         self.app, self.most_bytes, self.most_tokens = app, int(os.environ[MOST_BYTES]), int(os.environ[MOST_NEW_TOKENS])
 
-    async def _body(self, scope: Message, receive: Receive) -> bytes | None:
+    async def _body(self, scope: Scope, receive: Receive) -> bytes | None:
         """None as soon as it is known to be too large."""
         if int(dict(scope["headers"]).get(b"content-length", 0)) > self.most_bytes:
             return None
@@ -46,11 +45,11 @@ class Limits:
                 break
         return bytes(body) if len(body) <= self.most_bytes else None
 
-    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
         if (body := await self._body(scope, receive)) is None:
-            answer: Any = _refusal(413, f"A request may have {self.most_bytes} bytes; --max-request-mb sets that.")
+            answer: ASGIApp = _refusal(413, f"A request may have {self.most_bytes} bytes; --max-request-mb sets that.")
         elif _longest_answer(body) > self.most_tokens:
             answer = _refusal(400, f"An answer may have {self.most_tokens} tokens; --max-new-tokens sets that.")
         else:

@@ -34,7 +34,7 @@ SIDE_FILE = "quantize_config.json"
 Lowered = Literal[None, "each", "words"]
 _ONES = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
 # What AutoGPTQ, GPTQModel, optimum and auto-round write for this format.
-GPTQ_KEYS = (
+GPTQ_KEYS: tuple[str, ...] = (
     *("bits", "group_size", "sym", "desc_act", "static_groups", "dynamic", "lm_head", "pack_dtype", "meta"),
     *("checkpoint_format", "format", "is_marlin_format", "method", "modules_in_block_to_quantize"),
     *("damp_percent", "damp_auto_increment", "true_sequential", "act_group_aware", "mse", "dataset", "tokenizer"),

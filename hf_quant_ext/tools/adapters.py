@@ -89,7 +89,7 @@ def find_adapter(name: str, folder: Path, base: str | None, variant: str | None)
     named = base or settings.get("base_model_name_or_path")
     if not (named and isinstance(named, str)):
         raise ValueError(f"{name} is an adapter that does not name its base model. Give that with --base.")
-    snapshot = {"revision": settings.get("revision")} | recorded_snapshot(history.note_on_base(folder))
+    snapshot: dict[str, Any] = {"revision": settings.get("revision")} | recorded_snapshot(history.note_on_base(folder))
     try:
         found = folders.find_folder(named, variant=variant, **({} if base else snapshot))
     except FileNotFoundError as error:

@@ -59,7 +59,9 @@ class MergeCheck:
     def compare(self, merged: nn.Module) -> None:
         if self._x is None or self._plain is None or self._tuned is None:
             return
-        error, whole = (_output(merged, self._x) - self._tuned).norm(), self._tuned.norm()
+        found = _output(merged, self._x)
+        assert found is not None
+        error, whole = (found - self._tuned).norm(), self._tuned.norm()
         if error > _OF_EFFECT * (self._tuned - self._plain).norm() + _OF_OUTPUT * whole:
             raise ValueError(
                 f"with its adapter merged, its output differs from PEFT's own by {error / whole:.1%}. Quantize the "

@@ -187,7 +187,7 @@ def test_without_the_datasets_library(monkeypatch, tmp_path):
     (tmp_path / "a.parquet").touch()
     monkeypatch.setitem(sys.modules, "datasets", None)
     assert sources.checked(tmp_path / "a.txt.gz").items == ["Some text."]
-    with pytest.raises(ImportError, match=r'a \.parquet file, needs datasets.*"hf-quant-ext\[datasets\]"'):
+    with pytest.raises(ImportError, match=r"a \.parquet file, needs datasets.*pip install datasets"):
         sources.checked(tmp_path / "a.parquet")
 
 

@@ -224,7 +224,8 @@ def test_a_quantized_tower_is_measured_on_pictures_or_named_as_unmeasured(run, t
     base = tiny.edited(tiny.source("llava"), tmp_path / "base")
     pictures = transformers.CLIPImageProcessor(size={"shortest_edge": 16}, crop_size={"height": 16, "width": 16})
     settings = {"patch_size": 8, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
-    tiny.save_processor("LlavaProcessor", base, image_processor=pictures, **settings)
+    template = "{% for part in messages[0].content %}{{ part.text or '<image>' }} {% endfor %}w8"
+    tiny.save_processor("LlavaProcessor", base, image_processor=pictures, chat_template=template, **settings)
     (tmp_path / "pictures").mkdir()
     for number, picture in enumerate(np.random.default_rng(0).integers(0, 255, (3, 16, 16, 3), np.uint8)):
         Image.fromarray(picture).save(tmp_path / f"pictures/{number}.png")

@@ -77,8 +77,8 @@ def test_the_output_may_be_the_current_folder(run, beside, tmp_path, monkeypatch
 
 
 def test_a_link_in_the_output_is_not_written_through(run, tmp_path):
-    source = fill(tiny.edited(tiny.source(), tmp_path / "source"), ["voices/a.pt"])
-    out, elsewhere = tiny.edited(tiny.source(), tmp_path / "out"), fill(tmp_path / "elsewhere", ["a.pt"])
-    (out / "voices").symlink_to(elsewhere)
+    source = fill(tiny.edited(tiny.source(), tmp_path / "source"), ["qformer_tokenizer/vocab.txt"])
+    out, elsewhere = tiny.edited(tiny.source(), tmp_path / "out"), fill(tmp_path / "elsewhere", ["vocab.txt"])
+    (out / "qformer_tokenizer").symlink_to(elsewhere)
     assert "a file or a link" in run("quantize", source, out, "--overwrite", status=1).err
-    assert tiny.contents(elsewhere) == {"a.pt": b"a.pt"}
+    assert tiny.contents(elsewhere) == {"vocab.txt": b"vocab.txt"}

@@ -5,6 +5,7 @@ import json
 
 import pytest
 import torch
+from transformers import CompressedTensorsConfig
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import tiny
@@ -70,7 +71,7 @@ def test_it_saves_what_stock_transformers_runs_alike(format, family, tmp_path):
     assert tiny.share_lost(again, tiny.load(None, family)) < 0.25
     if (family, format) == ("mixtral", "nvfp4"):  # whose global scales it would leave out
         with pytest.raises(ValueError, match="open_with_import_hf_quant_ext"):
-            in_stock(family, tmp_path / "saved", tmp_path / "stock")
+            CompressedTensorsConfig.from_dict(saved_config(tmp_path / "saved"))
         return
     stock = in_stock(family, tmp_path / "saved", tmp_path / "stock")  # which expands FP4 to bfloat16 only
     assert torch.equal(tiny.output(stock), tiny.output(model.dequantize()))

@@ -229,6 +229,7 @@ def test_auto_rounds_config_still_takes_a_gptq_checkpoint_there(monkeypatch):
         importlib.util.find_spec,
     )
     monkeypatch.setattr(importlib.util, "find_spec", lambda name, *more: name == "auto_round" or find(name, *more))
+    stored = {key: stored[key] for key in ("quant_method", "bits", "group_size", "sym")}  # as AutoGPTQ wrote it
     with pytest.warns(UserWarning, match="You passed"):
         assert type(AutoHfQuantizer.merge_quantization_configs(stored, AutoRoundConfig())) is AutoRoundConfig
 
