@@ -45,6 +45,8 @@ class Calibration:
         self.recipe, self.effort = config.recipe(), effort_of(config, selection.chosen())
         if not self.effort.folds:
             self.recipe = self.recipe._replace(scaling=None)
+        if samples.rescales_weights(model):
+            raise CannotCalibrate(f"{type(model).__name__} rescales its weights as it runs, unless rescale_every=0")
         if not config.needs_data:
             self._check_optional()
         is_weight_only = not any(scheme.rounds_inputs for scheme in selection.schemes.values())

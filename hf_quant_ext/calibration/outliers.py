@@ -35,6 +35,8 @@ def damaged_by_rounded_inputs(model: PreTrainedModel, download: dict[str, Any]) 
     ]
     if not (layers and samples.can_write(model)) or any(parameter.is_meta for parameter in model.parameters()):
         return []
+    if samples.rescales_weights(model):
+        raise ValueError("it rescales its weights as it runs")
     with torch.no_grad(), Float32Matmuls():
         batches = _batches(model, download)
         with _float_inputs(layers):

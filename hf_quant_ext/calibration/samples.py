@@ -156,6 +156,11 @@ def check_runs(model: PreTrainedModel) -> None:
         )
 
 
+def rescales_weights(model: PreTrainedModel) -> bool:
+    """RWKV divides some in place at its first call. Saved after that, they would be divided again."""
+    return 0 < getattr(model.config, "rescale_every", 0) < getattr(model.config, "num_hidden_layers", 0)
+
+
 def can_write(model: PreTrainedModel) -> bool:
     return model.can_generate() and takes_tokens(model) and not model.config.is_encoder_decoder
 

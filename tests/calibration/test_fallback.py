@@ -162,3 +162,15 @@ def test_blocks_that_share_keys_and_values_calibrate_in_bfloat16(family, tmp_pat
         tiny.load(
             HqqExtConfig(4, 16, effort="fast", overrides={"embed_tokens_per_layer": {"nbits": 8}}), folder=tmp_path
         )
+
+
+def test_rwkv_calibrates_unless_running_it_would_change_its_weights(tmp_path):
+    config = AutoConfig.for_model("rwkv", vocab_size=256, hidden_size=64, num_hidden_layers=2)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    tiny.byte_tokenizer().save_pretrained(tmp_path)
+    assert is_calibrated(tiny.load(HqqExtConfig(calib_size=1), folder=tmp_path))
+    model = tiny.load(HqqExtConfig(8), folder=tmp_path, rescale_every=1)
+    assert "rescales its weights" in str(summary(model))
+    plain = tiny.load(folder=tmp_path, rescale_every=1)
+    with pytest.warns(UserWarning, match="now floating point"):
+        assert tiny.error(tiny.reload(model, tmp_path / "out"), plain) < 0.05

@@ -154,7 +154,8 @@ class QuantizeJob(ConversionOps):
             if layer is None:
                 converted[key] = tensor
                 continue
-            converted[key] = tensor.new_empty(0)  # keeps the layer's dtype and device
+            # Keeps the layer's dtype and device, and its rank, since a model's initializer may read the shape.
+            converted[key] = tensor.new_empty((0,) * tensor.dim())
             try:
                 if self.error is None and (packed := self._take(layer, tensor)):
                     del converted[key]
