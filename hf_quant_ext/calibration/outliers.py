@@ -18,18 +18,19 @@ from . import samples
 from .builtin import BuiltinText
 from .fallback import CannotCalibrate
 from .preprocessing import Preprocessing
+from .runner import watching
 from .widening import Float32Matmuls
 
 # What `eval` still calls a small loss.
 _MOST_KL = 0.05
 _TOKENS = 512
 _ROWS_AT_ONCE = 32  # of logits, each of which has a number for every token of the vocabulary
-# The shares of the layers that are given float inputs in turn, the most damaged first.
+# The shares of the layers that are given float inputs in turn, those with the largest spikes first.
 _SHARES = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2)
 
 
 def damaged_by_rounded_inputs(model: PreTrainedModel, download: dict[str, Any]) -> list[Layer]:
-    """The fewest layers that need float inputs for the model to be sound. Those that servers fuse go together."""
+    """A few layers that need float inputs for the model to be sound. Those that servers fuse go together."""
     layers = [
         x for x in find_layers(model) if (held := x.slot.holder) and held.scheme.is_integer and held.scheme.activations
     ]
@@ -39,12 +40,16 @@ def damaged_by_rounded_inputs(model: PreTrainedModel, download: dict[str, Any]) 
         raise ValueError("it rescales its weights as it runs")
     with torch.no_grad(), Float32Matmuls():
         batches = _batches(model, download)
-        with _float_inputs(layers):
+        spikes: dict[nn.Module, float] = dict.fromkeys((layer.slot.module for layer in layers), 0.0)
+
+        def note_spike(module: nn.Module, inputs: list[Tensor]) -> None:
+            spikes[module] = max(spikes[module], _largest_spike(inputs[0]))
+
+        with _float_inputs(layers), watching(spikes, note_spike):
             exact = [model(**batch).logits[0] for batch in batches]
         if _divergence(model, batches, exact) <= _MOST_KL:
             return []
-        damage = _damage(model, batches, layers)
-        sets = sorted(fused_sets(layers), key=lambda same: -max(damage.get(x.slot.module, 0) for x in same))
+        sets = sorted(fused_sets(layers), key=lambda same: spikes[same[0].slot.module], reverse=True)
         for share in _SHARES:
             worst = [layer for same in sets[: math.ceil(share * len(sets))] for layer in same]
             with _float_inputs(worst):
@@ -89,23 +94,10 @@ def _divergence(model: PreTrainedModel, batches: list[samples.Batch], exact: lis
     return float(torch.cat(parts).mean())
 
 
-def _damage(model: PreTrainedModel, batches: list[samples.Batch], layers: list[Layer]) -> dict[nn.Module, float]:
-    """For each module, how much rounding its inputs changes a token's output, as a share of that output's size."""
-    by_module: dict[nn.Module, list[Layer]] = {}
-    for layer in layers:
-        by_module.setdefault(layer.slot.module, []).append(layer)
-    damage = dict.fromkeys(by_module, 0.0)
+def _largest_spike(inputs: Tensor) -> float:
+    """How far a token's largest input lies above its median one, in `inputs` [..., K].
 
-    def compare(module: nn.Module, args: Any, kwargs: Any, rounded: Tensor) -> Tensor:
-        with _float_inputs(by_module[module]):
-            exact = module.forward(*args, **kwargs)
-        energy = exact.float().square().sum(-1).clamp(min=1e-30)
-        damage[module] += float(((rounded - exact).float().square().sum(-1) / energy).mean())
-        return exact  # so that each layer is judged on sound inputs
-
-    with contextlib.ExitStack() as hooks:
-        for module in by_module:
-            hooks.enter_context(module.register_forward_hook(compare, with_kwargs=True))
-        for batch in batches:
-            model(**batch)
-    return damage
+    The worst token counts and not the mean, since every later token attends to one that has such a spike.
+    """
+    sizes = inputs.float().abs()
+    return float((sizes.amax(-1) / sizes.median(-1).values.clamp(min=1e-30)).max()) if sizes.numel() else 0.0
