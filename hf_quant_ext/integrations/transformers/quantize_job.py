@@ -82,15 +82,16 @@ class QuantizeJob(ConversionOps):
         self.waiting = Waiting(files, locator) if self.defers else self.waiting
         self.room = Room(self.model, selection, list(self.pending.values()), self._must_defer, config.needs_data)
         self.room.uses_gradients = config.effort == "best"
-        if isinstance(self.device_map, dict):
-            self.accept(self.device_map)
-        elif self.device_map is None:
-            self._make_room({"": "cpu"})
         if self.calibrates:
             try:
                 self.calibration = Calibration(self.model, config, selection, self.download)
             except CannotCalibrate as reason:
                 self._do_without_data(reason)
+        # Only now, as a shortage is no fault in a model that could not have been calibrated anyway.
+        if isinstance(self.device_map, dict):
+            self.accept(self.device_map)
+        elif self.device_map is None:
+            self._make_room({"": "cpu"})
         return transforms
 
     @property
