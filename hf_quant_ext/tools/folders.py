@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import is_offline_mode, snapshot_download
 from huggingface_hub.errors import HFValidationError
 from transformers import AutoConfig
 
@@ -40,7 +40,8 @@ def _download(name: str, revision: str | None, variant: str | None) -> Path:
     """One copy of the weights, and everything that is not one."""
 
     def fetch(**patterns: Any) -> Path:
-        return Path(snapshot_download(name, revision=revision, **patterns))
+        # Given a commit, some releases of the Hub's client ask for its files even in offline mode.
+        return Path(snapshot_download(name, revision=revision, local_files_only=is_offline_mode(), **patterns))
 
     tags = [f".{variant}"] if variant else ["", ".*"]
     try:
