@@ -33,7 +33,7 @@ def _text(entry: str | list[str], tokenizer: PreTrainedTokenizerBase) -> str:
     return chats.render(chat, tokenizer) or "\n".join(entry)
 
 
-def _special_ends(tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[int]]:
+def special_ends(tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[int]]:
     """What the tokenizer puts before and after any text."""
     marked, bare = (tokenizer("a", add_special_tokens=special).input_ids for special in (True, False))
     start = marked.index(bare[0]) if bare and bare[0] in marked else 0
@@ -47,7 +47,7 @@ class BuiltinText:
         texts = [_text(entry, tokenizer) for entry in entries()]
         try:
             self.ids = [token for text in texts for token in tokenizer(text, add_special_tokens=False).input_ids]
-            self.before, self.after = _special_ends(tokenizer)
+            self.before, self.after = special_ends(tokenizer)
         except Exception as error:  # tokenizers raises a bare one for a word that it has no token for
             raise CannotCalibrate("its tokenizer does not know the built-in text", cause(error)) from None
         self.lengths = [clamp_seq_len(model, length) for length in _LENGTHS]

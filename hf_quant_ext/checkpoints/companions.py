@@ -12,7 +12,7 @@ from transformers.dynamic_module_utils import get_relative_import_files
 
 from ..utils.messages import printable
 from . import modelfiles
-from .sentence_files import module_folders
+from .sentence_files import module_folders, sentence_modules
 
 # Single families read these: Qwen-Omni's voices, Bark's, and wav2vec2's language adapters and n-gram model.
 _OF_FAMILIES = (
@@ -58,7 +58,7 @@ def companions_of(source: Path, private: Iterable[Path] = ()) -> Companions:
         for path in sorted({*_read_by_loaders(source), *licences})
         if path.is_file() and hidden.isdisjoint([path.resolve(), *path.resolve().parents])
     }
-    weights = [path.name for paths in modelfiles.variants(source).values() for path in paths]
+    weights = [path.name for path in modelfiles.all_weight_files(source)]
     weights += [own.name] if (own := modelfiles.autogptq_weights(source)) else []
     accounted = {*weights, *_REWRITTEN, "qmodel.pt", "__pycache__", *(name.parts[0] for name in carried)}
     left_behind = [
@@ -92,7 +92,7 @@ def _read_by_loaders(source: Path) -> Iterator[Path]:
 
 def _own_code(source: Path) -> set[Path]:
     """The modules that the folder's configs name, and those that they import."""
-    classes: list[object] = []
+    classes: list[object] = [kind for kind, _ in sentence_modules(source)]
     for path in modelfiles.side_files(source):
         if path.name.endswith("config.json"):
             settings = modelfiles.read_json(path)
@@ -100,8 +100,6 @@ def _own_code(source: Path) -> set[Path]:
             for entry in named.values() if isinstance(named, dict) else named:
                 classes += entry if isinstance(entry, list) else [entry]
             classes += [pipeline.get("impl") for pipeline in (settings.get("custom_pipelines") or {}).values()]
-        elif path.name == "modules.json":
-            classes += [module["type"] for module in json.loads(path.read_bytes())]
     modules = {str(name).rpartition("--")[2].rpartition(".")[0] for name in classes}
     code = {path for path in source.glob("*.py") if path.stem in modules} | set(source.glob("custom_generate/*.py"))
     return code | {Path(imported) for path in code for imported in get_relative_import_files(path)}
@@ -110,5 +108,5 @@ def _own_code(source: Path) -> set[Path]:
 def _files_named_in(code: Path, source: Path) -> list[Path]:
     """Such as the vocabulary that a model's own tokenizer opens."""
     constants = {node.value for node in ast.walk(ast.parse(code.read_bytes())) if isinstance(node, ast.Constant)}
-    weights = {path for paths in modelfiles.variants(source).values() for path in paths}
+    weights = modelfiles.all_weight_files(source)
     return [path for path in source.iterdir() if path.name in constants and path not in weights]

@@ -83,6 +83,11 @@ def variants(folder: Path) -> dict[str | None, list[Path]]:
     return found
 
 
+def all_weight_files(folder: Path) -> list[Path]:
+    """Of every variant and format, with their indexes."""
+    return [path for paths in variants(folder).values() for path in paths]
+
+
 def is_adapter(folder: Path) -> bool:
     return (folder / ADAPTER_CONFIG).is_file() and not variants(folder)
 
@@ -157,9 +162,13 @@ def autogptq_weights(folder: Path) -> Path | None:
     return found[0] if len(found) == 1 else None
 
 
+def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    return [path for pattern in patterns for path in folder.glob(pattern) if not path.is_dir()]
+
+
 def side_files(folder: Path) -> list[Path]:
-    return [path for pattern in _SIDE_FILES for path in folder.glob(pattern) if not path.is_dir()]
+    return _matching(folder, _SIDE_FILES)
 
 
 def tokenizer_files(folder: Path) -> list[Path]:
-    return [path for pattern in _OF_TOKENIZERS for path in folder.glob(pattern) if not path.is_dir()]
+    return _matching(folder, _OF_TOKENIZERS)

@@ -28,7 +28,7 @@ def sentence_class(folder: Path) -> str | None:
     return named if named in _CLASSES else _CLASSES[0]
 
 
-def _modules(folder: Path) -> list[tuple[str, Path]]:
+def sentence_modules(folder: Path) -> list[tuple[str, Path]]:
     """Each one's class and folder."""
     if not (path := folder / "modules.json").is_file():
         return []
@@ -39,12 +39,12 @@ def _modules(folder: Path) -> list[tuple[str, Path]]:
 
 
 def module_kinds(folder: Path) -> list[str]:
-    return [kind.rpartition(".")[2] for kind, _ in _modules(folder)]
+    return [kind.rpartition(".")[2] for kind, _ in sentence_modules(folder)]
 
 
 def module_folders(folder: Path) -> list[Path]:
     """The subfolders that hold its modules, with those of a router's branches."""
-    places = [place for _, place in _modules(folder)]
+    places = [place for _, place in sentence_modules(folder)]
     for place in list(places):
         if (router := place / "router_config.json").is_file():
             places += [place / name for name in read_json(router).get("types", ())]
@@ -56,7 +56,7 @@ def module_folders(folder: Path) -> list[Path]:
 
 def pooling_modes(folder: Path) -> list[str]:
     """How the tokens' vectors become the text's. Empty if the folder does not say."""
-    places = [place for kind, place in _modules(folder) if kind.endswith(".Pooling")]
+    places = [place for kind, place in sentence_modules(folder) if kind.endswith(".Pooling")]
     if not places:
         return []
     settings = read_json(places[0] / "config.json")

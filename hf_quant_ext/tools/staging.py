@@ -38,8 +38,7 @@ class Stage:
         # A run that was killed as it moved files has left a trash folder, and perhaps no config.
         if not self.out.is_dir() or not (modelfiles.config_in(self.out) or self._trash.exists()):
             return []
-        weights = [path for paths in modelfiles.variants(self.out).values() for path in paths]
-        return [*weights, *modelfiles.side_files(self.out)]
+        return [*modelfiles.all_weight_files(self.out), *modelfiles.side_files(self.out)]
 
     def check(self, inputs: Iterable[Path], overwrite: bool, new: Sequence[Path] = ()) -> None:
         """`new` names files that the output will have, as far as they are known."""

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from ...calibration.builtin import special_ends
 from ...formats import UnsupportedCheckpoint
 from .families import PRE_TOKENIZERS
 
@@ -114,9 +115,7 @@ def _sentencepiece(
 
 def _special_ids(tokenizer: Any, size: int, stop_ids: list[int]) -> dict[str, Any]:
     """llama.cpp can put only its `bos` before a text, and only its `eos` after it."""
-    marked, bare = (tokenizer("a", add_special_tokens=special).input_ids for special in (True, False))
-    start = marked.index(bare[0])
-    before, after = marked[:start], marked[start + len(bare) :]
+    before, after = special_ends(tokenizer)
     if len(before) > 1 or len(after) > 1:
         raise _unknown(tokenizer, "it puts several tokens before or after each text")
     stops = [number for number in dict.fromkeys([*after, tokenizer.eos_token_id, *stop_ids]) if number is not None]
