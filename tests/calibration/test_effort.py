@@ -267,6 +267,7 @@ def test_w8a8_spares_only_the_layers_that_outliers_would_ruin(has_tokenizer, tmp
     assert tiny.schemes(tiny.reload(spared, tmp_path / "out")) == tiny.schemes(spared)
     monkeypatch.setattr(outliers, "_MOST_KL", torch.inf)
     plain, ruined = tiny.load(None, folder=spiky), tiny.load(W8A8ExtConfig(), folder=spiky)
+    assert {scheme.activations for scheme in tiny.schemes(ruined).values()} == {"dynamic"}
     set_backend(spared, "reference")  # the C kernels round even a weight-only layer's inputs
     assert max(loss(smoothed, plain), loss(spared, plain)) < 0.05 * loss(ruined, plain)
 

@@ -120,6 +120,7 @@ def test_a_length_that_the_model_computes_on_is_not_frozen(graphs):
     assert step_error(model, oracle, 3) < CLOSE
     makes_an_unused_chunked_mask = transformers.__version__.startswith("5.17.")
     assert (graphs.captures, graphs.replays) == ((0, 0) if makes_an_unused_chunked_mask else (1, 3))
+    assert (note(model) == GRAPH) != makes_an_unused_chunked_mask
 
 
 def test_positions_that_come_from_the_cache_are_not_frozen(graphs):
