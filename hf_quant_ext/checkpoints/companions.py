@@ -76,13 +76,13 @@ def describe_left_behind(names: Iterable[str], most: int = 12) -> str:
 
 
 def _read_by_loaders(source: Path) -> Iterator[Path]:
-    yield from modelfiles.side_files(source)
+    modules = module_folders(source)
+    for folder in (source, *source.glob("*_tokenizer"), *modules):  # a processor may have a second tokenizer
+        yield from modelfiles.side_files(folder)
+        yield from modelfiles.tokenizer_files(folder)
     for pattern in _OF_FAMILIES:
         yield from source.glob(pattern)
-    for folder in source.glob("*_tokenizer"):  # a processor's second tokenizer
-        yield from modelfiles.side_files(folder)
-    for folder in module_folders(source):
-        yield from modelfiles.side_files(folder)
+    for folder in modules:
         for pattern in _OF_SENTENCE_MODULES:
             yield from folder.glob(pattern)
     for code in _own_code(source):

@@ -36,10 +36,14 @@ OF_QUANTIZERS = (
 _OF_TOKENIZERS = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
-    *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "tekken.json", "tiktoken.model", "*.tiktoken"),
-    *("spiece.model", "sentencepiece.model", "sentencepiece.bpe.model", "spm.model", "spm_char.model"),
+    *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "tekken.json", "spiece.model"),
+    *("sentencepiece.bpe.model", "normalizer.json"),
+)
+# Few tokenizers read these, and a file of such a name may be the user's own, so none is ever deleted.
+_OF_RARE_TOKENIZERS = (
+    *("tiktoken.model", "*.tiktoken", "sentencepiece.model", "spm.model", "spm_char.model"),
     *("source.spm", "target.spm", "target_vocab.json", "vocab-src.json", "vocab-tgt.json", "entity_vocab.json"),
-    *("normalizer.json", "bpe.codes", "dict.txt", "emoji.json", "byte_maps.json", "prophetnet.tokenizer"),
+    *("bpe.codes", "dict.txt", "emoji.json", "byte_maps.json", "prophetnet.tokenizer"),
     *("word_shape.json", "word_pronunciation.json"),
 )
 # What transformers and sentence-transformers read beside a model. Left from an older one, these would misread the new.
@@ -171,4 +175,4 @@ def side_files(folder: Path) -> list[Path]:
 
 
 def tokenizer_files(folder: Path) -> list[Path]:
-    return _matching(folder, _OF_TOKENIZERS)
+    return _matching(folder, (*_OF_TOKENIZERS, *_OF_RARE_TOKENIZERS))

@@ -82,3 +82,9 @@ def test_a_link_in_the_output_is_not_written_through(run, tmp_path):
     (out / "qformer_tokenizer").symlink_to(elsewhere)
     assert "a file or a link" in run("quantize", source, out, "--overwrite", status=1).err
     assert tiny.contents(elsewhere) == {"vocab.txt": b"vocab.txt"}
+
+
+def test_a_file_that_only_a_rare_tokenizer_would_read_is_not_deleted(run, tmp_path):
+    out = fill(tiny.edited(tiny.source(), tmp_path / "out"), ["dict.txt", "emoji.json"])
+    run("quantize", tiny.source(), out, "--overwrite")
+    assert is_new_model(out) and all((out / name).read_text() == name for name in ("dict.txt", "emoji.json"))
