@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy
+import sentencepiece
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
@@ -29,6 +30,7 @@ _TEKKEN = (
     r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _GPT_4O = _TEKKEN.replace("+|[^", f"+{_CONTRACTIONS}?|[^").replace(r"*|\p{N}|", f"*{_CONTRACTIONS}?" + r"|\p{N}{1,3}|")
+_CODER = ["[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-퟿]+"]
 SPLITS = {
     "llama-bpe": _LLAMA3,
     "dbrx": _LLAMA3,
@@ -36,7 +38,7 @@ SPLITS = {
     "tekken": _TEKKEN,
     "gpt-4o": _GPT_4O,
 }
-TOKENIZERS = ["gpt-2", "smollm", *SPLITS, "sentencepiece", "gemma"]
+TOKENIZERS = ["gpt-2", "smollm", *SPLITS, "deepseek-coder", "sentencepiece", "gemma"]
 _FOLDER = tempfile.TemporaryDirectory()
 _GEMMA = {"query_pre_attn_scalar": 16, "sliding_window": 8}
 _GRANITE = {"attention_multiplier": 0.4, "embedding_multiplier": 3.0, "residual_multiplier": 0.6, "logits_scaling": 2.0}
@@ -76,6 +78,9 @@ def tokenizer(kind):
     made = Tokenizer(models.BPE(learnt["vocab"], list(map(tuple, learnt["merges"])), **options))
     if kind in SPLITS:
         made.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(SPLITS[kind]), "isolated"), as_bytes])
+    elif kind == "deepseek-coder":
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _CODER]
+        made.pre_tokenizer = pre_tokenizers.Sequence([*splits, pre_tokenizers.Digits(individual_digits=True), as_bytes])
     elif is_bytes:
         digits = [pre_tokenizers.Digits(individual_digits=True)] * (kind == "smollm")
         made.pre_tokenizer = pre_tokenizers.Sequence([*digits, pre_tokenizers.ByteLevel(add_prefix_space=False)])
@@ -87,6 +92,18 @@ def tokenizer(kind):
         made.post_processor = processors.TemplateProcessing("<start> $A", special_tokens=[("<start>", 1)])
     names = {"unk_token": "<unk>", "bos_token": "<start>", "eos_token": "<end>"}
     return PreTrainedTokenizerFast(tokenizer_object=made, chat_template=CHAT, **names)
+
+
+def with_only_sentencepiece(folder):
+    """The tokenizer gives way to a `tokenizer.model`, as the first Llamas and Mistrals had."""
+    for path in folder.glob("tokenizer*"):
+        path.unlink()
+    settings = {"model_type": "bpe", "vocab_size": 360, "byte_fallback": True}
+    settings |= {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+    with (folder / "tokenizer.model").open("wb") as file:
+        lines = iter(TEXTS[:1] + TEXTS[2:4])
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_writer=file, **settings)
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "legacy": true}')
 
 
 def source(family="llama", kind="gpt-2", **changes):

@@ -179,7 +179,14 @@ def randomize(model):
 
 @cache
 def source(family="llama", **changes):
-    """The folder of a float model, made once."""
+    """The folder of a float model, made once. It has a tokenizer, so the default calibrates as it does for users."""
+    folder = made(family, changes)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@cache
+def without_tokenizer(family="llama", **changes):
     return made(family, changes)
 
 
@@ -205,7 +212,7 @@ def tokenizer(shift=0):
 
 
 def with_tokenizer(family, folder, shift=0):
-    tokenizer(shift).save_pretrained(edited(source(family), folder))
+    tokenizer(shift).save_pretrained(edited(without_tokenizer(family), folder))
     (folder / "LICENSE").write_text("Terms.")
     return folder
 
@@ -228,7 +235,7 @@ def with_outliers(family, folder, **changes):
             if tensor.dim() == 1 and key.endswith("weight") and ("norm" in key or "ln_" in key) and len(tensor) == 64:
                 tensor[[5, 41]] *= 12
 
-    return edited(source(family, **changes), folder, tensors=change)
+    return edited(without_tokenizer(family, **changes), folder, tensors=change)
 
 
 def reading_bytes(family, folder, **changes):
@@ -299,6 +306,10 @@ def share_lost(model, plain, part=""):
 
 def schemes(model):
     return {layer.name: layer.scheme for layer in hf_quant_ext.summary(model).layers if layer.scheme}
+
+
+def is_calibrated(model):
+    return any(note.startswith("Calibrated on") for note in hf_quant_ext.summary(model).notes)
 
 
 def stored(folder):

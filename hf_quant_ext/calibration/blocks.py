@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,7 +28,7 @@ from .static_scales import with_input_scales
 from .statistics import SharedInput, find_shared_inputs, gather, shrunk
 
 # Solving inputs in turn runs the block for each. With more, as where each expert is a module, they are solved at once.
-_MOST_TURNS = 12
+MOST_TURNS = 12
 
 # Each input's channel scales, and where they fold.
 _Scales = dict[SharedInput, tuple[folding.Fold, Tensor]]
@@ -84,7 +83,7 @@ class _Block:
         self.pairs = fused_sets([layer for layer in layers if layer.is_experts])
         self.groups = find_shared_inputs(runner, self.dense, calls[0]) if calls else []
         self.recipe = solver.recipe
-        self.in_turn = bool(calls) and solver.stream is not None and len(self.groups) <= _MOST_TURNS
+        self.in_turn = bool(calls) and solver.stream is not None and len(self.groups) <= MOST_TURNS
         self.junctions: dict[nn.Module, Junction | None] = {}
         if self.in_turn:
             writers = [group.layers for group in self.groups] + [pair[1:] for pair in self.pairs]
@@ -220,13 +219,8 @@ class _Block:
         return collect(self.runner, module, self.junctions[module], self.calls, self.targets, self.recipe.most_energy)
 
     def _panel_count(self, group: SharedInput) -> int:
-        """Into how many equal runs of whole groups and whole words the columns are cut."""
-        width, widest = group.layers[0].shape[1], self.solver.effort.widest_hessian
-        unit = math.lcm(32, *(self.schemes[layer].group_size or width for layer in group.layers))
-        counts = range(-(-width // widest), width // unit + 1) if widest and width > widest else ()
-        if (whole := self.recipe.super_block) and width % whole == 0:
-            unit, counts = whole, counts[:4]  # more would be so narrow that one panel is better, whatever it costs
-        return next((count for count in counts if width % (count * unit) == 0), 1)
+        sizes = [self.schemes[layer].group_size for layer in group.layers]
+        return self.solver.effort.panel_count(group.layers[0].shape[1], sizes, self.recipe.super_block)
 
     def _solve_group(
         self, group: SharedInput, panels: list[InputStatistics], scales: Tensor | None, absmax: dict[Layer, float]

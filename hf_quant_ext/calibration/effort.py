@@ -1,6 +1,8 @@
 """What each `effort` does, with and without the user's data."""
 
+import math
 import statistics
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -19,6 +21,8 @@ _NARROW, _FEWEST_TOKENS = 768, 2048
 # A weight's cost in multiplications: this many for each token, and this many to search its range and round it.
 _PASSES, _SOLVING = 6, 8000
 _WITH_GRADIENTS = 3
+# Short of memory, it takes only this many tokens, and solves only this many columns together.
+_REDUCED_SIZES = (2048, 1024, 512)
 
 
 class Effort(NamedTuple):
@@ -28,6 +32,27 @@ class Effort(NamedTuple):
     follows_float: bool
     uses_gradients: bool
     widest_hessian: int | None
+    is_reduced: bool = False  # to fit in memory
+
+    def reduced(self) -> list["Effort"]:
+        """What to try in turn where this does not fit in memory. Only the default may give way."""
+        if self.widest_hessian is None or not self.builtin_tokens:
+            return []
+        return [
+            self._replace(builtin_tokens=min(size, self.builtin_tokens), widest_hessian=size, is_reduced=True)
+            for size in _REDUCED_SIZES
+        ]
+
+    def panel_count(self, width: int, group_sizes: Iterable[int | None], super_block: int | None = None) -> int:
+        """Into how many equal runs of whole groups and whole words a layer's columns are cut."""
+        if self.widest_hessian is None or width <= self.widest_hessian:
+            return 1
+        unit = math.lcm(32, *(size or width for size in group_sizes))
+        counts = range(-(-width // self.widest_hessian), width // unit + 1)
+        if super_block and width % super_block == 0:
+            # More would be so narrow that one panel is better, whatever it costs.
+            unit, counts = super_block, counts[:4]
+        return next((count for count in counts if width % (count * unit) == 0), 1)
 
 
 def _balanced_tokens(layers: list[Layer]) -> int:

@@ -23,7 +23,7 @@ from ..utils.devices import CPU, ieee_float32, input_device
 from ..utils.messages import format_names, size, warn, with_layer_name
 from . import cache_scales, fp4_inputs, gradients, head, samples, sensitivity
 from .blocks import BlockSolver
-from .effort import effort_of, estimated_seconds
+from .effort import Effort, estimated_seconds
 from .fallback import CannotCalibrate
 from .lockstep import BlockInputs, iter_block_inputs
 from .mixture import Mixture
@@ -38,11 +38,11 @@ _MOST_BITS_IN_C = 4
 
 class Calibration:
     def __init__(
-        self, model: PreTrainedModel, config: ExtConfig, selection: Selection, download: dict[str, Any]
+        self, model: PreTrainedModel, config: ExtConfig, selection: Selection, effort: Effort, download: dict[str, Any]
     ) -> None:
         """Made before the weights load, so that data that does not suit the model costs no time."""
         self.model, self.config, self.selection = model, config, selection
-        self.recipe, self.effort = config.recipe(), effort_of(config, selection.chosen())
+        self.recipe, self.effort = config.recipe(), effort
         if not self.effort.folds:
             self.recipe = self.recipe._replace(scaling=None)
         if samples.rescales_weights(model):
@@ -63,8 +63,6 @@ class Calibration:
             raise CannotCalibrate(f"its solver, {self.recipe.solver.name}, takes no data")
         if any(scheme.axis == 0 for scheme in self.selection.schemes.values()):
             raise CannotCalibrate("calibration needs axis=1")
-        if workspace.current().is_shared:
-            raise CannotCalibrate("several ranks share the work, and calibration goes block by block")
 
     def run(self, devices: dict[Layer, torch.device]) -> dict[str, Any]:
         """Quantizes the layers, whose float weights may be on the CPU, onto their devices. Returns what to record."""
@@ -113,11 +111,13 @@ class Calibration:
         if self.recipe.cache_scales:
             cache_scales.calibrate(model, batches)
         fp4_inputs.calibrate(model, batches, list(devices), self.selection.schemes)
-        facts = {
+        facts: dict[str, Any] = {
             "tokens": tokens,
             "data": self.data.source,
             "notes": self._notes(list(devices)) + self.data.notes(mixed_in),
         }
+        if self.effort.is_reduced:
+            facts["notes"].append("Little memory was free, so it used fewer tokens and narrower panels than usual.")
         return facts | {"folded": self.recipe.scaling is not None, "algorithms": self._algorithms()}
 
     @property

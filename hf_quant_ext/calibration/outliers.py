@@ -22,7 +22,7 @@ from .runner import watching
 from .widening import Float32Matmuls
 
 # What `eval` still calls a small loss.
-_MOST_KL = 0.05
+_MOST_KL, _LEAST_COSINE = 0.05, 0.99
 _TOKENS = 512
 _ROWS_AT_ONCE = 32  # of logits, each of which has a number for every token of the vocabulary
 # The shares of the layers that are given float inputs in turn, those with the largest spikes first.
@@ -34,8 +34,10 @@ def damaged_by_rounded_inputs(model: PreTrainedModel, download: dict[str, Any]) 
     layers = [
         x for x in find_layers(model) if (held := x.slot.holder) and held.scheme.is_integer and held.scheme.activations
     ]
-    if not (layers and samples.can_write(model)) or any(parameter.is_meta for parameter in model.parameters()):
+    if not layers or model.main_input_name != "input_ids":
         return []
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise ValueError("some of its layers are offloaded")
     if samples.rescales_weights(model):
         raise ValueError("it rescales its weights as it runs")
     with torch.no_grad(), Float32Matmuls():
@@ -46,14 +48,14 @@ def damaged_by_rounded_inputs(model: PreTrainedModel, download: dict[str, Any]) 
             spikes[module] = max(spikes[module], _largest_spike(inputs[0]))
 
         with _float_inputs(layers), watching(spikes, note_spike):
-            exact = [model(**batch).logits[0] for batch in batches]
-        if _divergence(model, batches, exact) <= _MOST_KL:
+            exact = [_output(model, batch) for batch in batches]
+        if _is_sound(model, batches, exact):
             return []
         sets = sorted(fused_sets(layers), key=lambda same: spikes[same[0].slot.module], reverse=True)
         for share in _SHARES:
             worst = [layer for same in sets[: math.ceil(share * len(sets))] for layer in same]
             with _float_inputs(worst):
-                if _divergence(model, batches, exact) <= _MOST_KL:
+                if _is_sound(model, batches, exact):
                     return worst
     return layers
 
@@ -87,11 +89,24 @@ def _batches(model: PreTrainedModel, download: dict[str, Any]) -> list[samples.B
     return [samples.prepare_batch(model, {"input_ids": ids[None]}) for ids in rows]
 
 
-def _divergence(model: PreTrainedModel, batches: list[samples.Batch], exact: list[Tensor]) -> float:
+def _output(model: PreTrainedModel, batch: samples.Batch) -> Tensor:
+    """[tokens, vocabulary] logits of a model that writes, or the [tokens, hidden] last states of any other."""
+    if model.can_generate():
+        return model(**batch).logits[0]
+    return model(**batch, output_hidden_states=True).hidden_states[-1][0]
+
+
+def _is_sound(model: PreTrainedModel, batches: list[samples.Batch], exact: list[Tensor]) -> bool:
+    measure = kl_divergence if model.can_generate() else _cosine
     parts: list[Tensor] = []
     for batch, expected in zip(batches, exact, strict=True):
-        parts += map(kl_divergence, expected.split(_ROWS_AT_ONCE), model(**batch).logits[0].split(_ROWS_AT_ONCE))
-    return float(torch.cat(parts).mean())
+        parts += map(measure, expected.split(_ROWS_AT_ONCE), _output(model, batch).split(_ROWS_AT_ONCE))
+    mean = float(torch.cat(parts).mean())
+    return mean <= _MOST_KL if model.can_generate() else mean >= _LEAST_COSINE
+
+
+def _cosine(expected: Tensor, found: Tensor) -> Tensor:
+    return torch.cosine_similarity(expected.float(), found.float(), dim=-1)
 
 
 def _largest_spike(inputs: Tensor) -> float:

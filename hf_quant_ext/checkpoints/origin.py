@@ -1,11 +1,12 @@
 """Which Hub model a checkpoint came from, and under what licence. Local paths are never recorded."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
-from huggingface_hub import try_to_load_from_cache
+from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 from transformers import PreTrainedConfig
 
@@ -17,6 +18,7 @@ _REPO_ID = re.compile(r"[\w.-]+(/[\w.-]+)?", re.ASCII)
 _CACHED = re.compile(r"models--([\w.-]+?)--([\w.-]+)[/\\]snapshots[/\\]")
 _SNAPSHOT = re.compile(r"models--[\w.-]+/snapshots/(?P<revision>[0-9a-f]{40})/(?:(?P<subfolder>.+)/)?[^/]+$")
 _LICENSE_FIELDS = ("license", "license_name", "license_link")
+_SIZES = ("hidden_size", "num_hidden_layers")
 
 
 class Origin(NamedTuple):
@@ -84,16 +86,42 @@ def find_origin(config: PreTrainedConfig, files: list[str] | None, stored: dict[
     return Origin(base, license_in(data), snapshot.get("revision"), snapshot.get("subfolder"), task_in(data))
 
 
-def source_folder(config: PreTrainedConfig) -> Path | None:
-    """Where a model whose load is long over came from, if that is still on disk."""
+def _repository(config: PreTrainedConfig) -> Path | None:
+    """The folder or the cached snapshot that the config's name stands for."""
     name = str(config.name_or_path)
     if not name or Path(name).exists():
         return Path(name) if name else None
     try:
-        found = try_to_load_from_cache(name, "config.json")
-    except HFValidationError:
+        return Path(snapshot_download(name, local_files_only=True, allow_patterns=[]))
+    except (OSError, HFValidationError):
         return None
-    return Path(found).parent if isinstance(found, str) else None
+
+
+def _describes(path: Path, config: PreTrainedConfig) -> bool:
+    try:
+        stored = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return False
+    parts = [part for part in (stored, *stored.values()) if isinstance(part, dict)] if isinstance(stored, dict) else []
+    # A model may be one part of its checkpoint, such as the language model.
+    return any(
+        part.get("model_type") == config.model_type
+        and all(part.get(name) in (None, getattr(config, name, None)) for name in _SIZES)
+        for part in parts
+    )
+
+
+def source_subfolder(config: PreTrainedConfig) -> str:
+    """A model does not remember the `subfolder` of its load, so this is the first one whose config is like its own."""
+    if (root := _repository(config)) is None or _describes(root / "config.json", config):
+        return ""
+    paths = sorted([*root.glob("*/config.json"), *root.glob("*/*/config.json")])
+    return next((path.parent.relative_to(root).as_posix() for path in paths if _describes(path, config)), "")
+
+
+def source_folder(config: PreTrainedConfig) -> Path | None:
+    """Where a model whose load is long over came from, if that is still on disk."""
+    return None if (root := _repository(config)) is None else root / source_subfolder(config)
 
 
 def origin_in_memory(config: PreTrainedConfig) -> Origin:

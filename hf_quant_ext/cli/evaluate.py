@@ -20,6 +20,7 @@ from ..config import METHODS
 from ..config.data import sources
 from ..formats import OUR_KEY
 from ..formats.section import labelled
+from ..nn import packed_modules
 from ..tools import adapters, folders, merging
 from ..tools.advice import Adviser
 from ..tools.evaluation import inputs, language, measures
@@ -163,6 +164,8 @@ def run(
         parts = " and ".join(unmeasured)
         missed = f"That leaves the quantized {parts} unmeasured: give pictures or sound as --data"
         found = found._replace(text=f"{found.text}. {missed}")
+    if any(module.scheme.has_block_scales and module.scheme.activations for _, module in packed_modules(model)):
+        found = found._replace(text=f"{found.text}. That leaves FP4 activations unmeasured: only a server rounds them")
     errors = layer_errors(model, base, found.first)
     sizes = [sum(path.stat().st_size for path in modelfiles.weight_files(place)) for place in pair.folders]
     loss, advice = measures.size_of_loss(found.figures), []

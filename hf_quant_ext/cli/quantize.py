@@ -184,8 +184,9 @@ def run(
         raise ValueError(f"--max-shard-size must be a size such as 2GB, not {max_shard_size!r}") from None
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     device = checked_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if device == "cuda" else device)
-    if ranks > 1 and (config.needs_data or config.effort == "best"):
-        print(f"Calibration goes block by block, so rank 0 does all of it (this is rank {rank}).", file=sys.stderr)
+    if ranks > 1 and config.calibrates:
+        why = "Calibration goes block by block, so rank 0 does all the work"
+        print(f"{why} (this is rank {rank}). Without data, --effort fast is shared among ranks.", file=sys.stderr)
         if rank:
             return
         ranks = 1
@@ -205,7 +206,7 @@ def run(
     )
 
     def load(part: int, parts: int) -> Any:
-        space = workspace.FolderWorkspace(stage.pieces, part, parts, dtype is not None, is_shared=ranks > 1)
+        space = workspace.FolderWorkspace(stage.pieces, part, parts, dtype is not None)
         with workspace.using(space), _calibration_required():
             return folders.load(
                 source.folder,
@@ -230,9 +231,7 @@ def run(
     if rank:
         share_the_work()
         return
-    settings = _fingerprint(
-        config, source.inputs, dtype, variant, device.split(":")[0], ranks > 1 and config.calibrates
-    )
+    settings = _fingerprint(config, source.inputs, dtype, variant, device.split(":")[0])
     written = [*source.companions.carried, *([] if properties is None else [Path("serving.properties")])]
     with stage.building(settings, [*inputs, *source.inputs], overwrite, written) as resumes:
         if resumes:

@@ -2,19 +2,20 @@
 
 import copy
 import functools
+import inspect
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from ..nn.linear import PackedMatrix
-from ..utils.messages import warn
 from .transformers import history
 from .transformers.counting import uncounted
 
 
 def adapt_model(model_class: type[Any]) -> None:
     count_packed(model_class)
+    check_adapters(model_class)
     stock = model_class.save_pretrained
 
     @functools.wraps(stock)
@@ -37,21 +38,19 @@ def count_packed(model_class: type[Any]) -> None:
     model_class.get_nb_trainable_parameters = get_nb_trainable_parameters
 
 
-def warn_of_folded_scales(tuner_class: type[Any]) -> None:
-    """Every way to add or load an adapter goes through `inject_adapter`."""
-    stock = tuner_class.inject_adapter
+def check_adapters(model_class: type[Any]) -> None:
+    """For PEFT's `load_adapter` and transformers', which every way to load a saved adapter goes through."""
+    stock = model_class.load_adapter
+    signature = inspect.signature(stock)
 
     @functools.wraps(stock)
-    def inject_adapter(self: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if history.has_folded_scales(model):
-            warn(
-                "Calibration folded scales into this model. An adapter that was trained on the float model does not "
-                "fit it, and one that is trained here fits only this checkpoint. Quantize with fold_scales=False to "
-                "share adapters."
-            )
-        return stock(self, model, *args, **kwargs)
+    def load_adapter(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(self, *args, **kwargs).arguments
+        if source := given.get("model_id") or given.get("peft_model_id"):
+            history.check_adapter_fits(self, str(source), kwargs | (kwargs.get("adapter_kwargs") or {}))
+        return stock(self, *args, **kwargs)
 
-    tuner_class.inject_adapter = inject_adapter
+    model_class.load_adapter = load_adapter
 
 
 def train_float_copies(wrapper_class: type[Any]) -> None:

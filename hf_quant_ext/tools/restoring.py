@@ -99,7 +99,7 @@ def restore(model: PreTrainedModel, config: ExtConfig) -> None:
     # prepare_model_for_kbit_training has cast the model to float32, and it should not ship so.
     dtype = model.config.dtype
     model.dequantize()
-    delattr(model.config, DEQUANTIZED)  # its warning is for weights that stay on their grid
+    delattr(model.config, DEQUANTIZED)  # it is for weights that stay on their grid
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for name in unchanged:
         key = name if name in parameters else f"{name}.weight"

@@ -20,7 +20,7 @@ Tensors = dict[str, Tensor]
 
 class Workspace:
     holds_floats = False  # float weights are cast as they load, so the checkpoint's file no longer backs them
-    is_shared = False  # among several ranks
+    is_partial = False  # other ranks do some of the work, so the model that this process ends with cannot run
 
     def owns(self, name: str) -> bool:
         """Whether this process does the piece of work called `name`."""
@@ -38,11 +38,9 @@ class Workspace:
 class FolderWorkspace(Workspace):
     """Writes each piece to a file and maps it back, so memory use stays flat and a killed run can go on."""
 
-    def __init__(
-        self, folder: Path, rank: int = 0, ranks: int = 1, holds_floats: bool = False, is_shared: bool = False
-    ) -> None:
+    def __init__(self, folder: Path, rank: int = 0, ranks: int = 1, holds_floats: bool = False) -> None:
         self.folder, self.rank, self.ranks, self.holds_floats = folder, rank, ranks, holds_floats
-        self.is_shared = is_shared
+        self.is_partial = ranks > 1
 
     def _path(self, name: str) -> Path:
         return self.folder / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.safetensors"

@@ -272,6 +272,21 @@ def test_w8a8_spares_only_the_layers_that_outliers_would_ruin(has_tokenizer, tmp
     assert max(loss(smoothed, plain), loss(spared, plain)) < 0.05 * loss(ruined, plain)
 
 
+def test_w8a8_spares_an_encoders_layers_too(tmp_path):
+    def hide_outliers(tensors):
+        """As above, in the values of one attention layer."""
+        block = "encoder.layer.1.attention"
+        for part in ("weight", "bias"):
+            tensors[f"{block}.self.value.{part}"][[7, 30]] *= 10_000
+        tensors[f"{block}.output.dense.weight"] *= 100
+        tensors[f"{block}.output.dense.weight"][:, [7, 30]] /= 10_000
+
+    with tiny.no_warnings():
+        tiny.load(W8A8ExtConfig(), "bert")
+    with pytest.warns(UserWarning, match=r"keep 16-bit ones: encoder.layer.1.attention.output.dense\."):
+        tiny.load(W8A8ExtConfig(), "bert", tiny.edited(tiny.source("bert"), tmp_path, tensors=hide_outliers))
+
+
 def test_chats_go_through_the_template_and_samples_keep_their_marks():
     tokenizer, model = tiny.byte_tokenizer(), tiny.load(None)
     rows = builtin.BuiltinText(model, tokenizer).samples()

@@ -12,13 +12,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import tiny
-from hf_quant_ext import HqqExtConfig, summary
+from hf_quant_ext import HqqExtConfig, quantize, summary
 from hf_quant_ext.calibration import engine
 from hf_quant_ext.calibration.blocks import BlockSolver
-
-
-def is_calibrated(model):
-    return any(note.startswith("Calibrated on") for note in summary(model).notes)
+from hf_quant_ext.integrations.transformers import room
 
 
 @contextlib.contextmanager
@@ -70,13 +67,13 @@ def test_named_templates_without_a_default_give_way_to_plain_text(tmp_path):
     tokenizer.chat_template = dict.fromkeys(["tools", "search"], tokenizer.chat_template)
     tokenizer.save_pretrained(source)
     with tiny.no_warnings():
-        assert is_calibrated(tiny.load(HqqExtConfig(), folder=source))
+        assert tiny.is_calibrated(tiny.load(HqqExtConfig(), folder=source))
 
 
 def test_a_tokenizer_without_an_unknown_token_is_a_reason(tmp_path):
     words = Tokenizer(models.WordLevel({"yes": 0, "no": 1}))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tiny.edited(tiny.source(), tmp_path))
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tiny.edited(tiny.without_tokenizer(), tmp_path))
     assert "does not know the built-in text" in str(summary(tiny.load(HqqExtConfig(), folder=tmp_path)))
 
 
@@ -88,7 +85,7 @@ def test_a_template_that_prints_the_date_gives_the_same_tensors_every_day(tmp_pa
     for day in (datetime.datetime(2030, 1, 1), datetime.datetime(2031, 7, 29)):
         monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda day=day: day))
         results.append(tiny.load(HqqExtConfig(), folder=source))
-    assert is_calibrated(results[0]) and tiny.same_tensors(*(model.state_dict() for model in results))
+    assert tiny.is_calibrated(results[0]) and tiny.same_tensors(*(model.state_dict() for model in results))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="cgroups")
@@ -156,7 +153,7 @@ def test_blocks_that_share_keys_and_values_calibrate_in_bfloat16(family, tmp_pat
     plain, fast = tiny.load(folder=tmp_path), tiny.load(HqqExtConfig(4, 16, effort="fast"), folder=tmp_path)
     for data in (None, "builtin"):
         model = tiny.load(HqqExtConfig(4, 16, calibration_data=data, calib_size=data and 2), folder=tmp_path)
-        assert is_calibrated(model) and tiny.error(model, plain) < 1.1 * tiny.error(fast, plain)
+        assert tiny.is_calibrated(model) and tiny.error(model, plain) < 1.1 * tiny.error(fast, plain)
     assert not [name for name in tiny.schemes(model) if "altup." in name]
     with pytest.warns(UserWarning, match="'embed_tokens_per_layer' in overrides has no effect: it is not a linear"):
         tiny.load(
@@ -168,9 +165,31 @@ def test_rwkv_calibrates_unless_running_it_would_change_its_weights(tmp_path):
     config = AutoConfig.for_model("rwkv", vocab_size=256, hidden_size=64, num_hidden_layers=2)
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     tiny.byte_tokenizer().save_pretrained(tmp_path)
-    assert is_calibrated(tiny.load(HqqExtConfig(calib_size=1), folder=tmp_path))
+    assert tiny.is_calibrated(tiny.load(HqqExtConfig(calib_size=1), folder=tmp_path))
     model = tiny.load(HqqExtConfig(8), folder=tmp_path, rescale_every=1)
     assert "rescales its weights" in str(summary(model))
     plain = tiny.load(folder=tmp_path, rescale_every=1)
     with pytest.warns(UserWarning, match="now floating point"):
         assert tiny.error(tiny.reload(model, tmp_path / "out"), plain) < 0.05
+
+
+def test_short_of_memory_it_takes_fewer_tokens_and_narrower_panels(monkeypatch):
+    source, needs = tiny.source(intermediate_size=2048, num_hidden_layers=1), []
+    needed = room.Room.needed
+    monkeypatch.setattr(room.Room, "needed", lambda *given: needs.append(needed(*given)) or needs[-1])
+    assert "Little memory" not in str(summary(tiny.load(HqqExtConfig(), folder=source)))
+    free = int(0.7 * max(needs))
+    monkeypatch.setattr(room, "free_memory", lambda _: free)
+    widths, factor = [], torch.linalg.cholesky_ex
+    monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda matrix: widths.append(len(matrix)) or factor(matrix))
+    model = tiny.load(HqqExtConfig(), folder=source)
+    assert "Calibrated on 1024 tokens" in str(summary(model)) and "Little memory" in str(summary(model))
+    assert max(widths) == 1024
+
+
+@pytest.mark.parametrize("subfolder", ["small", "runs/last"])
+def test_a_model_in_memory_finds_the_tokenizer_in_its_subfolder(subfolder, tmp_path):
+    tiny.edited(tiny.without_tokenizer(num_hidden_layers=1), tmp_path / "other")
+    tiny.edited(tiny.source(), tmp_path / subfolder)
+    model = quantize(tiny.load(folder=tmp_path, subfolder=subfolder), HqqExtConfig())
+    assert tiny.is_calibrated(model) and tiny.same_tensors(model.state_dict(), tiny.load(HqqExtConfig()).state_dict())

@@ -238,3 +238,9 @@ def test_a_quantized_tower_is_measured_on_pictures_or_named_as_unmeasured(run, t
     assert found["coarse"]["kl"] > 5 * found["fine"]["kl"] and not found["coarse"]["unmeasured"]
     said = run("eval", tmp_path / "coarse", "--against", base, "--tokens", 16, "--card").out
     assert "vision_tower unmeasured" in said and "unmeasured" in (tmp_path / "coarse/README.md").read_text()
+
+
+def test_the_verdict_says_that_fp4_activations_were_not_measured(run, tmp_path):
+    run("quantize", tiny.source(), tmp_path, "--method", "nvfp4", "--quantize-activations", "--calib-size", 1)
+    said = run("eval", tmp_path, "--against", tiny.source(), "--tokens", 64).out
+    assert "FP4 activations unmeasured" in " ".join(said.split())

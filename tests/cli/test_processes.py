@@ -9,7 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 import tiny
-from hf_quant_ext import HqqExtConfig
+from hf_quant_ext import HqqExtConfig, W8A8ExtConfig
+from hf_quant_ext.utils import workspace
 
 # Forks once for each moment, and each child dies just before that many file operations have been made.
 KILLED_AT_EVERY_STAGE = """
@@ -102,10 +103,21 @@ def test_a_kill_never_leaves_a_wrong_output_and_the_next_run_finishes_it(tmp_pat
     assert tiny.python(KILLED_AT_EVERY_STAGE, tiny.source(), tmp_path / "out").endswith("killed 8\n")
 
 
-def test_two_ranks_write_the_same_tensors(tmp_path):
-    two_ranks("-m", "hf_quant_ext", "quantize", tiny.source("qwen2_moe"), tmp_path / "out", "--lm-head-bits", 8)
-    tiny.load(HqqExtConfig(lm_head_bits=8), "qwen2_moe").save_pretrained(tmp_path / "alone")
+@pytest.mark.parametrize("effort", ["fast", "balanced"])
+def test_two_ranks_write_the_same_tensors(effort, tmp_path):
+    flags = "--lm-head-bits", 8, "--effort", effort
+    two_ranks("-m", "hf_quant_ext", "quantize", tiny.source("qwen2_moe"), tmp_path / "out", *flags)
+    tiny.load(HqqExtConfig(lm_head_bits=8, effort=effort), "qwen2_moe").save_pretrained(tmp_path / "alone")
     assert tiny.same_tensors(tiny.stored(tmp_path / "out"), tiny.stored(tmp_path / "alone"))
+
+
+@pytest.mark.parametrize("config", [HqqExtConfig(effort="fast"), W8A8ExtConfig()], ids=["hqq", "w8a8"])
+def test_a_rank_does_not_read_the_layers_that_others_solve(config, tmp_path, request):
+    torch.use_deterministic_algorithms(True)  # which fills new tensors with NaN
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    with workspace.using(workspace.FolderWorkspace(tmp_path, rank=1, ranks=2)), tiny.no_warnings():
+        tiny.load(config)
+    assert 0 < len(list(tmp_path.iterdir())) < 14
 
 
 def test_tensor_parallel_ranks_hold_half_each_and_give_the_same_logits(tmp_path):

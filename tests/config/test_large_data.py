@@ -1,5 +1,6 @@
 """Memory follows the samples that are used, and every file of a folder has its share of them."""
 
+import gzip
 import json
 import sys
 
@@ -53,3 +54,23 @@ def test_prose_is_used_whatever_its_field_is_called():
     assert HqqExtConfig(calibration_data=[record]).calibration_data.items == [
         "Why?\nFirst add the two numbers.\nIt is not true here"
     ]
+
+
+REFUSE_UNDER_A_CAP = """
+import resource, sys, psutil, pytest
+from hf_quant_ext import HqqExtConfig
+
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 500_000_000, -1))
+for path in sys.argv[1:]:
+    with pytest.raises(ValueError, match=r"100\\.0 MB"):
+        HqqExtConfig(calibration_data=path)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="RLIMIT_AS")
+def test_larger_files_are_refused_without_being_read_whole(tmp_path):
+    for name in ("huge.txt", "huge.jsonl", "huge.csv"):
+        with (tmp_path / name).open("wb") as file:
+            file.truncate(3_000_000_000)
+    (tmp_path / "swollen.txt.gz").write_bytes(300 * gzip.compress(b"words " * 2_000_000))
+    tiny.python(REFUSE_UNDER_A_CAP, *tmp_path.iterdir())

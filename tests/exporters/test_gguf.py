@@ -7,7 +7,7 @@ import gguf
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from tokenizers import AddedToken, processors
+from tokenizers import AddedToken, Regex, normalizers, processors
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import exporting
@@ -95,6 +95,26 @@ def test_llama_cpp_tokenizes_alike(kind, tmp_path):
     fields = gguf.GGUFReader(path).fields
     assert fields["tokenizer.chat_template"].contents() == exporting.CHAT
     assert fields["tokenizer.ggml.pre"].contents() == ("default" if kind in ("sentencepiece", "gemma") else kind)
+
+
+@in_llama_cpp
+@pytest.mark.parametrize("family", ["mistral", "llama"])
+def test_a_sentencepiece_file_alone_tokenizes_alike(family, tmp_path):
+    exporting.saved(fast(), tmp_path / "saved", family)
+    exporting.with_only_sentencepiece(tmp_path / "saved")
+    path = convert(tmp_path / "saved", tmp_path / "out.gguf", "gguf").folder
+    expected = AutoTokenizer.from_pretrained(tmp_path / "saved")(exporting.TEXTS).input_ids
+    assert llama_cpp.tokens(path, exporting.TEXTS) == expected
+
+
+@pytest.mark.parametrize("step", [normalizers.Replace(" ", "_"), normalizers.Replace(Regex(" {2,}"), " ")], ids=str)
+def test_another_way_with_spaces_is_refused(step, tmp_path):
+    exporting.saved(fast(), tmp_path / "saved", kind="gemma")
+    tokenizer = copy.deepcopy(exporting.tokenizer("gemma"))
+    tokenizer.backend_tokenizer.normalizer = normalizers.Sequence([step, tokenizer.backend_tokenizer.normalizer])
+    tokenizer.save_pretrained(tmp_path / "saved")
+    with pytest.raises(CheckpointError, match="it has the step Replace"):
+        convert(tmp_path / "saved", tmp_path / "out.gguf", "gguf")
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gemma2"])

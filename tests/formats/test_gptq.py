@@ -264,3 +264,11 @@ def test_nf4_converts_and_is_otherwise_left_to_bitsandbytes(nested, storage, tmp
     with pytest.raises(CheckpointError, match=r"cannot hold .*nf4"):
         convert(tmp_path / "nf4", tmp_path / "out")
     assert 0.02 < convert(tmp_path / "nf4", tmp_path / "out", requantize=True).added_error < 0.1
+
+
+@pytest.mark.parametrize(("settings", "kind"), [({"load_in_8bit": True}, "int8"), ({"load_in_4bit": True}, "fp4")])
+def test_other_bitsandbytes_formats_are_named_with_the_way_out(settings, kind, run, tmp_path):
+    settings = settings | {"quant_method": "bitsandbytes"}
+    source = tiny.edited(tiny.source(), tmp_path / "in", lambda config: config.update(settings))
+    said = run("convert", source, tmp_path / "out", status=1).err
+    assert f"bitsandbytes' {kind}" in said and "Quantize its base model" in said

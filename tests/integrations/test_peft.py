@@ -63,14 +63,32 @@ def test_trainer_resumes_to_the_same_adapter(tmp_path):
     assert tiny.same_tensors(resumed.state_dict(), whole.state_dict())
 
 
-def test_an_adapter_that_meets_folded_scales_warns(tmp_path):
-    get_peft_model(tiny.load(), LoraConfig(r=4, target_modules=["q_proj"])).save_pretrained(tmp_path / "adapter")
-    data = {"calibration_data": tiny.token_ids(16, 64)}
-    tiny.load(W8A8ExtConfig(**data)).save_pretrained(tmp_path / "folded")
-    for attach in (PeftModel.from_pretrained, lambda model, path: model.load_adapter(path)):
-        with pytest.warns(UserWarning, match="fold_scales=False"):
-            attach(tiny.load(folder=tmp_path / "folded"), tmp_path / "adapter")
-    for config in (W8A8ExtConfig(**data, fold_scales=False), Fp8ExtConfig(**data)):
-        model = tiny.load(config)
-        with tiny.no_warnings():
-            PeftModel.from_pretrained(model, tmp_path / "adapter")
+LOADERS = [PeftModel.from_pretrained, lambda model, path: model.load_adapter(path)]
+DATA = {"calibration_data": tiny.token_ids(16, 64)}
+
+
+def save_adapter(model, folder):
+    get_peft_model(model, LoraConfig(r=4, target_modules=["q_proj"])).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("attach", LOADERS, ids=["peft", "transformers"])
+def test_a_float_models_adapter_is_refused_over_folded_scales(attach, tmp_path):
+    adapter = save_adapter(tiny.load(), tmp_path / "adapter")
+    folded = tiny.load(W8A8ExtConfig(**DATA))
+    for model in (tiny.reload(folded, tmp_path / "folded"), folded):
+        with pytest.raises(ValueError, match="fold_scales=False"):
+            attach(model, adapter)
+    for config in (W8A8ExtConfig(**DATA, fold_scales=False), Fp8ExtConfig(**DATA)):
+        attach(tiny.load(config), adapter)
+
+
+@pytest.mark.parametrize("attach", LOADERS, ids=["peft", "transformers"])
+def test_an_adapter_from_over_folded_scales_fits_only_there(attach, tmp_path):
+    tiny.load(W8A8ExtConfig(**DATA)).save_pretrained(folded := tmp_path / "folded")
+    adapter = save_adapter(tiny.load(folder=folded), tmp_path / "adapter")
+    attach(tiny.load(W8A8ExtConfig(**DATA)), adapter)
+    with pytest.raises(ValueError, match="fits only that"):
+        attach(tiny.load(), adapter)
+    (adapter / "hf_quant_ext.json").unlink()  # as if it had been trained without our import
+    attach(tiny.load(folder=folded), adapter)

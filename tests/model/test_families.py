@@ -10,6 +10,7 @@ import tiny
 from hf_quant_ext import HqqExtConfig, summary
 
 MOES = ["mixtral", "qwen2_moe", "qwen3_moe", "granitemoe", "olmoe", "deepseek_v3", "gpt_oss", "llama4_text"]
+NOT_ON_TEXT_ALONE = ["whisper", "vit", "clip", "siglip_vision_model"]
 TOWERS = {
     "llava": ("vision_tower", "multi_modal_projector"),
     "smolvlm": ("vision_model", "connector"),
@@ -22,6 +23,7 @@ TOWERS = {
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_quantize_run_save_and_reload(family, tmp_path):
     plain, model = tiny.load(None, family), tiny.load(HqqExtConfig(group_size=32), family)
+    assert tiny.is_calibrated(model) == (family not in NOT_ON_TEXT_ALONE)
     assert model.get_memory_footprint() < 0.8 * plain.get_memory_footprint()
     assert 0 < tiny.share_lost(model, plain) < 0.35 and tiny.error(model, plain) < 0.3
     fine = tiny.load(HqqExtConfig(nbits=8, group_size=32, backend="reference"), family)

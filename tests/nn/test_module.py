@@ -89,7 +89,7 @@ def test_dequantize_gives_a_plain_float_model(family, config, tmp_path):
     model = model.dequantize().half()
     model.save_pretrained(tmp_path)
     lines = (tmp_path / "config.json").read_text().splitlines()
-    assert [line.strip() for line in lines if "quant" in line] == ['"hf_quant_ext_dequantized": true,']
+    assert [line.strip() for line in lines if "quant" in line] == ['"hf_quant_ext_dequantized": 4,']
     assert tiny.stored(tmp_path).keys() == tiny.stored(tiny.source(family)).keys()
     assert not [module for module in model.modules() if "hf_quant_ext" in type(module).__module__]
     assert tiny.distance(tiny.output(tiny.load(None, family, tmp_path)), expected) < 0.03

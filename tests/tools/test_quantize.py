@@ -181,10 +181,12 @@ def test_a_model_that_peft_cast_to_float32_ships_in_its_own_dtype():
     assert summary(shipped).total_bytes == summary(tiny.load(FAST, dtype=torch.bfloat16)).total_bytes
 
 
-def test_weights_from_dequantize_warn_when_they_are_quantized_again(tmp_path):
+def test_weights_from_dequantize_are_refused_where_a_change_would_round_away(tmp_path):
     tuned(tiny.load(FAST)).merge_and_unload().dequantize().save_pretrained(tmp_path / "float")
-    with pytest.warns(UserWarning, match=r"came from dequantize.*round away"):
-        tiny.load(FAST, folder=tmp_path / "float").save_pretrained(tmp_path / "out")
+    for config in (FAST, Fp8ExtConfig()):
+        with pytest.raises(ValueError, match=r"came from dequantize.*round away"):
+            tiny.load(config, folder=tmp_path / "float")
+    tiny.load(HqqExtConfig(3), folder=tmp_path / "float").save_pretrained(tmp_path / "out")
     assert "dequantized" not in (tmp_path / "out/config.json").read_text()
 
 
@@ -253,8 +255,7 @@ def test_the_command_invents_no_weight_that_the_base_lacks_and_drops_none(traine
 def test_an_adapter_over_folded_scales_is_not_merged_into_the_float_base(through, run, tmp_path):
     model, lesson = tiny.load(HqqExtConfig(effort="fast", calibration_data=DATA)), tmp_path / "lesson"
     model.save_pretrained(tmp_path / "folded")
-    with pytest.warns(UserWarning, match="folded scales"):
-        model = tuned(model) if through == "peft" else model.add_adapter(LoraConfig(r=4)) or model
+    model = tuned(model) if through == "peft" else model.add_adapter(LoraConfig(r=4)) or model
     model.save_pretrained(lesson)
     assert "fits only that one" in run("quantize", lesson, tmp_path / "out", "--effort", "fast", status=1).err
     run("quantize", lesson, tmp_path / "out", "--effort", "fast", "--base", tmp_path / "folded")

@@ -116,10 +116,12 @@ _UPPER, _LOWER, _LEAD = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo
 _CASED = rf"{_LEAD}{_UPPER}*{_LOWER}+", rf"{_LEAD}{_UPPER}+{_LOWER}*"
 _PATH_MARKS = r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
 _LLAMA3_SPLIT = "|".join([_WORDS, r"\p{N}{1,3}", _MARKS, _TAIL])
+_CODER_SPLITS = "[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", "each digit"
 # Its pre-tokenizers, by the steps that they take, and whether a word that is a token skips the merges.
 PRE_TOKENIZERS = {
     (("GPT-2's pattern",), False): "gpt-2",
     (("each digit", "GPT-2's pattern"), False): "smollm",
+    (_CODER_SPLITS, False): "deepseek-coder",
     ((_LLAMA3_SPLIT,), True): "llama-bpe",
     ((_LLAMA3_SPLIT,), False): "dbrx",
     (("|".join([_WORDS, r"\p{N}", _MARKS, _TAIL]),), False): "qwen2",

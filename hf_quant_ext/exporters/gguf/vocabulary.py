@@ -9,6 +9,8 @@ from .families import PRE_TOKENIZERS
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 _SPACE = "\u2581"
+# Steps that llama.cpp takes too: it spells a space so, and puts one before a text even if that starts with a space.
+_OF_SPACES = (({"String": " "}, _SPACE), ({"Regex": rf"\A{_SPACE}"}, 2 * _SPACE))
 _BYTES = {f"<0x{byte:02X}>" for byte in range(256)}
 # llama.cpp stops at these by their text, and at three more by their ids.
 _KNOWN_STOPS = {
@@ -98,7 +100,7 @@ def _sentencepiece(
     tokenizer: Any, spec: dict[str, Any], tokens: list[str], types: list[int], merges: list[list[str]]
 ) -> dict[str, Any]:
     for step in _steps(spec["normalizer"]) + _steps(spec["pre_tokenizer"]):
-        is_of_spaces = step.get("pattern") == {"String": " "} or step.get("prepend") == _SPACE
+        is_of_spaces = (step.get("pattern"), step.get("content", _SPACE)) in _OF_SPACES or step.get("prepend") == _SPACE
         if not (is_of_spaces or (step["type"] == "Metaspace" and not step.get("split"))):
             raise _unknown(tokenizer, f"it has the step {step['type']}")
     # llama.cpp first joins the neighbours that make the token with the best score, so that is the merge's rank.

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.utils import cached_file
 
 from ...checkpoints.inventory import Carried
 from ...checkpoints.modelfiles import ADAPTER_CONFIG, ADAPTER_NOTE, read_json
@@ -17,6 +18,7 @@ from ...formats import AwqCodec
 
 # On a dequantized model, the quantizer that it had, if that carries tensors.
 FORMER_QUANTIZER = "_former_quantizer"
+_DOWNLOAD_ARGUMENTS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 
 
 def our_quantizer(model: nn.Module) -> Any:
@@ -87,3 +89,27 @@ def note_base_of_adapters(model: nn.Module, folder: Path, names: Iterable[str]) 
 
 def note_on_base(adapter: Path) -> dict[str, Any]:
     return read_json(adapter / ADAPTER_NOTE) if (adapter / ADAPTER_NOTE).is_file() else {}
+
+
+def check_adapter_fits(model: nn.Module, source: str, options: dict[str, Any]) -> None:
+    """Folded scales change what a layer's inputs mean, so an adapter fits only the kind of base that it was trained on.
+
+    `source` and `options` are the arguments that the adapter is being loaded with.
+    """
+    if not has_folded_scales(model):
+        if note_on_base(Path(source, options.get("subfolder") or "")).get("base_has_folded_scales"):
+            raise ValueError("This adapter was trained over a quantized model with folded scales, and fits only that.")
+        return
+    where = {name: options[name] for name in _DOWNLOAD_ARGUMENTS if options.get(name)}
+    folder = Path(cached_file(source, ADAPTER_CONFIG, **where)).parent
+    with contextlib.suppress(OSError):  # most adapters have none
+        cached_file(source, ADAPTER_NOTE, **where)
+    # One that was trained without us has no note, and names the quantized checkpoint.
+    checkpoints = [m.name_or_path for m in model.modules() if (ours := our_quantizer(m)) and ours.pre_quantized]
+    base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+    if not (note_on_base(folder).get("base_has_folded_scales") or base in checkpoints):
+        raise ValueError(
+            f"Calibration folded scales into this model, so an adapter that was trained on {base or 'another'} does "
+            "not fit it. Quantize with fold_scales=False to share adapters with the float model. If that is this very "
+            "checkpoint, give the adapter's base_model_name_or_path the name that you load it by."
+        )

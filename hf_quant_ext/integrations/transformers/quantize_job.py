@@ -14,6 +14,7 @@ from hf_quant_kernels.dispatch import KERNELS
 
 from ...algorithms.solve import check_finite, each_matrix, solve
 from ...calibration import head as calibrated_head
+from ...calibration.effort import effort_of
 from ...calibration.engine import Calibration
 from ...calibration.fallback import CalibrationPrevented, CannotCalibrate, UncalibratedWarning
 from ...calibration.outliers import damaged_by_rounded_inputs, give_float_inputs
@@ -21,6 +22,7 @@ from ...checkpoints import gate
 from ...checkpoints.compatibility import warn_of_serving
 from ...checkpoints.files import Files
 from ...checkpoints.inventory import Carried, Inventory
+from ...checkpoints.origin import source_subfolder
 from ...checkpoints.reading import Locator
 from ...checkpoints.writing import tie_flags
 from ...config import ExtConfig
@@ -48,7 +50,8 @@ class QuantizeJob(ConversionOps):
             raise ValueError("A model cannot be quantized while it is sharded. Quantize and save it, then load that.")
         self.model, self.config, self.device_map = model, config, device_map
         self.paths, self.carried, self.recipe = paths or [], Carried(), config.recipe()
-        self.selection, self.download = Selection([]), compat.download_arguments()
+        self.selection = Selection([])
+        self.download = compat.download_arguments() or {"subfolder": source_subfolder(model.config)}
         self.pending: dict[str, Layer] = {}  # by the key of the float weight
         self.waiting = Waiting()
         self.room: Room | None = None
@@ -64,12 +67,7 @@ class QuantizeJob(ConversionOps):
         if self.paths or source.headers:
             self.carried = account_for(Inventory(self.model, source, locator)).carried()
         self.selection = selection = select(self.model, config, StoredNames(self._used(transforms, files, locator)))
-        if vars(self.model.config).pop(DEQUANTIZED, False):
-            warn(
-                "These weights came from dequantize(), so they lie on a grid, and a small change to them, such as a "
-                "merged LoRA, will round away. Give the PEFT model to hf_quant_ext.quantize, or its adapter folder to "
-                "the quantize command. With no such change, quantize the original float model."
-            )
+        self._check_is_not_on_a_grid()
         if config.may_be_served:
             warn_of_serving(selection.layers, selection.schemes)
         self._check_backend()
@@ -80,11 +78,12 @@ class QuantizeJob(ConversionOps):
         if config.fold_scales and not (self.calibrates and self.recipe.scaling):
             warn("fold_scales=True has no effect, because these settings find no channel scales.")
         self.waiting = Waiting(files, locator) if self.defers else self.waiting
-        self.room = Room(self.model, selection, list(self.pending.values()), self._must_defer, config.needs_data)
-        self.room.uses_gradients = config.effort == "best"
+        effort = effort_of(config, selection.chosen())
+        required = effort if config.needs_data else None
+        self.room = Room(self.model, selection, list(self.pending.values()), self._must_defer, required)
         if self.calibrates:
             try:
-                self.calibration = Calibration(self.model, config, selection, self.download)
+                self.calibration = Calibration(self.model, config, selection, effort, self.download)
             except CannotCalibrate as reason:
                 self._do_without_data(reason)
         # Only now, as a shortage is no fault in a model that could not have been calibrated anyway.
@@ -121,8 +120,13 @@ class QuantizeJob(ConversionOps):
 
     def _make_room(self, device_map: dict[str, Any]) -> None:
         assert self.room is not None
-        if self.calibrates and not self.config.needs_data and (reason := self.room.add_calibration(device_map)):
-            self._do_without_data(reason)
+        if self.calibration is not None and not self.config.needs_data:
+            try:
+                effort = self.room.add_calibration(device_map, self.calibration.effort)
+                if effort != self.calibration.effort:
+                    self.calibration = Calibration(self.model, self.config, self.selection, effort, self.download)
+            except CannotCalibrate as reason:
+                self._do_without_data(reason)
         self.waiting.roomy = self.room.devices_that_hold_floats(device_map)
 
     def _used(self, transforms: list[Any], files: Files, locator: Locator) -> list[Any]:
@@ -130,6 +134,17 @@ class QuantizeJob(ConversionOps):
         for key in sorted(files.headers, key=dot_natural_key):
             locator.converted(key)
         return [transform for transform in transforms if transform.was_used() or not self.paths]
+
+    def _check_is_not_on_a_grid(self) -> None:
+        """Rounding to the grid that weights lie on, or to a finer one, would silently undo a gentle fine-tune."""
+        # Release 0.1.0 wrote `true`, which counts as the narrowest width.
+        earlier = vars(self.model.config).pop(DEQUANTIZED, None)
+        if earlier and any(scheme.bits >= earlier for scheme in self.selection.schemes.values()):
+            raise ValueError(
+                "These weights came from dequantize(), so a small change to them, such as a merged LoRA, would round "
+                "away. Give the PEFT model to hf_quant_ext.quantize, or its adapter folder to the quantize command. "
+                f"If there is no such change, or every weight was trained, remove {DEQUANTIZED} from the model's config."
+            )
 
     def _check_backend(self) -> None:
         """A named backend that could run a layer on no device here is refused before any work is done."""
@@ -217,13 +232,17 @@ class QuantizeJob(ConversionOps):
         return each_matrix(self.recipe.solver.solve, dense, scheme, dense.dtype, absmax)
 
     def finish(self) -> dict[str, Any]:
+        is_partial = workspace.current().is_partial  # other ranks' layers then hold whatever was in memory
         try:
             if self.error is not None:
                 raise self.error
-            gate.check_finite(self.model)  # now, and not when the work is done
+            if not is_partial:
+                gate.check_finite(self.model)  # now, and not when the work is done
             self._finish_layers()
         finally:
             self.waiting.close()
+        if is_partial:
+            return {}
         check_backends(self.model)
         if not self.facts.get("calibration", {}).get("folded") and not self.config.needs_data:
             self._spare_outliers()

@@ -140,6 +140,8 @@ class ExtQuantizer(HfQuantizer):
                 "A model with offloaded layers cannot be dequantized in place. Load it without offloading."
             )
         encoding.end(model)
+        packed = [module.packed for _, module in modules]
+        changed = [vars(module)[CHANGED_FROM] for module in model.modules() if CHANGED_FROM in vars(module)]
         own = model.dtype
         decode.remove(model)
         for name, module in modules:
@@ -153,7 +155,8 @@ class ExtQuantizer(HfQuantizer):
             make_dense(slot, made[shared][1])
         for module, name in itertools.product(cache_scale_owners(model), CACHE_SCALES):
             del module._parameters[name]
-        setattr(model.config, DEQUANTIZED, True)
+        bits = [old.scheme.bits for old in (*packed, *changed)]
+        setattr(model.config, DEQUANTIZED, min(bits, default=None))
         for module in model.modules():
             vars(module).pop(CHANGED_FROM, None)
             if hasattr(module, "config") and hasattr(module.config, "to_dict"):

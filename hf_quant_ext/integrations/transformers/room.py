@@ -10,6 +10,8 @@ from transformers import PreTrainedModel
 from hf_quant_kernels import QuantizedWeight
 
 from ...algorithms.solve import LARGE_CHUNK
+from ...calibration.blocks import MOST_TURNS
+from ...calibration.effort import Effort
 from ...calibration.experts import batch_size
 from ...calibration.fallback import CalibrationPrevented, CannotCalibrate
 from ...calibration.samples import BATCH_TOKENS, DEFAULT_TOKENS
@@ -37,13 +39,11 @@ def _solver_bytes(layer: Layer) -> int:
 class Room:
     """Made on the empty model. The sizes are estimates, from above unless they say otherwise."""
 
-    uses_gradients = False  # each layer then has a Hessian of its outputs too
-
     def __init__(
-        self, model: PreTrainedModel, selection: Selection, layers: list[Layer], defers: bool, calibrates: bool
+        self, model: PreTrainedModel, selection: Selection, layers: list[Layer], defers: bool, effort: Effort | None
     ) -> None:
-        """`layers` are quantized as they arrive or, if the job `defers`, afterwards."""
-        self.model, self.selection, self.defers, self.calibrates = model, selection, defers, calibrates
+        """`layers` are quantized as they arrive or, if the job `defers`, afterwards. `effort` is calibration's."""
+        self.model, self.selection, self.defers, self.effort = model, selection, defers, effort
         schemes, dtype = selection.schemes, model.config.dtype
         self.packed = {layer: QuantizedWeight.empty(layer.shape, schemes[layer.name], dtype).nbytes for layer in layers}
         self.blocks = by_block(model, (layer for layer in layers if layer is not selection.head))
@@ -57,28 +57,34 @@ class Room:
         arriving = self._float_bytes(layer) * (3 if layer.is_experts else 1)
         return arriving + 3 * layer.shape[-2] * layer.shape[-1] + _solver_bytes(layer)
 
-    def _to_calibrate(self, block: nn.Module, layers: list[Layer], device: torch.device) -> int:
+    def _to_calibrate(self, block: nn.Module, layers: list[Layer], device: torch.device, effort: Effort) -> int:
         """The block in float32 and its Hessians stay throughout. Of the steps, the largest counts."""
+        tokens = effort.builtin_tokens if effort.widest_hessian and effort.builtin_tokens else DEFAULT_TOKENS
         weights, hessians = sum(parameter.numel() for parameter in block.parameters()), 0
         trial = weights + 2 * max(layer.numel for layer in layers)
-        steps = [trial, _ACTIVATIONS * BATCH_TOKENS * max(max(layer.shape[-2:]) for layer in layers)]
-        for same in fused_sets(layers):
+        steps = [trial, _ACTIVATIONS * min(tokens, BATCH_TOKENS) * max(max(layer.shape[-2:]) for layer in layers)]
+        sets = fused_sets(layers)
+        for same in sets:
             width = same[0].shape[-1]
             if same[0].is_experts:
                 count, each = batch_size(same, device)
-                steps.append(count * each // 4 + 3 * DEFAULT_TOKENS * width)
-            else:
-                hessians += width**2
-                hessians += sum(layer.shape[0] ** 2 for layer in same) if self.uses_gradients else 0
-                factoring = 2 * max(width, max(x.shape[0] for x in same) * self.uses_gradients) ** 2
-                rounding = width**2 + 4 * sum(layer.numel for layer in same)
-                steps += [factoring, rounding]
+                steps.append(count * each // 4 + 3 * tokens * width)
+                continue
+            sizes = [self.selection.schemes[layer.name].group_size for layer in same]
+            panels = effort.panel_count(width, sizes) if len(sets) <= MOST_TURNS else 1
+            hessian = width**2 // panels
+            # YAQA has a Hessian of each layer's outputs too.
+            of_outputs = [layer.shape[0] ** 2 for layer in same] if effort.uses_gradients else []
+            hessians += hessian + sum(of_outputs)
+            factoring = 2 * max([hessian, *of_outputs])
+            rounding = hessian + 4 * sum(layer.numel for layer in same)
+            steps += [factoring, rounding]
         return 4 * (weights + hessians + max(steps)) + max(map(_solver_bytes, layers))
 
     def needed(self, device: torch.device) -> int:
         needs = list(map(self._to_solve, self.selection.chosen()))
-        if self.calibrates:
-            needs += [self._to_calibrate(block, layers, device) for block, layers in self.blocks.items()]
+        if effort := self.effort:
+            needs += [self._to_calibrate(block, layers, device, effort) for block, layers in self.blocks.items()]
         return max(needs)
 
     def leave_in(self, max_memory: dict[Any, int]) -> dict[Any, int]:
@@ -106,7 +112,7 @@ class Room:
         for layer in self.packed:
             if self.defers and layer is not head and placed_on(device_map, layer.key) is None:
                 raise offloaded("Calibration and per-tensor scales", layer.name)
-        if self.calibrates and accelerators_in(device_map):
+        if self.effort and accelerators_in(device_map):
             self._check_blocks(device_map)
         if self._offered and not accelerators_in(device_map):
             gpu = next(iter(self._offered))
@@ -130,12 +136,19 @@ class Room:
                     f'calibration about {size(self.needed(device))} more. Use more GPUs, or device_map="cpu".'
                 )
 
-    def add_calibration(self, device_map: dict[str, Any]) -> CannotCalibrate | None:
-        """Plans for calibration too, in a map that was made without room for it, or says why that cannot be."""
-        before, self.defers, self.calibrates = self.defers, True, True
-        if reason := self._calibration_obstacle(device_map):
-            self.defers, self.calibrates = before, False
-        return reason
+    def add_calibration(self, device_map: dict[str, Any], effort: Effort) -> Effort:
+        """Plans for calibration too, in a map that was made without room for it. Returns the most effort that fits.
+
+        Raises:
+            CalibrationPrevented: If none does.
+        """
+        for self.effort in (effort, *effort.reduced()):
+            if (obstacle := self._calibration_obstacle(device_map)) is None:
+                self.defers = True
+                return self.effort
+        self.effort = None
+        assert obstacle is not None
+        raise obstacle
 
     def _calibration_obstacle(self, device_map: dict[str, Any]) -> CannotCalibrate | None:
         finished = self._finished_bytes(device_map)

@@ -42,6 +42,7 @@ def bits_of(config, layer, prefix):
 
 def differences(folder, rendezvous):
     settings = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 32, "dtype": "bfloat16"}
+    settings["model_impl"] = "transformers" if folder.name.endswith("transformers backend") else "auto"
     config = EngineArgs(str(folder), **settings).create_engine_config()
     expected = {}
 

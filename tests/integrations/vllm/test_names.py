@@ -17,14 +17,19 @@ from hf_quant_ext.formats import reader_for
 pytestmark = [pytest.mark.vllm, pytest.mark.filterwarnings("ignore"), pytest.mark.xdist_group("names")]
 # vLLM is run on loopback alone.
 LOCAL = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+# These let the official wheel build models with no GPU.
+LOCAL |= {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 WAYS = ["default", "awq", "head", "skip", "awq skip", "mixed"]
 # gpt-oss is saved in our own format, whose plugin matches no names.
 CASES = [f"{family}, {way}" for family in tiny.FAMILIES for way in WAYS]
+# vLLM runs a family that it has no model for on transformers' own code, and newer releases some others too.
+ON_ITS_BACKEND = ["llama", "qwen3", "gemma2", "phi3", "starcoder2", "mixtral", "qwen3_moe", "llava"]
+CASES += [f"{family}, {way}, transformers backend" for family in ON_ITS_BACKEND for way in WAYS]
 
 
 def quantized(family, way):
     """None where the family has no head."""
-    model = tiny.load(HqqExtConfig(group_size=32), family)
+    model = tiny.load(HqqExtConfig(group_size=32, effort="fast"), family)
     last = list(tiny.schemes(model))[-1]
     options = {
         "head": {"lm_head_bits": 8},
@@ -33,7 +38,7 @@ def quantized(family, way):
     }.get(way.split()[-1], {})
     if way == "head" and model.get_output_embeddings() is None:
         return None
-    model = tiny.load(HqqExtConfig(group_size=32, **options), family)
+    model = tiny.load(HqqExtConfig(group_size=32, effort="fast", **options), family)
     if family == "deepseek_v3":
         model.config.topk_method = "noaux_tc"  # as on the Hub; only vLLM reads it
     model.hf_quantizer.format = "awq" if "awq" in way else "compressed-tensors"
@@ -44,11 +49,11 @@ def write_marks(folder, transposed):
     """The checkpoint in floating point, with each quantized matrix filled with its number of bits."""
     config, tensors = json.loads((folder / "config.json").read_text())["quantization_config"], tiny.stored(folder)
     reader = reader_for(config)
-    marks = {key: torch.zeros_like(tensor) for key, tensor in tensors.items() if not reader.stem(key)}
-    for stem in set(map(reader.stem, tensors)) - {None}:
-        shape, codes = reader.shape(stem, tensors), tensors.get(f"{stem}_packed")
+    marks = {key: torch.zeros_like(tensor) for key, tensor in tensors.items() if not reader.weight_key(key)}
+    for weight_key in set(map(reader.weight_key, tensors)) - {None}:
+        shape, codes = reader.shape(weight_key, tensors), tensors.get(f"{weight_key}_packed")
         bits = 4.0 if codes is None else 32 * codes.shape[1] / shape[1]
-        marks[stem] = torch.full(shape[::-1] if transposed and "head" not in stem else shape, bits)
+        marks[weight_key] = torch.full(shape[::-1] if transposed and "head" not in weight_key else shape, bits)
     # transformers builds these towers without a level that the Hub's checkpoints have, and vLLM expects.
     marks = {re.sub(r"^vision_tower\.(?!vision_model)", "vision_tower.vision_model.", k): v for k, v in marks.items()}
     save_file(marks, folder / "marks")
@@ -59,7 +64,7 @@ def results(tmp_path_factory):
     """For each case, our verdict and what vLLM got wrong."""
     root = tmp_path_factory.mktemp("names")
     for case in CASES:
-        if (model := quantized(*case.split(", "))) is not None:
+        if (model := quantized(*case.split(", ")[:2])) is not None:
             model.save_pretrained(root / case)
             write_marks(root / case, case.startswith("gpt2"))
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"} | LOCAL
