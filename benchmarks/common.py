@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from hf_quant_ext.algorithms.divergence import kl_divergence
+from hf_quant_ext.checkpoints.folders import find_folder
 from hf_quant_ext.exporters import GgufExporter
 from hf_quant_ext.model.structure import find_layers
 from hf_quant_ext.nn import float_weight
-from hf_quant_ext.tools.folders import find_folder
 
 SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 WINDOW = 512

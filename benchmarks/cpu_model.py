@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from common import LARGE, WINDOW, Judge, header, linears, load, machine, row, seconds, windows
 from cpu_layer import bandwidth
 from hf_quant_ext import Fp4ExtConfig, HqqExtConfig, W8A8ExtConfig, decode
-from hf_quant_ext.tools.evaluation.language import decode_speed
+from hf_quant_ext.evaluation.language import decode_speed
 
 PREFILL, PROMPT, DECODED = 256, 16, 24
 ALL = (

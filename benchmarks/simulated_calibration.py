@@ -14,8 +14,8 @@ import torch
 
 from common import SMALL, header, load, row
 from hf_quant_ext import HqqExtConfig
-from hf_quant_ext.calibration import blocks
-from hf_quant_ext.integrations.transformers.room import Room
+from hf_quant_ext.calibration.solve import blocks
+from hf_quant_ext.quantization.memory_plan import MemoryPlan
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import simulated_gpu
@@ -24,12 +24,12 @@ RUNS = [(2_000, "highest"), (400, "high")]  # the GPU's memory in MB, and the ma
 
 
 def calibrate(text: Path, megabytes: int) -> list[Any]:
-    folds, needs, proven, needed = [], [], blocks._Block._proven_scales, Room.needed
+    folds, needs, proven, needed = [], [], blocks._Block._proven_scales, MemoryPlan.needed
     with (
         mock.patch.object(
             blocks._Block, "_proven_scales", lambda *given: folds.append(len(found := proven(*given))) or found
         ),
-        mock.patch.object(Room, "needed", lambda *given: needs.append(needed(*given)) or needs[-1]),
+        mock.patch.object(MemoryPlan, "needed", lambda *given: needs.append(needed(*given)) or needs[-1]),
         simulated_gpu.devices(memory=megabytes * 10**6) as simulation,
     ):
         model = load(SMALL, HqqExtConfig(calibration_data=text, effort="fast", backend="reference"), device_map="auto")

@@ -2,9 +2,12 @@ import importlib.util
 import os
 import sys
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
+
+import schedule
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
@@ -16,6 +19,12 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_itemcollected(item):
+    file = item.path.relative_to(Path(__file__).parent).as_posix()
+    for mark in schedule.marks_of(file, item.originalname, item.callspec.id if hasattr(item, "callspec") else ""):
+        item.add_marker(mark)
 
 
 @pytest.fixture(autouse=True)

@@ -87,7 +87,7 @@ def install(name, interpret=False):
     driver = (InterpretingDriver if interpret else IdleDriver)(name)
     triton.runtime.driver.set_active(driver)
     programs.gpu_of = attention.gpu_of = lambda device: driver.gpu
-    hf_quant_kernels.triton.obstacle = ops.obstacle = lambda device: None
+    hf_quant_kernels.triton.unsupported_reason = ops.unsupported_reason = lambda device: None
     if not interpret:  # nothing is computed, so nothing can be checked
         matmul.fault_of = matmul.sorting.fault_of = lambda *_: None
     return driver

@@ -324,7 +324,7 @@ def devices(kind="cuda", count=1, memory=1 << 30, interpret_gptq=False):
         mock.patch.object(plans, "GEMV", plans.GEMV._replace(bn=128, bk=128)),  # the interpreter pays by the program
         mock.patch.object(plans, "_wide_gemv", functools.partial(_with_tall_tiles, plans._wide_gemv)),
         mock.patch.object(plans, "_through_shared_memory", functools.partial(_deep, plans._through_shared_memory)),
-        *[mock.patch.object(gptq, "obstacle", lambda _: "the interpreter is slow")] * (not interpret_gptq),
+        *[mock.patch.object(gptq, "unsupported_reason", lambda _: "the interpreter is slow")] * (not interpret_gptq),
         _Mode(sim),
     ]
     with contextlib.ExitStack() as stack:

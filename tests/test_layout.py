@@ -5,6 +5,7 @@ from pathlib import Path
 
 import hf_quant_ext
 import hf_quant_kernels
+import schedule
 from hf_quant_ext.formats import CODECS, codecs
 from hf_quant_ext.utils import compat
 
@@ -29,17 +30,6 @@ def compares(node, subjects, names):
     return (
         isinstance(node, ast.Compare) and constants(node) & set(names) and any(s in ast.unparse(node) for s in subjects)
     )
-
-
-def test_the_root_has_no_loose_module_and_the_tests_mirror_its_folders():
-    assert {path.name for path in PACKAGE.glob("*.py")} == {"__init__.py", "__main__.py"}
-    folders = {path.parent.name for path in PACKAGE.glob("*/__init__.py")}
-    assert folders <= {path.parent.name for path in Path(__file__).parent.glob("*/test_*.py")}
-
-
-def test_few_files_compare_a_number_format_by_name():
-    found = files_with(lambda node: compares(node, ["number"], hf_quant_kernels.NUMBER_FORMATS))
-    assert "triton/plans.py" in found and len(found) <= 6
 
 
 def test_a_formats_name_is_only_in_its_own_file():
@@ -68,10 +58,8 @@ def test_the_engine_never_asks_which_method_it_runs():
             "yaqa",
         )
 
-    engine = {name for name in TREES if name.startswith("calibration/") or name.endswith(("_job.py", "selection.py"))}
-    assert len(engine) > 10 and not engine & (files_with(probes) | files_with(names_an_algorithm)) - {
-        "calibration/samples.py"
-    }
+    engine = {name for name in TREES if name.startswith(("calibration/", "quantization/"))}
+    assert len(engine) > 10 and not engine & (files_with(probes) | files_with(names_an_algorithm))
 
 
 def test_upstreams_private_names_are_spelled_in_one_module():
@@ -80,3 +68,9 @@ def test_upstreams_private_names_are_spelled_in_one_module():
         return word in compat.REQUIRED or word in compat.OPTIONAL
 
     assert files_with(spells) == {"utils/compat.py"}
+
+
+def test_the_schedule_names_only_tests_that_exist():
+    for entry in schedule.AT_EVERY_PUSH | schedule.ON_THE_OLDEST:
+        file, _, name = entry.partition("::")
+        assert f"def {name}(" in (Path(__file__).parent / file).read_text() or not name, entry

@@ -1,15 +1,17 @@
 """The grids of llama.cpp's block types. Their scales are float16, or in the K types a float16 times a small integer."""
 
+import functools
 import itertools
 
 import torch
 from torch import Tensor
 
-from hf_quant_kernels import Scheme
+from hf_quant_kernels import QuantizedWeight, Scheme
 
+from .gptq import GPTQ, HessianFactor, factor_hessian, round_columns, stacked
 from .grid import Grid
 from .importance import column_importance
-from .solve import check_finite, chunks, find_grid
+from .solve import chunks, find_grid
 
 BLOCK, SUPER_BLOCK = 32, 256
 Q4_K, Q5_K, Q6_K = Scheme(4, 32, 1, "float"), Scheme(5, 32, 1, "float"), Scheme(6, 16, 1, "none")
@@ -81,5 +83,31 @@ def search(weight: Tensor, scheme: Scheme, costs: Tensor, units: Tensor) -> Grid
 
 
 def find_ggml_grid(weight: Tensor, scheme: Scheme, dtype: torch.dtype, absmax: float | None) -> Grid:
-    check_finite(weight)
     return search(weight, scheme, column_importance(weight), units_of(weight, scheme))
+
+
+def _gptq_solve(
+    weights: list[Tensor], scheme: Scheme, dtype: torch.dtype, factors: list[HessianFactor], absmax: float | None = None
+) -> list[QuantizedWeight]:
+    """Searches each block's grid when GPTQ gets there.
+
+    In a group of 32, a search gains up to a tenth from a grid that suits these very values, and GPTQ moves the values.
+    """
+    costs = stacked([factor.cost for factor in factors])
+    units = stacked([units_of(weight, scheme).transpose(0, 1) for weight in weights])
+    group, matrices = scheme.group_size or BLOCK, torch.arange(len(weights), device=costs.device)[:, None]
+
+    def refit(targets: Tensor, order: Tensor, scales: Tensor, zeros: Tensor) -> None:
+        # The search takes all the matrices' blocks side by side, with their columns as they are stored.
+        stored, places = order.sort()
+        own_units = units[matrices[:, 0], stored[:, 0] // BLOCK].transpose(0, 1)
+        grid = search(targets[matrices, places].flatten(0, 1).T, scheme, costs[matrices, stored].flatten(), own_units)
+        groups = matrices, stored[:, ::group] // group
+        scales[groups], zeros[groups] = (found.T.unflatten(0, (len(weights), -1)) for found in grid[:2])
+
+    shape = scheme.grid(*weights[0].shape)
+    blank = Grid(costs.new_zeros(shape), costs.new_zeros(shape), torch.float32)
+    return round_columns(weights, [blank] * len(weights), scheme, factors, BLOCK, refit)
+
+
+GGML_GPTQ = GPTQ._replace(prepare=functools.partial(factor_hessian, run=BLOCK), solve=_gptq_solve)

@@ -26,10 +26,10 @@ class Solver(NamedTuple):
 
 
 class CalibratedSolver(NamedTuple):
-    """`prepare` runs once for each input and its channel scales. `solve` takes matrices, each with such a result."""
+    """`prepare` runs once for each input. `solve` takes matrices, each with such a result."""
 
     name: str
-    prepare: Callable[[InputStatistics, Tensor | None], Any]
+    prepare: Callable[[InputStatistics], Any]
     solve: Callable[[list[Tensor], Scheme, torch.dtype, list[Any], float | None], list[QuantizedWeight]]
 
 
@@ -58,7 +58,7 @@ class Recipe(NamedTuple):
     gains_from_text: bool = False  # enough to calibrate on the built-in text by default
     row_solver: RowSolver | None = None  # for effort="best"
     super_block: int | None = None  # so many columns' scales are found together, where that divides the width
-    most_energy: float | None = None  # a token's errors are never divided by more than this times the median one's
+    max_token_energy: float | None = None  # as a multiple of the median's; limits how little a huge token counts
 
     def algorithms(self, calibrated: bool) -> list[str]:
         """Their names, in the order in which they run."""

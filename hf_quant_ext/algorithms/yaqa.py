@@ -10,8 +10,8 @@ from hf_quant_kernels import QuantizedWeight, dequantize
 from .gptq import factor_hessian
 from .recipe import InputStatistics, RowSolver
 
-# Rows are rounded in this many turns. Those of one turn cannot help each other, and each is a pass over the columns.
-_TURNS = 48
+# Rows are rounded in this many passes of GPTQ. Rows that are rounded together cannot compensate for each other.
+_PASSES = 48
 _FEWEST_ROWS = 16
 
 
@@ -19,14 +19,14 @@ def solve_rows(weight: Tensor, outputs: InputStatistics, solve: Callable[[Tensor
     """`outputs` has the Hessian [N, N] of the layer's outputs, and `solve` quantizes any rows of the weight [N, K]."""
     rows = factor_hessian(outputs)
     remaining, solved = weight[rows.order], []
-    step = max(_FEWEST_ROWS, -(-len(weight) // _TURNS))
+    step = max(_FEWEST_ROWS, -(-len(weight) // _PASSES))
     for first in range(0, len(weight), step):
-        turn = slice(first, first + step)
+        run = slice(first, first + step)
         # Each finished row of `remaining` holds its error in place of its weights.
-        owed = rows.carry[turn, :first] @ remaining[:first]
-        owed = torch.linalg.solve_triangular(rows.carry[turn, turn], owed, upper=False, unitriangular=True)
-        solved.append(solve(remaining[turn] + owed))
-        remaining[turn] -= dequantize(solved[-1], torch.float32)
+        correction = rows.ldl[run, :first] @ remaining[:first]
+        correction = torch.linalg.solve_triangular(rows.ldl[run, run], correction, upper=False, unitriangular=True)
+        solved.append(solve(remaining[run] + correction))
+        remaining[run] -= dequantize(solved[-1], torch.float32)
     return QuantizedWeight.join(solved).rows(rows.order.argsort())
 
 

@@ -29,7 +29,7 @@ class Effort(NamedTuple):
     builtin_tokens: int | None  # None: all of the text
     writes: bool  # the model writes samples too, if it can
     folds: bool
-    follows_float: bool
+    compensates_errors: bool
     uses_gradients: bool
     widest_hessian: int | None
     is_reduced: bool = False  # to fit in memory
@@ -66,7 +66,7 @@ def effort_of(config: ExtConfig, layers: list[Layer]) -> Effort:
         builtin_tokens=None if is_best else 0 if is_fast else _balanced_tokens(layers),
         writes=is_best and config.calibration_data is None,
         folds=config.needs_data if config.fold_scales is None else config.fold_scales,
-        follows_float=not is_fast,
+        compensates_errors=not is_fast,
         uses_gradients=is_best and config.recipe().row_solver is not None,
         widest_hessian=None if is_best or config.needs_data else _BALANCED_WIDTH,
     )

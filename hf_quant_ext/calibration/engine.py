@@ -1,7 +1,7 @@
 """The calibration of a whole model, for every method."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from logging import getLogger
 from typing import Any
 
@@ -15,32 +15,39 @@ from hf_quant_kernels.cpu import CpuKernel
 
 from ..algorithms.recipe import InputStatistics
 from ..config import ExtConfig
-from ..config.selection import Selection
+from ..data import samples
+from ..data.preprocessing import Preprocessing
+from ..model.selection import Selection
 from ..model.structure import Layer, by_block
-from ..nn import Packed, make_packed
+from ..nn import Packed
 from ..utils import workspace
 from ..utils.devices import CPU, ieee_float32, input_device
+from ..utils.errors import CannotCalibrate
 from ..utils.messages import format_names, size, warn, with_layer_name
-from . import cache_scales, fp4_inputs, gradients, head, samples, sensitivity
-from .blocks import BlockSolver
+from .activations import fp4, kv_cache
+from .calibration_set import CalibrationSet
+from .capture.block_inputs import BlockInputs, iter_block_inputs
+from .capture.streaming import Streaming
+from .capture.upcast import Float32Matmuls
 from .effort import Effort, estimated_seconds
-from .fallback import CannotCalibrate
-from .lockstep import BlockInputs, iter_block_inputs
-from .mixture import Mixture
-from .preprocessing import Preprocessing
-from .streaming import Streaming
-from .widening import Float32Matmuls
+from .solve import gradients, head, sensitivity
+from .solve.blocks import BlockSolver
 
 _log = getLogger("hf_quant_ext")
 # The C kernels round activations. Beside the error of wider codes, that would be noise for later blocks to fit.
 _MOST_BITS_IN_C = 4
 
+# Puts a solved weight into its layer.
+Pack = Callable[[Layer, QuantizedWeight], Packed]
+
 
 class Calibration:
     def __init__(
-        self, model: PreTrainedModel, config: ExtConfig, selection: Selection, effort: Effort, download: dict[str, Any]
+        self, model: nn.Module, config: ExtConfig, selection: Selection, effort: Effort, download: dict[str, Any]
     ) -> None:
         """Made before the weights load, so that data that does not suit the model costs no time."""
+        if not isinstance(model, PreTrainedModel):
+            raise CannotCalibrate(f"{type(model).__name__} is no transformers model, so its inputs are not known")
         self.model, self.config, self.selection = model, config, selection
         self.recipe, self.effort = config.recipe(), effort
         if not self.effort.folds:
@@ -50,9 +57,9 @@ class Calibration:
         if not config.needs_data:
             self._check_optional()
         is_weight_only = not any(scheme.rounds_inputs for scheme in selection.schemes.values())
-        self.data = Mixture(Preprocessing(model, download), config, self.effort, is_weight_only)
+        self.data = CalibrationSet(Preprocessing(model, download), config, self.effort, is_weight_only)
         if self.recipe.cache_scales:
-            cache_scales.attention_modules(model)
+            kv_cache.attention_modules(model)
         self.solver = BlockSolver(selection.schemes, self.recipe, self.effort)
         self.unreached: list[str] = []
         self.idle_experts = 0
@@ -64,18 +71,35 @@ class Calibration:
         if any(scheme.axis == 0 for scheme in self.selection.schemes.values()):
             raise CannotCalibrate("calibration needs axis=1")
 
-    def run(self, devices: dict[Layer, torch.device]) -> dict[str, Any]:
-        """Quantizes the layers, whose float weights may be on the CPU, onto their devices. Returns what to record."""
-        with ieee_float32(), _without_hub_kernels(self.model):
-            return self._run(devices)
+    def run(self, devices: dict[Layer, torch.device], pack: Pack) -> dict[str, Any]:
+        """Solves each layer on its device, though its float weight may be on the CPU. Returns what to record.
+
+        The layers are left on the backends that suit calibration.
+        """
+        model, blocks = self.model, by_block(self.model, devices)
+        with ieee_float32(), _without_hub_kernels(model):
+            batches, mixed_in = self._prepare(blocks, devices)
+            tokens = sum(map(samples.count_tokens, batches)) - mixed_in
+            title = f"Calibrating on {tokens} tokens{' (part of the data)' if self.data.left_over else ''}"
+            self._solve_blocks(blocks, batches, devices, pack, title)
+            if self.recipe.cache_scales:
+                kv_cache.calibrate(model, batches)
+            fp4.calibrate(model, batches, list(devices), self.selection.schemes)
+        return {
+            "tokens": tokens,
+            "data": self.data.source,
+            "notes": self._notes(list(devices)) + self.data.notes(mixed_in),
+            "folded": self.recipe.scaling is not None,
+            "algorithms": self._algorithms(),
+        }
 
     def _prepare(
         self, blocks: dict[nn.Module, list[Layer]], devices: dict[Layer, torch.device]
     ) -> tuple[list[samples.Batch], int]:
-        """All that runs the whole float model. Returns what `Mixture.batches` does."""
+        """All that runs the whole float model. Returns what `CalibrationSet.batches` does."""
         model, config = self.model, self.config
-        widens = self.effort.follows_float and any(device.type == "cpu" for device in devices.values())
-        with Streaming(blocks, devices) as streaming, Float32Matmuls() if widens else contextlib.nullcontext():
+        upcasts = self.effort.compensates_errors and any(device.type == "cpu" for device in devices.values())
+        with Streaming(blocks, devices) as streaming, Float32Matmuls() if upcasts else contextlib.nullcontext():
             if not config.needs_data:
                 self.data.try_text()
             self._announce(devices)
@@ -92,33 +116,26 @@ class Calibration:
                     self.solver.gradients = gradients.block_gradients(model, list(blocks), batches, config.seed)
         return batches, mixed_in
 
-    def _run(self, devices: dict[Layer, torch.device]) -> dict[str, Any]:
-        model, blocks = self.model, by_block(self.model, devices)
-        batches, mixed_in = self._prepare(blocks, devices)
-        tokens = sum(map(samples.count_tokens, batches)) - mixed_in
-        what = f"Calibrating on {tokens} tokens{' (part of the data)' if self.data.left_over else ''}"
-        names = {module: name for name, module in model.named_modules()}
-        last = self.selection.head if self._solves_head else None
+    def _solve_blocks(
+        self,
+        blocks: dict[nn.Module, list[Layer]],
+        batches: list[samples.Batch],
+        devices: dict[Layer, torch.device],
+        pack: Pack,
+        title: str,
+    ) -> None:
+        """The sequential pipeline: each block is solved on what the packed blocks before it give."""
+        model, last = self.model, self.selection.head if self._solves_head else None
         stops = [*blocks, *([last.slot.module] if last else [])]
-        with contextlib.ExitStack() as self._hooks, contextlib.closing(iter_block_inputs(model, batches, stops)) as run:
-            for block, calls in logging.tqdm(run, total=len(stops), desc=what, unit="block"):
-                if block in blocks:
-                    self._quantize(f"block.{names[block]}", block, blocks[block], calls, devices)
+        with contextlib.ExitStack() as hooks, contextlib.closing(iter_block_inputs(model, batches, stops)) as run:
+            for block, calls in logging.tqdm(run, total=len(stops), desc=title, unit="block"):
+                if layers := blocks.get(block):
+                    for layer, weight in self._solve_block(block, layers, calls, devices[layers[0]]).items():
+                        self._speed_up(pack(layer, weight.to(devices[layer])), hooks)
                 elif last is not None:
                     with with_layer_name(last.name):
                         is_tied = last.key in model.all_tied_weights_keys
                         self.head_inputs = head.input_statistics(calls, block.weight.device, is_tied)
-        if self.recipe.cache_scales:
-            cache_scales.calibrate(model, batches)
-        fp4_inputs.calibrate(model, batches, list(devices), self.selection.schemes)
-        facts: dict[str, Any] = {
-            "tokens": tokens,
-            "data": self.data.source,
-            "notes": self._notes(list(devices)) + self.data.notes(mixed_in),
-        }
-        if self.effort.is_reduced:
-            facts["notes"].append("Little memory was free, so it used fewer tokens and narrower panels than usual.")
-        return facts | {"folded": self.recipe.scaling is not None, "algorithms": self._algorithms()}
 
     @property
     def _solves_head(self) -> bool:
@@ -126,14 +143,14 @@ class Calibration:
         if last is None or last.slot.holder is not None:
             return False
         scheme = self.selection.schemes[last.name]
-        return self.effort.follows_float and not scheme.activations and scheme.axis == 1
+        return self.effort.compensates_errors and not scheme.activations and scheme.axis == 1
 
     def _algorithms(self) -> list[str]:
         names = self.recipe.algorithms(calibrated=True)
         if self.effort.uses_gradients and self.recipe.row_solver:
             names[-1] += f" with {self.recipe.row_solver.name}"
         if self.solver.stream is not None:
-            names[-1] += ", aimed at the float model"
+            names[-1] += ", with error compensation"
         return names
 
     def _announce(self, devices: dict[Layer, torch.device]) -> None:
@@ -142,17 +159,13 @@ class Calibration:
             gain = "is quicker" if self.config.needs_data else "needs no calibration, and loses about twice as much"
             _log.warning(f'Calibrating will take roughly {seconds / 60:.0f} min. effort="fast" {gain}.')
 
-    def _quantize(
-        self,
-        name: str,
-        block: nn.Module,
-        layers: list[Layer],
-        calls: list[BlockInputs],
-        devices: dict[Layer, torch.device],
-    ) -> None:
-        space, parameters = workspace.current(), dict(block.named_parameters())
+    def _solve_block(
+        self, block: nn.Module, layers: list[Layer], calls: list[BlockInputs], device: torch.device
+    ) -> dict[Layer, QuantizedWeight]:
+        """Unless the workspace has it from an earlier run. Any scales are folded into the block's norms and biases."""
+        space, name, parameters = workspace.current(), f"block.{layers[0].name}", dict(block.named_parameters())
         if (tensors := space.find(name)) is None:
-            solution = self.solver.solve(block, layers, calls, devices[layers[0]])
+            solution = self.solver.solve(block, layers, calls, device)
             tensors = {
                 f"{x.name}/{f}": t for x, weight in solution.weights.items() for f, t in weight.tensors().items()
             }
@@ -161,29 +174,29 @@ class Calibration:
             self.unreached += solution.unreached
             self.idle_experts += solution.idle_experts
         else:
-            self.solver.pass_over(block, layers, calls, devices[layers[0]])
+            self.solver.pass_over(block, layers, calls, device)
         for key in parameters.keys() & tensors.keys():
             parameters[key].data = tensors[key].to(parameters[key].device)
+        weights = {}
         for layer in layers:
             own = {key.rpartition("/")[2]: t for key, t in tensors.items() if key.startswith(f"{layer.name}/")}
             scheme = self.selection.schemes[layer.name]
             if scheme.activations == "static" and "input_scale" not in own:
                 scheme = scheme._replace(activations="dynamic")
-            weight = QuantizedWeight(**own, scheme=scheme, in_features=layer.shape[-1])
-            dtype = getattr(*layer.slot).dtype
-            self._run_quickly(make_packed(layer.slot, weight.to(devices[layer]), dtype, "reference"))
+            weights[layer] = QuantizedWeight(**own, scheme=scheme, in_features=layer.shape[-1])
+        return weights
 
-    def _run_quickly(self, packed: Packed) -> None:
+    def _speed_up(self, packed: Packed, hooks: contextlib.ExitStack) -> None:
         """Later blocks see this layer's output. Many CPUs multiply 16-bit floats very slowly."""
-        weight = packed.packed
-        if not (self.effort.follows_float and weight.codes.is_cpu):
+        weight, packed.backend = packed.packed, "reference"
+        if not (self.effort.compensates_errors and weight.codes.is_cpu):
             return
         is_refused = CpuKernel().refusal(weight.scheme, weight.in_features, packed.dtype, CPU)
         if weight.scheme.bits <= _MOST_BITS_IN_C and not is_refused:
             packed.backend = "auto"
         else:
-            self._hooks.enter_context(packed.register_forward_pre_hook(lambda _, x: (x[0].float(), *x[1:])))
-            self._hooks.enter_context(packed.register_forward_hook(lambda m, _, out: out.to(m.dtype)))
+            hooks.enter_context(packed.register_forward_pre_hook(lambda _, x: (x[0].float(), *x[1:])))
+            hooks.enter_context(packed.register_forward_hook(lambda m, _, out: out.to(m.dtype)))
 
     def _notes(self, layers: list[Layer]) -> list[str]:
         notes = []
@@ -199,6 +212,8 @@ class Calibration:
             notes.append(
                 f"{self.idle_experts} experts were chosen by no token, and are calibrated on other experts' tokens."
             )
+        if self.effort.is_reduced:
+            notes.append("Little memory was free, so it used fewer tokens and narrower panels than usual.")
         if self.config.needs_data:  # otherwise they are no worse off than with no calibration
             for note in notes:
                 warn(note)

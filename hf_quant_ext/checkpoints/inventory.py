@@ -14,7 +14,7 @@ from hf_quant_kernels import dequantize
 from ..formats import CheckpointError, UnsupportedCheckpoint, reader_for
 from ..formats.base import FLOATS
 from ..utils import compat
-from ..utils.messages import family, format_names
+from ..utils.messages import family, format_names, warn
 from .files import Files
 from .reading import Entry, Locator
 
@@ -173,6 +173,13 @@ class Inventory:
             return self._is_saved_class and parameter in body and not is_optional(key)
 
         return list(filter(is_lost, absent))
+
+    def check_complete(self) -> None:
+        """For `from_pretrained`, where the user may have asked for a new head, or for fewer blocks."""
+        if lost := self.lost():
+            raise CheckpointError(f"The checkpoint has no weights for {format_names(lost, 12)}")
+        if surplus := self.surplus():
+            warn(f"The config has fewer blocks than the checkpoint, so these are left out: {named_blocks(surplus)}.")
 
     def _is_draft(self, key: str) -> bool:
         config = self._model.config.get_text_config()

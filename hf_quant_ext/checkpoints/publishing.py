@@ -8,6 +8,7 @@ import contextlib
 import filecmp
 import itertools
 import os
+import shutil
 import stat
 import tempfile
 from collections.abc import Iterator
@@ -18,9 +19,31 @@ from filelock import FileLock
 from hf_quant_kernels.files import flush
 
 from ..utils.messages import warn
+from . import gate
 from .modelfiles import opens_weights
+from .superseded import superseded
 
 LOCK = ".hf-quant-ext-lock"
+DRAFT = "hf-quant-ext-draft"  # the folder that a model is written into before it is published
+_WORK = ".hf-quant-ext-saving-"
+
+
+@contextlib.contextmanager
+def drafting(out: Path, variant: str | None) -> Iterator[Path]:
+    """Gives a hidden folder to save into, and then moves what it holds into `out`."""
+    if out.name == DRAFT:  # a command's, which publishes it
+        yield out
+        return
+    out.mkdir(parents=True, exist_ok=True)
+    with locked(out):
+        with tempfile.TemporaryDirectory(prefix=_WORK, dir=out, ignore_cleanup_errors=True) as work:
+            (draft := Path(work, DRAFT)).mkdir()
+            yield draft
+            gate.check_whole(draft, variant)
+            seal(draft)
+            publish(draft, out, *superseded(out, draft, variant, str(out)), Path(work, "old"))
+        for left in out.glob(f"{_WORK}*"):  # by saves that were killed
+            shutil.rmtree(left, ignore_errors=True)
 
 
 @contextlib.contextmanager

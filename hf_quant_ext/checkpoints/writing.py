@@ -6,20 +6,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from hf_quant_kernels import QuantizedWeight, Scheme, dequantize
+from hf_quant_kernels.weight import PARAMETERS
 
 from ..formats import CompressedCodec, Contents, HqqExtCodec, Mxfp4Codec, Writer
 from ..formats.base import Matrix, sibling_key
-from ..model.embeddings import embedding_sources
+from ..model.embeddings import embedding_sources, tie_flags
 from ..model.naming import StoredNames, parts_of, split, used_transforms
 from ..model.structure import ROUTER, Layer, cache_scale_owners, find_layers, kept_parts, output_head
 from ..nn import Packed, QuantEmbedding
-from ..nn.packed import PARAMETERS
 from ..utils import compat, workspace
 from . import stock
 from .inventory import draft_of
@@ -102,12 +102,6 @@ def _shortest_ends(parts: list[str], contents: Contents) -> list[str]:
         tails = [".".join(segments[-count:]) for count in range(1, len(segments) + 1)]
         ends += [tail for tail in tails if not tail.isdigit() and f".{tail}." not in quantized][:1]
     return list(dict.fromkeys(ends))
-
-
-def tie_flags(config: PreTrainedConfig) -> list[PreTrainedConfig]:
-    """The configs that say whether the head is tied."""
-    configs = {id(part): part for part in (config, config.get_text_config(decoder=True))}.values()
-    return [part for part in configs if hasattr(part, "tie_word_embeddings")]
 
 
 def _can_untie(model: PreTrainedModel) -> bool:

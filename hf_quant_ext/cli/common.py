@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
-from ..tools.advice import Advice
+from ..evaluation.advice import Advice
 from ..utils.messages import printable
 
 

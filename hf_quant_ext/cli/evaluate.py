@@ -10,21 +10,20 @@ from transformers import PreTrainedModel
 
 from hf_quant_kernels.files import atomic_write
 
-from ..calibration import samples
-from ..calibration.builtin import BuiltinText
-from ..checkpoints import modelfiles
-from ..checkpoints.card import write_card
-from ..checkpoints.origin import recorded_snapshot
+from ..checkpoints import folders, modelfiles
+from ..checkpoints.card.origin import recorded_snapshot
+from ..checkpoints.card.readme import write_card
 from ..checkpoints.sentence_files import pooling_modes
 from ..config import METHODS
-from ..config.data import sources
+from ..data import samples, sources
+from ..data.builtin import BuiltinText
+from ..evaluation import inputs, language, measures
+from ..evaluation.advice import Adviser
+from ..evaluation.layers import layer_errors, unreached_parts
+from ..finetune import adapters, merging
 from ..formats import OUR_KEY
 from ..formats.section import labelled
 from ..nn import packed_modules
-from ..tools import adapters, folders, merging
-from ..tools.advice import Adviser
-from ..tools.evaluation import inputs, language, measures
-from ..tools.evaluation.layers import layer_errors, unreached_parts
 from ..utils.messages import size, warn
 from ..utils.tables import print_table
 from .common import checked_device, print_advice, tokenizer_of
@@ -98,13 +97,13 @@ def _of_other_model(pair: _Pair, records: Any, tokens: int) -> _Measurement:
     return _Measurement(measures.compare(pair.model, pair.base, batches, pair.pooling), text, batches[0], {})
 
 
-def _record(model: PreTrainedModel, folder: Path, key: str, figures: dict[str, Any]) -> None:
+def _record(model: PreTrainedModel, folder: Path, figures: dict[str, Any]) -> None:
     """Into config.json too, so that the figures survive another save."""
     config = modelfiles.read_json(folder / "config.json")
-    config["quantization_config"][OUR_KEY][key] = figures
+    config["quantization_config"][OUR_KEY]["quality"] = figures
     with atomic_write(folder / "config.json") as draft:
         draft.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
-    model.hf_quantizer.quantization_config.stored[OUR_KEY][key] = figures
+    model.hf_quantizer.quantization_config.stored[OUR_KEY]["quality"] = figures
     write_card(model, folder)
 
 
@@ -177,7 +176,7 @@ def run(
         draw(errors, plot)
     figures = found.figures | {"text": found.text}
     if card:
-        _record(model, folder, "quality" if "perplexity" in figures else "comparison", figures)
+        _record(model, folder, figures)
     if as_json:
         more = {
             "bytes": sizes[0],

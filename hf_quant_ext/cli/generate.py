@@ -5,9 +5,9 @@ from typing import Any
 from transformers import TextStreamer
 from transformers.utils import logging
 
-from ..calibration.samples import takes_tokens
+from ..checkpoints import folders
+from ..data.samples import takes_tokens
 from ..formats import OUR_KEY
-from ..tools import folders
 from ..utils.messages import printable
 from .common import checked_device, tokenizer_of
 

@@ -46,7 +46,7 @@ def _first_rows(config: dict[str, Any], weight_bytes: int) -> Rows:
 
 
 def _checked_rows(facts: dict[str, Any]) -> Rows:
-    from ..checkpoints.compatibility import Verdict
+    from ..checkpoints.card.compatibility import Verdict
 
     rows: Rows = []
     if "schemes" in facts:
@@ -89,7 +89,7 @@ def run(name: str, as_json: bool, trust: bool) -> bool:
     from ..checkpoints.hub import HubModel
 
     if is_offline_mode():
-        from ..tools.folders import find_folder
+        from ..checkpoints.folders import find_folder
 
         return _inspect(name, find_folder(name), None, as_json, trust)
     with tempfile.TemporaryDirectory() as folder:

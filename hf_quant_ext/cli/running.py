@@ -9,8 +9,6 @@ import sysconfig
 from pathlib import Path
 from typing import NoReturn
 
-from ..integrations.hooks import ENABLE
-
 # The variables that take the limits to each of the server's processes.
 MOST_BYTES, MOST_NEW_TOKENS = "HF_QUANT_EXT_SERVE_BYTES", "HF_QUANT_EXT_SERVE_NEW_TOKENS"
 _STARTUP = Path(__file__).with_name("startup")
@@ -20,7 +18,7 @@ _SERVER_NEEDS = ("fastapi", "uvicorn", "openai", "pydantic")
 def _become(command: list[str]) -> NoReturn:
     """Servers and launchers load the model in processes of their own, so importing us in this one would not do."""
     paths = [str(_STARTUP), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), ENABLE: "1"}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "HF_QUANT_EXT_ENABLE": "1"}
     if os.name == "nt":  # its exec does not wait
         sys.exit(subprocess.call(command, env=environment))
     os.execve(command[0], command, environment)

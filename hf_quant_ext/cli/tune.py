@@ -6,9 +6,9 @@ from transformers.utils import logging
 from hf_quant_kernels import Scheme
 from hf_quant_kernels.triton import TritonKernel
 
+from ..checkpoints import folders
 from ..nn import packed_modules
 from ..nn.linear import QuantConv1D, QuantLinear
-from ..tools import folders
 from .common import checked_device
 
 

@@ -11,6 +11,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from hf_quant_kernels import Scheme, check_backend
 
 from ..algorithms.recipe import Recipe
+from ..data import sources
 from ..formats import (
     FORMAT_VERSION,
     OUR_KEY,
@@ -21,9 +22,9 @@ from ..formats import (
     codec_for,
     our_section,
 )
+from ..formats.section import saved_settings
 from ..utils.messages import suggestion
 from . import patterns
-from .data import sources
 
 _SHARED = (
     "modules_to_not_convert",
@@ -38,12 +39,10 @@ _SHARED = (
     "embedding_bits",
 )
 _NEVER_SAVED = ("calibration_data", "backend")
-# Release 0.1.0 refuses a setting that it does not know, so these are saved apart, and only where they were set.
-_LATER = ("effort", "fold_scales", "embedding_bits")
 ONLY_EXPERTS = "gpt-oss's mxfp4 format holds only experts"  # the reason for a skip that needs no warning
 
 if TYPE_CHECKING:
-    from .selection import Selection
+    from ..model.selection import Selection
 
 
 def one_of(name: str, value: Any, allowed: tuple[Any, ...]) -> Any:
@@ -94,9 +93,6 @@ class ExtConfig(QuantizationConfigMixin):
 
     method: ClassVar[str]
     per_layer: ClassVar[tuple[str, ...]] = ()  # the arguments that `overrides` may set
-    effort = "balanced"
-    fold_scales: bool | None = None
-    embedding_bits: int | None = None
     has_free_groups = True  # an integer group may shrink to a narrow layer's width
     may_be_served = True  # by vLLM, whose limits then deserve a warning
     only_overrides = False  # layers that no override names stay in floating point
@@ -194,9 +190,7 @@ class ExtConfig(QuantizationConfigMixin):
         """Our key in `quantization_config`."""
         saved = [name for name in self.arguments() if name not in _NEVER_SAVED and hasattr(self, name)]
         settings = copy.deepcopy({name: getattr(self, name) for name in saved})
-        later = {name: value for name in _LATER if (value := settings.pop(name)) != getattr(ExtConfig, name)}
-        section = {"format_version": FORMAT_VERSION, "method": self.method, "settings": settings}
-        return section | {"later_settings": later} if later else section
+        return {"format_version": FORMAT_VERSION, "method": self.method, "settings": settings}
 
     def to_dict(self) -> dict[str, Any]:
         return copy.deepcopy(self.stored) or {"quant_method": HqqExtCodec.name, OUR_KEY: self.section()}
@@ -208,17 +202,16 @@ class ExtConfig(QuantizationConfigMixin):
             config = cls(**config_dict)
         else:
             section = section or {}
-            # A checkpoint opens without the library that solved it.
-            settings = {name: value for name, value in section.get("settings", {}).items() if name != "solver"}
-            settings |= {name: value for name, value in section.get("later_settings", {}).items() if name in _LATER}
+            settings = saved_settings(section)
+            solver = settings.pop("solver", None)  # a checkpoint opens without the library that solved it
             try:
                 if unsaved := settings.keys() & set(_NEVER_SAVED):
                     raise ValueError(f"{unsaved.pop()} is never saved")
                 config = METHODS.get(section.get("method", ""), ImportedConfig)(**settings)
             except (TypeError, ValueError) as error:
                 raise CheckpointError(f"quantization_config.{OUR_KEY}.settings is damaged: {error}") from None
-            if "solver" in section.get("settings", {}):
-                config.solver = section["settings"]["solver"]
+            if solver is not None:
+                config.solver = solver
             if config_dict.keys() - {"quant_method", OUR_KEY} or not section:
                 config.stored = copy.deepcopy(config_dict)
         unused = config.update(**kwargs)
@@ -240,9 +233,7 @@ class ExtConfig(QuantizationConfigMixin):
         return isinstance(other, ExtConfig) and self.to_dict() == other.to_dict()
 
     def __repr__(self) -> str:
-        section = self.section()
-        given = section["settings"] | section.get("later_settings", {})
-        settings = ", ".join(f"{name}={value!r}" for name, value in given.items())
+        settings = ", ".join(f"{name}={value!r}" for name, value in self.section()["settings"].items())
         return f"{type(self).__name__}({settings})"
 
 

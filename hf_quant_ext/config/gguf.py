@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from hf_quant_kernels import Scheme
 
 from ..algorithms import ggml_grids
-from ..algorithms.ggml_gptq import GGML_GPTQ
+from ..algorithms.ggml_grids import GGML_GPTQ
 from ..algorithms.recipe import Recipe
 from ..algorithms.scaling import AWQ
 from ..algorithms.solve import HQQ, solve
@@ -16,7 +16,7 @@ from ..formats import HqqExtCodec, Writer
 from .base import ExtConfig, one_of
 
 if TYPE_CHECKING:
-    from .selection import Selection
+    from ..model.selection import Selection
 
 GGUF_TYPES = {
     "q4_0": Scheme(4, 32, 1, "none"),
@@ -35,7 +35,7 @@ _FALLBACKS = {
 _HEAD = "lm_head"
 # Some models make their first token huge, and cancel that in their last blocks, where its errors then count in full.
 # A grid that is searched block by block can hold the few weights behind that, at almost no cost to the others.
-_MOST_ENERGY = 100.0
+_MAX_TOKEN_ENERGY = 100.0
 # Few weights, which matter much. llama.cpp's own Q4_K files give them more bits too.
 _VALUES = ".v_proj"
 
@@ -69,7 +69,7 @@ class GgufConfig(ExtConfig):
             gains_from_text=True,
             row_solver=YAQA,
             super_block=ggml_grids.SUPER_BLOCK,
-            most_energy=_MOST_ENERGY,
+            max_token_energy=_MAX_TOKEN_ENERGY,
         )
 
     def writer(self) -> type[Writer]:

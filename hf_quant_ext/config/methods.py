@@ -7,32 +7,28 @@ from hf_quant_kernels import Scheme
 from hf_quant_kernels.weight import ZERO_POINTS
 
 from ..algorithms import hqq_library
-from ..algorithms.gptq import CLASSIC_GPTQ, GPTQ
-from ..algorithms.recipe import CalibratedSolver, Recipe
+from ..algorithms.gptq import GPTQ
+from ..algorithms.recipe import Recipe
 from ..algorithms.scaling import AWQ, SMOOTHQUANT
 from ..algorithms.solve import HQQ, RTN, SCALE_SEARCH
 from ..algorithms.yaqa import YAQA
+from ..data.sources import BUILTIN
 from ..formats import AwqCodec, Mxfp4Codec, Writer
 from ..formats.fp4 import fp4_scheme
 from ..utils.messages import format_names, warn
 from .base import ONLY_EXPERTS, ExtConfig, checked_group_size, checked_patterns, one_of, register_method
-from .data.sources import BUILTIN
 
 if TYPE_CHECKING:
-    from .selection import Selection
+    from ..model.selection import Selection
 
 FP8_BLOCK = 128
-
-
-def _gptq(config: ExtConfig) -> CalibratedSolver:
-    return CLASSIC_GPTQ if config.effort == "fast" else GPTQ
 
 
 @register_method
 class HqqExtConfig(ExtConfig):
     """Weights of a few bits. It needs no data: by default it runs GPTQ on a built-in text.
 
-    `effort="fast"` is classic HQQ, from the weights alone. With `calibration_data`, AWQ scaling comes before GPTQ.
+    `effort="fast"` runs HQQ on searched ranges, with no text. With `calibration_data`, AWQ scaling comes before GPTQ.
 
     Args:
         nbits: 1 to 6, or 8.
@@ -94,7 +90,7 @@ class HqqExtConfig(ExtConfig):
     def recipe(self) -> Recipe:
         return Recipe(
             hqq_library.HQQ_LIBRARY if self.solver == "reference" else HQQ,
-            _gptq(self),
+            GPTQ,
             AWQ,
             self.target_bits,
             gains_from_text=True,
@@ -137,7 +133,7 @@ class AwqExtConfig(ExtConfig):
         return self.scheme({}) if self.lm_head_bits == 4 else super().head_scheme()
 
     def recipe(self) -> Recipe:
-        return Recipe(HQQ, _gptq(self), AWQ, row_solver=YAQA)
+        return Recipe(HQQ, GPTQ, AWQ, row_solver=YAQA)
 
     def writer(self) -> type[Writer]:
         return AwqCodec
@@ -221,7 +217,7 @@ class W8A8ExtConfig(_EightBitConfig):
         super().__init__(**shared)
 
     def recipe(self) -> Recipe:
-        return Recipe(RTN, _gptq(self), SMOOTHQUANT, force_static=self.force_static)
+        return Recipe(RTN, GPTQ, SMOOTHQUANT, force_static=self.force_static)
 
 
 @register_method
@@ -263,7 +259,7 @@ class Fp8ExtConfig(_EightBitConfig):
 
     def recipe(self) -> Recipe:
         # No scaling, and no static scale that does harm: a float's precision does not depend on its scale.
-        return Recipe(RTN, _gptq(self), force_static=True, cache_scales=bool(self.kv_cache_quant_targets))
+        return Recipe(RTN, GPTQ, force_static=True, cache_scales=bool(self.kv_cache_quant_targets))
 
 
 @register_method
@@ -295,7 +291,7 @@ class Fp4ExtConfig(ExtConfig):
         return fp4_scheme(self.format, self._settings(changes)["quantize_activations"])
 
     def recipe(self) -> Recipe:
-        return Recipe(SCALE_SEARCH, _gptq(self), AWQ, gains_from_text=True, row_solver=YAQA)
+        return Recipe(SCALE_SEARCH, GPTQ, AWQ, gains_from_text=True, row_solver=YAQA)
 
     def fit(self, selection: "Selection") -> None:
         """Servers read MXFP4 experts with interleaved rows only in gpt-oss's own format, which holds nothing else."""

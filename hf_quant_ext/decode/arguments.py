@@ -45,7 +45,7 @@ def is_collecting() -> bool:
     return bool(_collector.get())
 
 
-def global_obstacle(device_type: str) -> str | None:
+def global_unsupported_reason(device_type: str) -> str | None:
     """What in torch's own state rules out any replay."""
     if torch.is_grad_enabled():
         return "gradients are on"
@@ -69,7 +69,7 @@ def take_apart(names: Sequence[str], args: tuple[Any, ...], kwargs: dict[str, An
         return Unfit(device, f"it has over {_MOST_ROWS[device.type]} sequences")
     if "encoder_outputs" in given:
         return Unfit(device, "it is an encoder-decoder")
-    if reason := global_obstacle(device.type):
+    if reason := global_unsupported_reason(device.type):
         return Unfit(device, reason)
     cache, mask = given.pop(cache_name), given.pop(MASK_NAME, None)
     if mask is not None and not (type(mask) is Tensor and mask.dim() == 2 and mask.device == device):

@@ -13,8 +13,8 @@ from hf_quant_kernels.faults import relative_error
 from hf_quant_kernels.kv_buffer import KVBuffer
 
 from .arguments import MASK_NAME, ModelCall
+from .replicas import replica_of
 from .tracing import Recording
-from .twins import twin_of
 
 # Rounding adds up over all the blocks. Each kernel has had a closer check of its own.
 _TOLERANCE = 0.1
@@ -30,7 +30,7 @@ class _Step(NamedTuple):
 
 def _as_written(model: nn.Module, call: ModelCall, recording: Recording, jitter: float = 0) -> _Step:
     """The cache stays as it is, and is copied a layer at a time."""
-    cache, new, twin = copy.copy(call.cache), {}, twin_of(model)
+    cache, new, replica = copy.copy(call.cache), {}, replica_of(model)
 
     def update(keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         new[layer_idx] = keys, values
@@ -42,7 +42,7 @@ def _as_written(model: nn.Module, call: ModelCall, recording: Recording, jitter:
 
     cache.update = update
     given = call.settings | call.inputs | call.growing | {call.cache_name: cache, MASK_NAME: call.mask}
-    return _Step(type(twin).forward(twin, **given), [new[attention.layer] for attention in recording.attentions])
+    return _Step(type(replica).forward(replica, **given), [new[attention.layer] for attention in recording.attentions])
 
 
 def _outputs(step: _Step) -> list[Tensor]:

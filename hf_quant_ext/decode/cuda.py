@@ -11,15 +11,15 @@ from hf_quant_kernels.faults import NotRecordable
 from hf_quant_kernels.graph.capture import Captured, GraphPool
 from hf_quant_kernels.graph.tracer import Tracer
 from hf_quant_kernels.kv_buffer import Heads, KVBuffer
-from hf_quant_kernels.triton import obstacle
+from hf_quant_kernels.triton import unsupported_reason
 from hf_quant_kernels.weight import FLOATS
 
 from ..utils import compat
 from .arguments import ModelCall
 from .guards import Guards
-from .proxies import CausalMask, Sealed, check_idle
+from .proxies import CausalMask, TensorProxy, check_idle
+from .replicas import on_its_own_thread, replica_of
 from .tracing import Attended, CacheProxy, Trace, trace
-from .twins import on_its_own_thread, twin_of
 
 _LARGEST_HEAD = 256
 
@@ -43,7 +43,10 @@ class _Proxy(CacheProxy):
         self.is_eager = implementation == "eager"
         self.attentions: list[Attended] = []
         self.new: tuple[Tensor, Tensor, int] | None = None
-        self._cached, self._weights = (Sealed.make(), Sealed.make()), Sealed.make() if self.is_eager else None
+        self._cached, self._weights = (
+            (TensorProxy.make(), TensorProxy.make()),
+            TensorProxy.make() if self.is_eager else None,
+        )
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         if self.new is not None or any(earlier.layer == layer_idx for earlier in self.attentions):
@@ -138,7 +141,7 @@ class CudaBackend:
         return f"The last token ran without a CUDA graph, which is slower: {reason}."
 
     def record(self, model: nn.Module, call: ModelCall, guards: Guards) -> _GraphStep:
-        if reason := obstacle(call.device):
+        if reason := unsupported_reason(call.device):
             raise NotRecordable(reason)
         return on_its_own_thread(self._record, model, call, guards, torch.cuda.current_stream(call.device))
 
@@ -151,7 +154,7 @@ class CudaBackend:
         with torch.cuda.device(call.device), torch.cuda.stream(stream):
             tracer, state = Tracer(call.device), AttentionState(len(call.cache.layers), call.device)
             proxy = _Proxy(tracer, state, _implementation(model), call.device)
-            traced = trace(model, twin_of(model), call, tracer, proxy, guards)
+            traced = trace(model, replica_of(model), call, tracer, proxy, guards)
         if proxy.new is not None or not proxy.attentions:
             raise NotRecordable("it does not use transformers' attention interface")
         return _GraphStep(traced, proxy.attentions, state, self._pool)

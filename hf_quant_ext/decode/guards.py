@@ -75,7 +75,7 @@ class Guards:
 
     def __init__(self, root: nn.Module, device: torch.device, on_freed: Callable[[], None]) -> None:
         """`on_freed` is called when one of the modules goes, since a recording would keep its tensors in memory."""
-        self.obstacle: str | None = None  # why there can be no recording
+        self.unsupported_reason: str | None = None  # why there can be no recording
         self.captures = False  # transformers has put its hooks for `output_*` inside it
         self.tensors: list[Tensor] = []
         self.root = vars(root)  # a shallow copy of the module has another
@@ -95,10 +95,13 @@ class Guards:
         for kind in set(map(type, root.modules())):
             self._add_class(kind)
         if not all(_is_plain_on(tensor, device) for tensor in self.tensors):
-            self.obstacle, self.tensors = self.obstacle or f"its tensors are not all plain ones on {device}", []
+            self.unsupported_reason, self.tensors = (
+                self.unsupported_reason or f"its tensors are not all plain ones on {device}",
+                [],
+            )
         self._containers.append((vars(F), "scaled_dot_product_attention"))
         if F.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention:
-            self.obstacle = "torch's scaled_dot_product_attention was replaced"
+            self.unsupported_reason = "torch's scaled_dot_product_attention was replaced"
         packed_ids = {id(t) for _, layer in packed_modules(root) for t in layer.packed.tensors().values()}
         self._packed = [tensor for tensor in self.tensors if id(tensor) in packed_ids]
         self._floats = [tensor for tensor in self.tensors if id(tensor) not in packed_ids]
@@ -148,16 +151,16 @@ class Guards:
             elif isinstance(value, PreTrainedConfig):
                 self._containers += [vars(value), *(x for x in vars(value).values() if isinstance(x, dict | list))]
             elif callable(value) and not isinstance(value, type) and not is_known(value):
-                self.obstacle = f"{name or 'it'} holds {_name(value)}, which is not part of transformers"
+                self.unsupported_reason = f"{name or 'it'} holds {_name(value)}, which is not part of transformers"
         if compat.OFFLOAD_HOOK in state:
-            self.obstacle = "accelerate moves its tensors"
+            self.unsupported_reason = "accelerate moves its tensors"
         elif name:  # the root's own hooks run around the recording
             self._containers += [state[part] for part in _HOOKS]
             hooks = [hook for part in _HOOKS for hook in state[part].values()]
             theirs = list(filter(_is_capturing_hook, hooks))
             self.captures |= bool(theirs)
             if len(theirs) < len(hooks) or "forward" in own or module._compiled_call_impl is not None:
-                self.obstacle = f"{name} has a hook, or a forward of its own"
+                self.unsupported_reason = f"{name} has a hook, or a forward of its own"
 
     def _add_class(self, kind: type) -> None:
         self._containers += [
@@ -165,13 +168,13 @@ class Guards:
         ]
         for function in _reached(kind):
             if not is_known(function):
-                self.obstacle = f"{kind.__name__} runs {_name(function)}, which is not part of transformers"
+                self.unsupported_reason = f"{kind.__name__} runs {_name(function)}, which is not part of transformers"
             elif _is_model_code(function):
                 self._containers += [(function.__globals__, name) for name in _globals_named(function)]
                 if (interface := function.__globals__.get("ALL_ATTENTION_FUNCTIONS")) is not None:
                     self._containers += [getattr(interface, name) for name in compat.REGISTRIES]
                     if interface["sdpa"] is not sdpa_attention_forward:
-                        self.obstacle = "the sdpa attention function was replaced"
+                        self.unsupported_reason = "the sdpa attention function was replaced"
 
 
 def _is_plain_on(tensor: Tensor, device: torch.device) -> bool:

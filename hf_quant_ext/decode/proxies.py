@@ -12,7 +12,7 @@ from hf_quant_kernels.faults import NotRecordable
 
 from .arguments import CACHE_NAMES
 
-# The attention implementation of a twin that is being recorded.
+# The attention implementation of a replica that is being recorded.
 RECORDING = "hf_quant_ext_recording"
 # Where a paged cache keeps each sequence. Its `update` reads them.
 PAGING_NAMES = frozenset(("read_index", "write_index", "cu_seq_lens_k", "max_length_k"))
@@ -36,7 +36,7 @@ def _refuse(*_: Any) -> NoReturn:
     raise NotRecordable("it computes on positions, the mask or the cache")
 
 
-class Sealed(Tensor):
+class TensorProxy(Tensor):
     """Stands for a tensor whose shape or values change between steps. It can only be passed on."""
 
     @classmethod
@@ -48,14 +48,14 @@ class Sealed(Tensor):
         return torch.empty(0, device="cpu").as_subclass(cls)
 
 
-class SealedLength:
+class LengthProxy:
     __eq__ = __ne__ = __bool__ = __hash__ = _refuse  # all else fails by itself
 
 
-class Padding(Sealed):
+class Padding(TensorProxy):
     """The caller's mask, [batch, length]. It allows what transformers does on the way to the mask function."""
 
-    ndim, shape = 2, (SealedLength(), SealedLength())  # type: ignore[assignment]
+    ndim, shape = 2, (LengthProxy(), LengthProxy())  # type: ignore[assignment]
 
     def to(self, *args: Any, **kwargs: Any) -> "Padding":
         return self
@@ -64,7 +64,7 @@ class Padding(Sealed):
         return self if shape[1:] == (-1,) else _refuse()
 
 
-class CausalMask(Sealed):
+class CausalMask(TensorProxy):
     """What the mask function gives."""
 
     window: int | None

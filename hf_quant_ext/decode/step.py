@@ -150,7 +150,7 @@ class DecodeStep:
         entry: _Entry | str
         try:
             state.guards = guards = state.guards or Guards(model, call.device, self.forget)
-            entry = guards.obstacle or _Entry(state.backend.record(model, call, guards))
+            entry = guards.unsupported_reason or _Entry(state.backend.record(model, call, guards))
         except NotRecordable as reason:
             entry = str(reason)
         except Exception as error:  # if the model itself is at fault, its own forward will say so

@@ -12,7 +12,7 @@ from typing import Any
 
 from transformers.generation.utils import DeferredStopCheck
 
-from .arguments import global_obstacle
+from .arguments import global_unsupported_reason
 from .origins import is_known
 
 _is_wanted = ContextVar("defers_the_stop_check", default=False)
@@ -44,7 +44,12 @@ def deferred_where_unseen(model: Any, options: dict[str, Any]) -> Iterator[None]
 def _is_unseen(model: Any, options: dict[str, Any]) -> bool:
     """Whether no code of the caller's would run for the extra step."""
     is_wrapped = model._forward_hooks or model._forward_pre_hooks or "forward" in vars(model)
-    if is_wrapped or global_obstacle("cuda") or options.get("streamer") is not None or options.get("synced_gpus"):
+    if (
+        is_wrapped
+        or global_unsupported_reason("cuda")
+        or options.get("streamer") is not None
+        or options.get("synced_gpus")
+    ):
         return False
     return all(map(_is_stock, (*options.get("logits_processor", ()), *options.get("stopping_criteria", ()))))
 

@@ -1,4 +1,4 @@
-"""Traces one decoding step of a whole model, on its twin."""
+"""Traces one decoding step of a whole model, on its replica."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -15,9 +15,9 @@ from hf_quant_kernels.kv_buffer import Heads, KVBuffer
 from .arguments import MASK_NAME, PLAIN_TYPES, ModelCall
 from .guards import Guards, Snapshot
 from .origins import Callees
-from .proxies import RECORDING, Padding, Sealed, SealedLength
+from .proxies import RECORDING, LengthProxy, Padding, TensorProxy
+from .replicas import configs_of, use_attention
 from .subclass import plain_class, positional_names
-from .twins import configs_of, use_attention
 
 
 class Attended(NamedTuple):
@@ -49,7 +49,7 @@ class CacheProxy:
     get_query_offset = get_seq_length
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[Any, Any]:
-        return SealedLength(), SealedLength()
+        return LengthProxy(), LengthProxy()
 
 
 class _Attribute(NamedTuple):
@@ -97,27 +97,27 @@ def _kept_tensors(model: nn.Module) -> dict[int, _Attribute]:
     return {id(x): _Attribute(state, name) for state in states for name, x in state.items() if type(x) is Tensor}
 
 
-def _check_outputs(twin: nn.Module, call: ModelCall) -> None:
-    for settings in (call.settings, *map(vars, configs_of(twin))):
+def _check_outputs(replica: nn.Module, call: ModelCall) -> None:
+    for settings in (call.settings, *map(vars, configs_of(replica))):
         for name in ("output_hidden_states", "output_attentions", "output_router_logits"):
             if settings.get(name) or settings.get(f"_{name}"):
                 raise NotRecordable(f"{name} is on")
 
 
-def trace(model: nn.Module, twin: Any, call: ModelCall, tracer: Tracer, proxy: CacheProxy, guards: Guards) -> Trace:
+def trace(model: nn.Module, replica: Any, call: ModelCall, tracer: Tracer, proxy: CacheProxy, guards: Guards) -> Trace:
     """The `proxy` stands for the cache and the attention function. The guards gain all that the step has called."""
-    _check_outputs(twin, call)
+    _check_outputs(replica, call)
     if MASK_NAME not in positional_names(plain_class(model)):
         raise NotRecordable("it takes no attention mask")
-    use_attention(twin, RECORDING, proxy)
+    use_attention(replica, RECORDING, proxy)
     inputs = {name: tensor.new_empty(tensor.shape).copy_(tensor) for name, tensor in call.inputs.items()}
     # A mask of ones means the same as none, so one recording serves both.
     given = call.settings | inputs | {call.cache_name: proxy, MASK_NAME: Padding.make()}
-    given |= {name: Sealed.make() for name in call.growing}
-    before, callees, kept = Snapshot.of_attributes(twin), Callees(), _kept_tensors(model)
+    given |= {name: TensorProxy.make() for name in call.growing}
+    before, callees, kept = Snapshot.of_attributes(replica), Callees(), _kept_tensors(model)
     try:
         with callees.following(), tracer:
-            returned = type(twin).forward(twin, **given)
+            returned = type(replica).forward(replica, **given)
         if not before.holds():
             raise NotRecordable("it changes its own attributes")
         leaves, spec = tree_flatten(returned)

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_quant_kernels import QuantizedWeight
+from hf_quant_kernels.weight import PARAMETERS
 
 from ..formats import OUR_KEY
 from ..nn import Packed
-from ..nn.packed import PARAMETERS
 
 Weight = Tensor | QuantizedWeight
 

@@ -15,8 +15,9 @@ from hf_quant_kernels import QuantizedWeight, Scheme, dequantize
 from hf_quant_kernels.packing import pack
 
 from ..algorithms.solve import each_matrix, solve
-from ..checkpoints.writing import floats, tie_flags
+from ..checkpoints.writing import floats
 from ..formats import UnsupportedCheckpoint
+from ..model.embeddings import tie_flags
 from ..model.naming import EXPERT_PARTS, StoredNames, used_transforms
 from ..model.structure import find_layers
 from ..nn import float_weight

@@ -87,6 +87,6 @@ class AutoRoundCodec(GptqCodec):
         return importlib.util.find_spec("auto_round") is not None
 
     @classmethod
-    def vllm_obstacle(cls, config: dict[str, Any], schemes: set[Scheme]) -> str | None:
+    def vllm_refusal(cls, config: dict[str, Any], schemes: set[Scheme]) -> str | None:
         is_read = _packing(config) in (_AWQ, "auto_round:auto_gptq")
         return None if is_read else f"it refuses the packing_format {_packing(config)!r}; convert the checkpoint"

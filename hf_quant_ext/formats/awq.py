@@ -144,7 +144,7 @@ class AwqCodec(Writer):
         return importlib.util.find_spec("gptqmodel") is not None
 
     @classmethod
-    def stock_obstacle(cls, config: dict[str, Any]) -> str | None:
+    def stock_refusal(cls, config: dict[str, Any]) -> str | None:
         is_unguarded = config.get("lm_head") and config.get("backend") != GUARD
         return "it would give the model a random head" if is_unguarded else None
 

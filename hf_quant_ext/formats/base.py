@@ -79,7 +79,7 @@ class Codec:
     stock_gets_unsupported = False  # it may read variants that we do not, whatever `stock_opens` says
 
     @classmethod
-    def stock_obstacle(cls, config: dict[str, Any]) -> str | None:
+    def stock_refusal(cls, config: dict[str, Any]) -> str | None:
         """Why stock transformers does not read this checkpoint, whatever is installed."""
         return f"it does not read the {config['quant_method']} format"
 
@@ -98,7 +98,7 @@ class Codec:
         return False
 
     @classmethod
-    def vllm_obstacle(cls, config: dict[str, Any], schemes: set[Scheme]) -> str | None:
+    def vllm_refusal(cls, config: dict[str, Any], schemes: set[Scheme]) -> str | None:
         """Why vLLM's reader for the format does not take this checkpoint."""
         return None
 

@@ -90,5 +90,5 @@ class BitsAndBytesCodec(Codec):
         return True
 
     @classmethod
-    def stock_obstacle(cls, config: dict[str, Any]) -> str | None:
+    def stock_refusal(cls, config: dict[str, Any]) -> str | None:
         return None

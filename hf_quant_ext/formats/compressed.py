@@ -361,16 +361,16 @@ class CompressedCodec(Writer):
 
     @classmethod
     def stock_opens(cls, config: dict[str, Any]) -> bool:
-        is_read = not cls.stock_obstacle(config) or (config["quant_method"], config.get("format", "dense")) == (
+        is_read = not cls.stock_refusal(config) or (config["quant_method"], config.get("format", "dense")) == (
             cls.name,
             "dense",
         )
         return is_read and importlib.util.find_spec("compressed_tensors") is not None
 
     @classmethod
-    def stock_obstacle(cls, config: dict[str, Any]) -> str | None:
+    def stock_refusal(cls, config: dict[str, Any]) -> str | None:
         if config["quant_method"] != cls.name:
-            return super().stock_obstacle(config)
+            return super().stock_refusal(config)
         if _is_reordered(config):
             return "compressed-tensors no longer reads groups in activation order"
         is_marked = config.get("quantization_status") == "compressed"

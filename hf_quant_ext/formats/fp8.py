@@ -57,5 +57,5 @@ class Fp8Codec(Codec):
         return "weight_block_size" in config  # it misreads AutoFP8's checkpoints, which lack this key
 
     @classmethod
-    def stock_obstacle(cls, config: dict[str, Any]) -> str | None:
+    def stock_refusal(cls, config: dict[str, Any]) -> str | None:
         return None if config.get("weight_block_size") else "it does not read per-tensor fp8"

@@ -162,10 +162,10 @@ class GptqCodec(Codec):
         return all(map(importlib.util.find_spec, ("optimum", "gptqmodel")))
 
     @classmethod
-    def stock_obstacle(cls, config: dict[str, Any]) -> str | None:
+    def stock_refusal(cls, config: dict[str, Any]) -> str | None:
         return None
 
     @classmethod
-    def vllm_obstacle(cls, config: dict[str, Any], schemes: set[Scheme]) -> str | None:
+    def vllm_refusal(cls, config: dict[str, Any], schemes: set[Scheme]) -> str | None:
         is_read = all(scheme.zero_point == "none" and scheme.bits in (4, 8) for scheme in schemes)
         return None if is_read else "it reads only symmetric gptq of 4 or 8 bits; convert the checkpoint"

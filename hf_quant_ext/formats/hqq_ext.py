@@ -9,11 +9,12 @@ from typing import Any
 from torch import Tensor
 
 from hf_quant_kernels import QuantizedWeight, Scheme
+from hf_quant_kernels.weight import PARAMETERS
 
 from .base import Contents, Fetch, Shape, Spec, UnsupportedCheckpoint, Writer, packed_layout, whole_number
 
-_TAILS = {"codes": "", "scales": "_scale", "zeros": "_zero_point", "input_scale": "_input_scale"}
-_TAILS |= {"block_scales": "_block_scale", "order": "_order"}
+# What each field's key adds to the float weight's.
+_TAILS = {field: "_" + name.removeprefix("weight_") for field, name in PARAMETERS.items()} | {"codes": ""}
 
 
 def parse_scheme(fields: dict[str, Any]) -> Scheme:
@@ -27,11 +28,6 @@ def parse_scheme(fields: dict[str, Any]) -> Scheme:
     except ValueError as error:
         raise UnsupportedCheckpoint(str(error)) from None
     return scheme
-
-
-def _fields(scheme: Scheme) -> dict[str, Any]:
-    """Release 0.1.0 refuses a field that it does not know."""
-    return {name: value for name, value in scheme._asdict().items() if name != "reordered" or value}
 
 
 class HqqExtCodec(Writer):
@@ -76,7 +72,7 @@ class HqqExtCodec(Writer):
             layers.setdefault(matrix.scheme, []).append(matrix.names[0])
         return {
             "quant_method": cls.name,
-            "groups": [{"scheme": _fields(scheme), "layers": names} for scheme, names in layers.items()],
+            "groups": [{"scheme": scheme._asdict(), "layers": names} for scheme, names in layers.items()],
             "ignore": [names[0] for names in contents.kept],
             "kv_cache": contents.kv_cache,
         }

@@ -83,5 +83,5 @@ class Mxfp4Codec(Writer):
         return True
 
     @classmethod
-    def stock_obstacle(cls, config: dict[str, Any]) -> str | None:
+    def stock_refusal(cls, config: dict[str, Any]) -> str | None:
         return None

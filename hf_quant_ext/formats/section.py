@@ -24,9 +24,7 @@ FIGURES = {
     "tokens": ("Tokens measured", ",.0f"),
     "samples": ("Samples measured", ",.0f"),
 }
-# Release 0.1.0 needs all of these under "quality", so other kinds of model have theirs under "comparison".
-_OF_LANGUAGE_MODELS = ("kl", "top_token_agreement", "perplexity", "base_perplexity", "tokens")
-MEASUREMENTS = ("quality", "comparison")
+MEASUREMENTS = ("quality", "comparison")  # older checkpoints have the second, for models that do not write
 # The form of each field of our key: a type, [the form of each item], or {a key, or str for any: the form of its value}.
 # A key that ends in "?" may be absent.
 _SECTION: dict[str, Any] = {
@@ -44,12 +42,16 @@ _SECTION: dict[str, Any] = {
     "task": {str: [str]},
     "kept": {str: [str]},
     "calibration": {"tokens": int, "notes": [str], "algorithms?": [str], "data?": str, "folded?": bool},
-    "quality": dict.fromkeys(_OF_LANGUAGE_MODELS, (int, float)),
-    "comparison": {f"{name}?": (int, float) for name in FIGURES},
+    **{field: {f"{name}?": (int, float) for name in FIGURES} for field in MEASUREMENTS},
     "packed_head": bool,
     "shared_embedding": bool,
     "stock_transformers": str,
 }
+
+
+def saved_settings(section: dict[str, Any]) -> dict[str, Any]:
+    """The config's arguments. Older checkpoints have some of them under another key."""
+    return section.get("settings", {}) | section.get("later_settings", {})
 
 
 def labelled(figures: dict[str, Any]) -> list[tuple[str, str]]:

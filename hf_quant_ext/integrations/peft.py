@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from ..finetune import history
 from ..nn.linear import PackedMatrix
-from .transformers import history
 from .transformers.counting import uncounted
 
 

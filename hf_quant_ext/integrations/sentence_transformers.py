@@ -5,8 +5,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..checkpoints.card import write_card
-from .transformers.history import our_quantizer
+from ..checkpoints.card.readme import write_card
+from ..finetune.history import our_quantizer
 
 
 def keep_our_card(package: ModuleType) -> None:

@@ -6,10 +6,12 @@ import torch
 from torch import nn
 
 from hf_quant_kernels import BackendError, Scheme, check_backend, prepare
+from hf_quant_kernels.dispatch import KERNELS
 from hf_quant_kernels.reference import REFERENCE
 
-from ..nn import packed_modules
+from ..nn import float_weight, packed_modules
 from ..utils.devices import accelerators_in, placed_on
+from .selection import Selection
 
 
 def check_schemes(schemes: dict[str, Scheme], device_map: dict[str, Any]) -> None:
@@ -21,6 +23,18 @@ def check_schemes(schemes: dict[str, Scheme], device_map: dict[str, Any]) -> Non
         device = placed_on(device_map, key) or accelerators[0]  # where offloaded layers run
         if refusal := REFERENCE.refusal(scheme, 0, torch.float32, device):
             raise BackendError(f"{key.removesuffix('.weight')}: {refusal}.")
+
+
+def check_named_backend(backend: str, selection: Selection) -> None:
+    """Refuses one that could run a layer on no device here, before any work is done."""
+    if (kernel := next((kernel for kernel in KERNELS if kernel.name == backend), None)) is None:
+        return
+    devices = [torch.device(kind) for kind in (("cpu", "cuda") if torch.cuda.is_available() else ("cpu",))]
+    for layer in selection.chosen():
+        scheme, dtype = selection.schemes[layer.name], float_weight(layer.slot).dtype
+        refusals = [kernel.refusal(scheme, layer.shape[-1], dtype, device) for device in devices]
+        if all(refusals):
+            raise BackendError(f"{layer.name}: the {backend} backend cannot run here: {refusals[0]}")
 
 
 def check_backends(model: nn.Module, backend: str | None = None) -> None:

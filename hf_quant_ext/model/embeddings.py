@@ -1,10 +1,15 @@
 """The input embedding, which may be packed by itself, or share the head's packed weight."""
 
-from torch import nn
-from transformers import PreTrainedModel
+from typing import Any
 
-from ..nn import QuantEmbedding, Slot
-from .structure import Layer
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from hf_quant_kernels.weight import PARAMETERS
+
+from ..nn import QuantEmbedding, Slot, make_packed
+from ..utils.messages import warn
+from .structure import Layer, output_head, tied_weights
 
 
 def input_embedding(model: PreTrainedModel) -> Layer | None:
@@ -33,3 +38,48 @@ def can_stand_alone(model: PreTrainedModel, layer: Layer) -> bool:
 
 def embedding_sources(model: nn.Module) -> set[str]:
     return {module.source for module in model.modules() if isinstance(module, QuantEmbedding)}
+
+
+def tie_flags(config: PreTrainedConfig) -> list[PreTrainedConfig]:
+    """The configs that say whether the head is tied."""
+    configs = {id(part): part for part in (config, config.get_text_config(decoder=True))}.values()
+    return [part for part in configs if hasattr(part, "tie_word_embeddings")]
+
+
+def share_with_embeddings(model: PreTrainedModel, tied: Tensor) -> bool:
+    """Give the packed head's tensors to each embedding whose weight is `tied`. False if they cannot take them."""
+    head: Any = output_head(model)
+    modules = {name: m for name, m in model.named_modules() if m._parameters.get("weight") is tied}
+    plain = all(isinstance(m, nn.Embedding) and m.max_norm is None for m in modules.values())
+    if not plain or tied.is_meta or tied.device != head.packed.codes.device or tied.shape != head.float_shape:
+        warn("The embedding cannot share the quantized head's weight here, so it stays in floating point, untied.")
+        return False
+    for module in modules.values():
+        make_packed(Slot(module), head.packed, head.dtype, head.backend)
+    head_name = next(name for name, module in model.named_modules() if module is head)
+    first = next(iter(modules))
+    model.all_tied_weights_keys[f"{head_name}.weight"] = model.all_tied_weights_keys.get(
+        f"{first}.weight", f"{first}.weight"
+    )
+    return True
+
+
+def share_own_embedding(model: PreTrainedModel, layer: Layer) -> None:
+    """For an embedding that has just been packed by itself. Those that were tied to it share its tensors."""
+    first = layer.slot.module
+    first.source = "own"
+    for name, module in tied_to(model, layer).items():
+        make_packed(Slot(module), first.packed, first.dtype, first.backend)
+        vars(module).update(source="embedding", loading=first.loading)
+        del model.all_tied_weights_keys[f"{name}.weight"]
+        for field in first.packed.tensors():
+            model.all_tied_weights_keys[f"{name}.{PARAMETERS[field]}"] = f"{layer.name}.{PARAMETERS[field]}"
+
+
+def share_or_untie(model: PreTrainedModel, head: Layer, weight: Tensor) -> None:
+    """For a head that has just been packed from `weight`, which an embedding may still hold."""
+    tied_weights(model).pop(head.key, None)
+    is_tied = any(module._parameters.get("weight") is weight for module in model.modules())
+    if is_tied and not share_with_embeddings(model, weight):
+        for config in tie_flags(model.config):
+            config.tie_word_embeddings = False

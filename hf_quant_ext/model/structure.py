@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from hf_quant_kernels import Scheme
+from hf_quant_kernels import QuantizedWeight, Scheme
+from hf_quant_kernels.weight import PARAMETERS
 
 from ..nn import Packed, QuantEmbedding, Slot, float_weight
 from ..nn.experts import Experts, projections
@@ -64,6 +65,10 @@ class Layer:
     @property
     def numel(self) -> int:
         return torch.Size(self.shape).numel()
+
+    def named_tensors(self, weight: QuantizedWeight) -> dict[str, Tensor]:
+        """Its packed weight's tensors, by their keys in the state dict."""
+        return {f"{self.name}.{PARAMETERS[field]}": tensor for field, tensor in weight.tensors().items()}
 
 
 def find_layers(model: nn.Module) -> list[Layer]:
@@ -123,16 +128,24 @@ def cache_scale_owners(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if CACHE_SCALES[0] in module._parameters]
 
 
-def output_head(model: PreTrainedModel) -> nn.Module | None:
+def tied_weights(model: nn.Module) -> dict[str, str]:
+    """For each weight that is another one under a second name, the first name."""
+    if isinstance(model, PreTrainedModel):  # which ties them only after loading
+        return model.all_tied_weights_keys
+    firsts = {parameter: key for key, parameter in model.named_parameters()}
+    return {key: firsts[p] for key, p in model.named_parameters(remove_duplicate=False) if firsts[p] != key}
+
+
+def output_head(model: Any) -> nn.Module | None:
     try:
         return model.get_output_embeddings()
     except (AttributeError, NotImplementedError):
         return None
 
 
-def obstacles(model: PreTrainedModel, layers: list[Layer]) -> dict[str, str]:
+def unsupported_reasons(model: nn.Module, layers: list[Layer]) -> dict[str, str]:
     """Layers that cannot be quantized, with the reason."""
-    ties, head = model.all_tied_weights_keys, output_head(model)
+    ties, head = tied_weights(model), output_head(model)
     tied, found = {*ties, *ties.values()}, {}
     for layer in layers:
         module, owner = layer.slot.module, model.get_submodule(layer.name.rpartition(".")[0])
@@ -165,11 +178,11 @@ def _is_plain(module: nn.Module) -> bool:
         return False
 
 
-def default_skips(model: PreTrainedModel, layers: list[Layer]) -> dict[str, str]:
+def default_skips(model: nn.Module, layers: list[Layer]) -> dict[str, str]:
     """Layers that stay in floating point unless the user opts them in, with the reason."""
     head, parts = output_head(model), kept_parts(model)
-    strict = getattr(model, compat.KEEP_IN_FP32) or ()
-    body = {id(module) for module in model.base_model.modules()}
+    strict = getattr(model, compat.KEEP_IN_FP32, None) or ()
+    body = {id(module) for module in getattr(model, "base_model", model).modules()}
     found = {}
     for layer in layers:
         path = list(ancestors(model, layer.name))
@@ -186,9 +199,9 @@ def default_skips(model: PreTrainedModel, layers: list[Layer]) -> dict[str, str]
     return found
 
 
-def kept_parts(model: PreTrainedModel) -> dict[str, str]:
+def kept_parts(model: nn.Module) -> dict[str, str]:
     """Whole modules that stay in floating point by default, with the reason."""
-    return {**_routers(model), **_other_modalities(model)}
+    return {**_routers(model), **_other_modalities(model)} if isinstance(model, PreTrainedModel) else {}
 
 
 def _has_blocks(module: nn.Module) -> bool:
@@ -278,3 +291,12 @@ def by_block(model: nn.Module, layers: Iterable[Layer]) -> dict[nn.Module, list[
         )
         blocks.setdefault(next(members, layer.slot.module), []).append(layer)
     return blocks
+
+
+def wanted_dtypes(model: PreTrainedModel, usual: torch.dtype | None = None) -> dict[str, torch.dtype]:
+    """For each float parameter: `usual` or else its own, but for those that the model keeps in float32."""
+    parameters = model.named_parameters(remove_duplicate=False)
+    dtypes = {key: usual or p.dtype for key, p in parameters if p.is_floating_point()}
+    for pattern, dtype in getattr(model, compat.DTYPE_PLAN)(model.config.dtype).items():
+        dtypes.update({key: dtype for key in dtypes if re.search(pattern.replace("*", ".*"), key)})
+    return dtypes

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 import hf_quant_kernels as kernels
-from hf_quant_kernels.ops import TENSOR_FIELDS, traced_linear
+from hf_quant_kernels.ops import traced_linear
+from hf_quant_kernels.weight import PARAMETERS
 
 from ..utils import compat
 from ..utils.messages import warn
 from .lazy_weight import LazyWeight
-from .packed import PARAMETERS, Packed
+from .packed import Packed
 
 _STATE = (
     "scheme",
@@ -23,12 +24,11 @@ _STATE = (
     "float_class",
     "loading",
     "bound",
-    "spelling",
+    "serialized",
     "source",
     "scales_dtype",
     "_replayer",  # a head's
 )
-_TRACED = tuple(PARAMETERS[field] for field in TENSOR_FIELDS)
 # On a layer that was written to: its packed weight, from which `quantize` tells what the change was.
 CHANGED_FROM = "changed_from"
 
@@ -85,9 +85,10 @@ class _PackedLinear(PackedMatrix):
         kind = "cuda" if input.is_cuda else "cpu" if input.is_cpu or input.is_meta else input.device.type
         if torch.is_autocast_enabled(kind):
             input = input.to(torch.get_autocast_dtype(kind))
-        if torch.compiler.is_compiling() and self.spelling and PARAMETERS["order"] not in self._parameters:
+        if torch.compiler.is_compiling() and PARAMETERS["order"] not in self._parameters:
             held = self._parameters
-            return traced_linear(input, held.get("bias"), [held.get(name) for name in _TRACED], self.spelling)
+            tensors: list[Any] = [held[name] for name in PARAMETERS.values() if name in held]
+            return traced_linear(input, held.get("bias"), tensors, self.serialized)
         return self.multiply(input)
 
 

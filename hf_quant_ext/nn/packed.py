@@ -8,29 +8,21 @@ from torch import Tensor, nn
 
 import hf_quant_kernels as kernels
 from hf_quant_kernels import QuantizedWeight, Scheme, dequantize
-from hf_quant_kernels.ops import spell
+from hf_quant_kernels.ops import serialize
+from hf_quant_kernels.weight import PARAMETERS
 
 from ..utils import compat
 
-# A weight's fields, and the parameters that hold them.
-PARAMETERS = {
-    "codes": "weight_packed",
-    "scales": "weight_scale",
-    "zeros": "weight_zero_point",
-    "input_scale": "input_scale",
-    "block_scales": "weight_block_scale",
-    "order": "weight_order",
-}
 _SETTINGS = {"scheme", "packed_width", "backend"}
 
 
-class _Shortcut:
+class _BoundCall:
     """Holds what `kernels.bind` gave. It changes in place, so that running a layer does not look like editing it."""
 
     call: Any = None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Shortcut, ()  # a copy of the layer has other addresses
+        return _BoundCall, ()  # a copy of the layer has other addresses
 
 
 class Packed(nn.Module):
@@ -40,15 +32,19 @@ class Packed(nn.Module):
     scales_dtype: torch.dtype | None = None  # as they were when `stored_dtype` was set
     backend: str
     transposed = False  # the float weight is [K, N]
-    bound: _Shortcut | None = None
-    spelling = ""  # the settings in one string
+    bound: _BoundCall | None = None
+    serialized = ""  # for the custom op
 
     def __setattr__(self, name: str, value: Any) -> None:
         if self.bound is not None:
             self.bound.call = None  # such as on a new backend
         super().__setattr__(name, value)
-        if name in _SETTINGS and vars(self).keys() >= _SETTINGS:
-            self.spelling = spell(self.scheme, self.packed_width, self.backend)
+        if name in _SETTINGS and "weight_packed" in self._parameters:
+            self._serialize()
+
+    def _serialize(self) -> None:
+        fields = [field for field, name in PARAMETERS.items() if name in self._parameters]
+        self.serialized = serialize(self.scheme, self.packed_width, self.backend, fields)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -79,7 +75,7 @@ class Packed(nn.Module):
         # accelerate's hooks may load and drop the weights around each call, and the C kernels would hold on to them.
         if repeatable and not x.is_meta and not (x.is_cpu and compat.OFFLOAD_HOOK in self.__dict__):
             if self.bound is None:
-                self.bound = _Shortcut()
+                self.bound = _BoundCall()
             self.bound.call = kernels.bind(x, weight, bias, self.backend)
         return out
 
@@ -103,6 +99,7 @@ class Packed(nn.Module):
             parameter = tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, requires_grad=False)
             setattr(parameter, compat.IS_INITIALIZED, True)
             self._parameters[PARAMETERS[field]] = parameter
+        self._serialize()
 
     def dense(self, dtype: torch.dtype | None = None) -> Tensor:
         """The float weight, laid out as the model's own code expects."""

@@ -11,20 +11,19 @@ from transformers import PreTrainedModel
 from hf_quant_kernels import QuantizedWeight, Scheme, dequantize
 
 from ..algorithms.solve import each_matrix, solve
-from ..checkpoints import gate, modelfiles
+from ..checkpoints import folders, gate, modelfiles
 from ..checkpoints.companions import Companions, companions_of, describe_left_behind
+from ..checkpoints.examination import examine
 from ..checkpoints.files import Files
 from ..checkpoints.qmodel import unpickle_to
+from ..checkpoints.staging import FileStage, Stage
 from ..checkpoints.writing import refusal_for
 from ..exporters import EXPORTERS, Rounding
 from ..formats import CompressedCodec, HqqExtCodec, UnsupportedCheckpoint, Writer, writers
 from ..formats.section import MEASUREMENTS
-from ..integrations.transformers.quantizers import ExtQuantizer
+from ..integrations.transformers.quantizer import ExtQuantizer
 from ..nn import Packed, packed_modules
 from ..utils.messages import format_names, size
-from . import folders
-from .examination import examine
-from .staging import FileStage, Stage
 
 _NOTABLE_GROWTH = 1.15  # a tokenizer and float32 norms add less
 

@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints import compatibility
+from ..checkpoints import folders
+from ..checkpoints.card import compatibility
+from ..checkpoints.examination import examine
 from ..checkpoints.files import HubFiles
 from ..checkpoints.hub import HubModel
 from ..checkpoints.inventory import CARRIED
 from ..formats import OUR_KEY, CheckpointError, UnsupportedCheckpoint
 from ..model.structure import default_skips, find_layers
-from . import folders
-from .examination import examine
 
 
 def facts_of(folder: Path, size: int, hub: HubModel | None, trust: bool) -> dict[str, Any]:
@@ -19,7 +19,7 @@ def facts_of(folder: Path, size: int, hub: HubModel | None, trust: bool) -> dict
     try:
         config = folders.quantization_config(folder)
         facts["format"] = config.get("quant_method") if config else "not quantized"
-        model, files, locator, entries, inventory = examine(folder, trust, files=HubFiles(hub) if hub else None)
+        model, files, locator, entries, inventory, _ = examine(folder, trust, files=HubFiles(hub) if hub else None)
         facts["bytes"] = size
         facts["damage"] = inventory.damage()
     except UnsupportedCheckpoint as error:

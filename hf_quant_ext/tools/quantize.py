@@ -8,19 +8,20 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from ..checkpoints import modelfiles
+from ..checkpoints.card.origin import source_folder, source_subfolder
 from ..checkpoints.files import Files
 from ..checkpoints.inventory import Carried, Inventory
-from ..checkpoints.origin import origin_in_memory, source_folder
 from ..checkpoints.reading import Locator
 from ..config import ExtConfig
-from ..integrations.transformers import history
-from ..integrations.transformers.quantize_job import QuantizeJob
-from ..integrations.transformers.quantizers import ExtQuantizer, quantizer_for
+from ..finetune import history, merging
+from ..finetune.restoring import as_float
+from ..integrations.transformers.quantizer import ExtQuantizer
+from ..model.naming import StoredNames, used_transforms
 from ..model.structure import outermost_models
+from ..quantization.job import quantize_module
+from ..quantization.rollback import restored_on_failure
 from ..utils import compat
 from ..utils.messages import format_names
-from ..utils.rollback import restored_on_failure
-from . import merging, restoring
 
 
 def quantize(model: nn.Module, config: ExtConfig) -> Any:
@@ -70,22 +71,6 @@ def _drafts_in_source(model: PreTrainedModel) -> Carried:
     return Inventory(model, Files(modelfiles.weight_files(folder)), locator).drafts()
 
 
-def as_float(model: PreTrainedModel, config: ExtConfig, is_tuned: bool) -> dict[str, Any]:
-    """Makes a fine-tuned model ready for `config`. Returns what its card should say of where it came from."""
-    before = getattr(model, "hf_quantizer", None)
-    if before is None:
-        return origin_in_memory(model.config).saved()
-    if not isinstance(before, ExtQuantizer):
-        raise ValueError(
-            "This model was quantized by another library. Load its float base, or call enable() before loading it."
-        )
-    if not (is_tuned or restoring.is_changed(model)):
-        raise ValueError("This model is quantized already, and has no adapter to merge. Quantize its float base.")
-    is_folded = history.has_folded_scales(model)
-    restoring.restore(model, config)
-    return before.origin.saved() | ({"folded_before": True} if is_folded else {})
-
-
 def _quantize(model: PreTrainedModel, config: ExtConfig, adapter: str | None) -> None:
     carried = history.carried_by(model)
     facts = as_float(model, config, adapter is not None) | {"changed_in_memory": True}
@@ -96,15 +81,11 @@ def _quantize(model: PreTrainedModel, config: ExtConfig, adapter: str | None) ->
     model.config.dtype = model.dtype
     if getattr(model, compat.WEIGHT_CONVERSIONS, None) is None:  # as when it was built, and not loaded
         setattr(model, compat.WEIGHT_CONVERSIONS, get_model_conversion_mapping(model, add_legacy=False))
-    devices = {key: tensor.device for key, tensor in model.state_dict().items()}
-    is_whole = len(set(devices.values())) == 1
-    quantizer = quantizer_for(config, pre_quantized=False)
-    quantizer.preprocess_model(model, device_map={"": model.device} if is_whole else devices)
-    quantizer.update_weight_conversions(getattr(model, compat.WEIGHT_CONVERSIONS))
-    assert isinstance(quantizer.job, QuantizeJob)
-    quantizer.job.carried = carried
-    quantizer.job.take_loaded()
-    model.hf_quantizer = quantizer
+    quantizer = ExtQuantizer(config, pre_quantized=False)
+    names, download = StoredNames(used_transforms(model)), {"subfolder": source_subfolder(model.config)}
+    quantizer.facts = quantize_module(model, quantizer.quantization_config, names=names, download=download)
+    quantizer.carried = carried
+    vars(model).update(hf_quantizer=quantizer, is_quantized=True, quantization_method=config.quant_method)
     quantizer.postprocess_model(model)
     history.record(model, facts | ({"adapter": f"a {adapter} adapter"} if adapter else {}))
     for module, mode in modes.items():

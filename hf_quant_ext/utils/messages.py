@@ -6,6 +6,8 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator
 
+from rich import filesize
+
 
 def warn(message: str) -> None:
     warnings.warn(message, UserWarning, stacklevel=3)
@@ -36,8 +38,7 @@ def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
 
 
 def size(count: float) -> str:
-    unit, scale = next(pair for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("B", 0)) if count >= pair[1])
-    return f"{count / scale:.{2 if unit == 'GB' else 1}f} {unit}" if scale else f"{count:.0f} B"
+    return filesize.decimal(round(count), precision=2 if count >= 1e9 else 1)
 
 
 @contextlib.contextmanager

@@ -8,34 +8,29 @@ from torch import Tensor
 
 from .cpu import native
 from .reference import gptq_sweep
-from .triton import obstacle
+from .triton import unsupported_reason
 from .weight import Scheme
 
 
-def round_block(
-    targets: Tensor, weights: Tensor, carry: Tensor, scales: Tensor, zeros: Tensor, scheme: Scheme, in_c: bool = False
-) -> None:
-    """`gptq_sweep`, in one launch where Triton runs. All are float32, and contiguous but for `weights` and `carry`.
-
-    `in_c` allows the C loop on a CPU. It adds in another order than torch does, so a few codes differ.
-    """
-    if targets.is_cuda and scheme.number in ("int", "fp8") and not obstacle(targets.device):
+def round_block(targets: Tensor, weights: Tensor, ldl: Tensor, scales: Tensor, zeros: Tensor, scheme: Scheme) -> None:
+    """`gptq_sweep` in one launch, or in C. All are float32, and contiguous but for `weights` and `ldl`."""
+    if targets.is_cuda and scheme.number in ("int", "fp8") and not unsupported_reason(targets.device):
         from .triton.gptq import sweeper
 
         grid = Scheme(scheme.bits, None, number=scheme.number)  # all that the kernel depends on
-        sweeper(targets.device, grid).get()(targets, weights, carry, scales, zeros)
-    elif in_c and targets.is_cpu and scheme.is_integer and native.extension is not None:
-        for matrix in zip(targets, weights, scales, zeros, carry, strict=True):
+        sweeper(targets.device, grid).get()(targets, weights, ldl, scales, zeros)
+    elif targets.is_cpu and scheme.is_integer and native.extension is not None:
+        for matrix in zip(targets, weights, scales, zeros, ldl, strict=True):
             _sweep_in_c(*matrix, scheme.qmax)
     else:
-        gptq_sweep(targets, weights, carry, scales, zeros, scheme)
+        gptq_sweep(targets, weights, ldl, scales, zeros, scheme)
 
 
-def _sweep_in_c(targets: Tensor, weights: Tensor, scales: Tensor, zeros: Tensor, carry: Tensor, qmax: int) -> None:
+def _sweep_in_c(targets: Tensor, weights: Tensor, scales: Tensor, zeros: Tensor, ldl: Tensor, qmax: int) -> None:
     alike, (columns, rows) = (targets, weights, scales, zeros), targets.shape
     is_sound = all(tensor.shape == targets.shape and tensor.is_contiguous() for tensor in alike)
-    is_sound &= carry.shape == (columns, columns) and carry[0].is_contiguous()
-    if not (is_sound and all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in (*alike, carry))):
+    is_sound &= ldl.shape == (columns, columns) and ldl[0].is_contiguous()
+    if not (is_sound and all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in (*alike, ldl))):
         raise ValueError("a sweep needs float32 matrices of one shape, whose rows are contiguous")
-    addresses = [tensor.data_ptr() for tensor in (*alike, carry)]
-    native.extension.sweep((*addresses, columns, rows, carry.stride(0), qmax, torch.get_num_threads()))
+    addresses = [tensor.data_ptr() for tensor in (*alike, ldl)]
+    native.extension.sweep((*addresses, columns, rows, ldl.stride(0), qmax, torch.get_num_threads()))

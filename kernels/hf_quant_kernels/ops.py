@@ -1,6 +1,8 @@
 """The calls that layers make. Custom ops serve autograd and `torch.compile`; eager inference skips them."""
 
-from collections.abc import Callable, Sequence
+import ast
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,12 +11,8 @@ from torch import Tensor
 from . import routing
 from .dispatch import Bound, Kernel, choose, reject
 from .faults import KernelFault
-from .numbers import NUMBER_FORMATS
-from .triton import obstacle
-from .weight import ACTIVATIONS, ZERO_POINTS, QuantizedWeight, Scheme
-
-# In the order in which the custom ops take them.
-TENSOR_FIELDS = ("codes", "scales", "zeros", "block_scales", "input_scale")
+from .triton import unsupported_reason
+from .weight import PARAMETERS, QuantizedWeight, Scheme
 
 
 def linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None, backend: str = "auto") -> Tensor:
@@ -22,7 +20,7 @@ def linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None, backe
     if weight.order is not None:
         x, weight = x.index_select(-1, weight.order), weight.as_stored()
     if _traced(x) or (bias is not None and _traced(bias)):
-        return _op(x, bias)(x, bias, None, *_flatten(weight), backend)
+        return traced_linear(x, bias, *_flatten(weight, backend))
     return _run(x, weight, bias, None, backend)
 
 
@@ -38,7 +36,7 @@ def experts(
         pairs = x[:, None].expand(columns.shape).gather(2, columns).flatten(0, 1)
         return experts(pairs, weight.as_stored(), ids.reshape(-1, 1), backend, order).view(*ids.shape, weight.shape[1])
     if _traced(x):
-        return _op(x, None)(x, None, ids, *_flatten(weight), backend, order)
+        return _op(x, None)(x, None, ids, order, *_flatten(weight, backend))
     return _run(x, weight, None, ids, backend, order)
 
 
@@ -51,7 +49,7 @@ def route(ids: Tensor, count: int, backend: str = "auto") -> Tensor | None:
 
 
 def _sort(ids: Tensor, count: int) -> Tensor:
-    if obstacle(ids.device):
+    if unsupported_reason(ids.device):
         return routing.sort_pairs(ids, count)
     from .triton.sorting import sorter
 
@@ -119,53 +117,43 @@ def _run(
     return _on_a_kernel(multiply, weight, x.dtype, x.device, backend)
 
 
-def _layout(scheme: Scheme, in_features: int) -> list[int]:
-    """A custom op takes tensors and integers, so the scheme's words travel as their places in the lists of them."""
-    zeros, activations = ZERO_POINTS.index(scheme.zero_point), ACTIVATIONS.index(scheme.activations)
-    words = zeros, list(NUMBER_FORMATS).index(scheme.number), activations
-    return [in_features, scheme.bits, scheme.group_size or 0, scheme.axis, *words, scheme.shared_rows or 0]
+def serialize(scheme: Scheme, in_features: int, backend: str, fields: list[str]) -> str:
+    """All that a custom op needs beside a weight's tensors. As one value, it is one guard for `torch.compile`."""
+    return " ".join([",".join(fields), backend, *[repr(value) for value in (in_features, *scheme)]])
 
 
-def _flatten(weight: QuantizedWeight) -> tuple[Any, ...]:
-    return *(getattr(weight, field) for field in TENSOR_FIELDS), _layout(weight.scheme, weight.in_features)
+@functools.cache
+def _parse(settings: str) -> tuple[Scheme, int, str, list[str]]:
+    fields, backend, *values = settings.split(" ")
+    in_features, *scheme = map(ast.literal_eval, values)
+    return Scheme(*scheme), in_features, backend, fields.split(",")
 
 
-def spell(scheme: Scheme, in_features: int, backend: str) -> str:
-    """A layer's settings as one value. At each step, a compiled model checks every value that its trace has read."""
-    return " ".join([backend, *map(str, _layout(scheme, in_features))])
+def _flatten(weight: QuantizedWeight, backend: str) -> tuple[list[Tensor], str]:
+    fields = [field for field in PARAMETERS if getattr(weight, field) is not None]
+    return [getattr(weight, field) for field in fields], serialize(weight.scheme, weight.in_features, backend, fields)
 
 
-def traced_linear(x: Tensor, bias: Tensor | None, tensors: Sequence[Tensor | None], spelling: str) -> Tensor:
-    """`linear` under `torch.compile`, for a weight's `TENSOR_FIELDS`."""
-    backend, *numbers = spelling.split(" ")
-    return _op(x, bias)(x, bias, None, *tensors, [int(number) for number in numbers], backend)
+def unflatten(tensors: list[Tensor], settings: str) -> tuple[QuantizedWeight, str]:
+    """A custom op's weight and backend."""
+    scheme, in_features, backend, fields = _parse(settings)
+    return QuantizedWeight(**dict(zip(fields, tensors, strict=True)), scheme=scheme, in_features=in_features), backend
 
 
-def unflatten(tensors: Sequence[Any], layout: list[int]) -> QuantizedWeight:
-    in_features, bits, group_size, axis, zero_point, number, activations, shared_rows = layout
-    words = ZERO_POINTS[zero_point], list(NUMBER_FORMATS)[number], ACTIVATIONS[activations]
-    scheme = Scheme(bits, group_size or None, axis, *words, shared_rows or None)
-    return QuantizedWeight(**dict(zip(TENSOR_FIELDS, tensors, strict=True)), scheme=scheme, in_features=in_features)
+def traced_linear(x: Tensor, bias: Tensor | None, tensors: list[Tensor], settings: str) -> Tensor:
+    """`linear` as a custom op. `settings` come from `serialize`."""
+    return _op(x, bias)(x, bias, None, None, tensors, settings)
 
 
 def _multiply(
-    x: Tensor,
-    bias: Tensor | None,
-    ids: Tensor | None,
-    codes: Tensor,
-    scales: Tensor,
-    zeros: Tensor | None,
-    block_scales: Tensor | None,
-    input_scale: Tensor | None,
-    layout: list[int],
-    backend: str,
-    order: Tensor | None = None,
+    x: Tensor, bias: Tensor | None, ids: Tensor | None, order: Tensor | None, tensors: list[Tensor], settings: str
 ) -> Tensor:
-    return _run(x, unflatten((codes, scales, zeros, block_scales, input_scale), layout), bias, ids, backend, order)
+    weight, backend = unflatten(tensors, settings)
+    return _run(x, weight, bias, ids, backend, order)
 
 
-def _fake(x: Tensor, bias: Tensor | None, ids: Tensor | None, codes: Tensor, *_: Any) -> Tensor:
-    return x.new_empty(*(x.shape[:-1] if ids is None else ids.shape), codes.shape[-2])
+def _fake(x: Tensor, bias: Any, ids: Tensor | None, order: Any, tensors: list[Tensor], settings: str) -> Tensor:
+    return x.new_empty(*(x.shape[:-1] if ids is None else ids.shape), tensors[0].shape[-2])
 
 
 _matmul = torch.library.custom_op("hf_quant_kernels::matmul", _multiply, mutates_args=())
@@ -178,20 +166,11 @@ torch.library.register_fake("hf_quant_kernels::infer", _fake, lib=_library)
 
 
 @torch.library.custom_op("hf_quant_kernels::input_gradient", mutates_args=())
-def _input_gradient(
-    grad: Tensor,
-    ids: Tensor | None,
-    codes: Tensor,
-    scales: Tensor,
-    zeros: Tensor | None,
-    block_scales: Tensor | None,
-    layout: list[int],
-    backend: str,
-) -> Tensor:
+def _input_gradient(grad: Tensor, ids: Tensor | None, tensors: list[Tensor], settings: str) -> Tensor:
     # Expanded again here, so that training never keeps a dense weight between the two passes.
     # The rounding of activations counts as the identity.
-    weight = unflatten((codes, scales, zeros, block_scales, None), layout)
-    weight = weight.replace(scheme=weight.scheme._replace(activations=None))
+    weight, backend = unflatten(tensors, settings)
+    weight = weight.replace(scheme=weight.scheme._replace(activations=None), input_scale=None)
 
     def dense(matrix: QuantizedWeight) -> Tensor:
         return _on_a_kernel(lambda kernel: kernel.expand(matrix, grad.dtype), matrix, grad.dtype, grad.device, backend)
@@ -200,35 +179,27 @@ def _input_gradient(
         return (grad @ dense(weight)).to(grad.dtype)
     out = grad.new_zeros(len(ids), weight.in_features)
     for number in ids.unique().tolist():
-        if 0 <= number < len(codes):
+        if 0 <= number < len(weight.codes):
             tokens, slots = torch.where(ids == number)
             out.index_add_(0, tokens, (grad[tokens, slots] @ dense(weight.expert(number))).to(out))
     return out
 
 
 @_input_gradient.register_fake
-def _(
-    grad: Tensor,
-    ids: Tensor | None,
-    codes: Any,
-    scales: Any,
-    zeros: Any,
-    block_scales: Any,
-    layout: list[int],
-    backend: str,
-) -> Tensor:
-    return grad.new_empty(*(grad.shape[:-1] if ids is None else ids.shape[:1]), layout[0])
+def _(grad: Tensor, ids: Tensor | None, tensors: list[Tensor], settings: str) -> Tensor:
+    return grad.new_empty(*(grad.shape[:-1] if ids is None else ids.shape[:1]), _parse(settings)[1])
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[2:7])
-    ctx.layout, ctx.backend = inputs[8:10]
+    _, _, ids, _, tensors, ctx.settings = inputs
+    ctx.save_for_backward(ids, *tensors)
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    to_x = _input_gradient(grad, *ctx.saved_tensors, ctx.layout, ctx.backend) if ctx.needs_input_grad[0] else None
+def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    ids, *tensors = ctx.saved_tensors
+    to_x = _input_gradient(grad, ids, tensors, ctx.settings) if ctx.needs_input_grad[0] else None
     to_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[1] else None
-    return to_x, to_bias, *[None] * (len(ctx.needs_input_grad) - 2)
+    return to_x, to_bias, None, None, [None] * len(tensors), None
 
 
 _matmul.register_autograd(_backward, setup_context=_remember)

@@ -59,12 +59,12 @@ def dequantize(weight: QuantizedWeight, dtype: torch.dtype | None = None) -> Ten
     return torch.cat(list(_slabs(weight, dtype or weight.scales.dtype)))
 
 
-def gptq_sweep(targets: Tensor, weights: Tensor, carry: Tensor, scales: Tensor, zeros: Tensor, scheme: Scheme) -> None:
+def gptq_sweep(targets: Tensor, weights: Tensor, ldl: Tensor, scales: Tensor, zeros: Tensor, scheme: Scheme) -> None:
     """GPTQ's inner loop, as gptq.py describes it. `targets` become the codes' values, and `weights` their errors.
 
-    Column j aims at its target plus carry[:, j, i] of the error of each column i < j.
+    Column j aims at its target plus ldl[:, j, i] of the error of each column i < j.
     """
-    columns = zip(*(tensor.split(1, 1) for tensor in (targets, weights, carry, scales, zeros)), strict=True)
+    columns = zip(*(tensor.split(1, 1) for tensor in (targets, weights, ldl, scales, zeros)), strict=True)
     for j, (target, weight, taken, scale, zero) in enumerate(columns):
         target.baddbmm_(taken[..., :j], weights[:, :j])
         target.copy_(scheme.number_format.nearest(torch.addcdiv(zero, target, scale, out=target), scheme.bits))

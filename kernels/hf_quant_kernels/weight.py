@@ -15,6 +15,15 @@ ZERO_POINTS = get_args(ZeroPoint)
 ACTIVATIONS: tuple[Literal["dynamic", "static"] | None, ...] = (None, "dynamic", "static")
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 Shape = tuple[int, ...]
+# The tensors that a `QuantizedWeight` may have, and the parameter that holds each in a module.
+PARAMETERS = {
+    "codes": "weight_packed",
+    "scales": "weight_scale",
+    "zeros": "weight_zero_point",
+    "input_scale": "input_scale",
+    "block_scales": "weight_block_scale",
+    "order": "weight_order",
+}
 
 
 class Scheme(NamedTuple):
@@ -32,7 +41,7 @@ class Scheme(NamedTuple):
     kernels run them weight-only, so their `activations` are for other readers. A `reordered` matrix holds its columns
     in another order than its inputs, as GPTQ's activation order needs.
 
-    Checkpoints store these fields by name, pickles by position, and tuning results by `str(scheme)`.
+    Checkpoints store these fields by name.
     """
 
     bits: int

@@ -4,11 +4,12 @@ import torch
 import tiny
 from hf_quant_ext import HqqExtConfig
 from hf_quant_ext.algorithms import gptq, hqq, regression, scaling, yaqa
-from hf_quant_ext.algorithms.allocation import CLASSIC_WIDTHS, allocate
+from hf_quant_ext.algorithms.allocation import allocate
 from hf_quant_ext.algorithms.recipe import InputStatistics
 from hf_quant_ext.algorithms.solve import round_to_nearest, solve
 from hf_quant_kernels import Scheme, dequantize
 from hf_quant_kernels.gptq import round_block
+from hf_quant_kernels.reference import gptq_sweep
 
 WIDTHS = [1, 2, 3, 4, 5, 6, 8]
 
@@ -127,7 +128,6 @@ def test_scaling_protects_costly_columns_and_keeps_shared_sources_equal():
 
 def test_bits_go_to_the_most_sensitive_layers_within_the_budget():
     assert allocate([1, 100, 1, 100], [10] * 4, 3.5 * 40) == [2, 5, 2, 5]
-    assert allocate([1, 100, 1, 100], [10] * 4, 3.5 * 40, CLASSIC_WIDTHS) == [3, 4, 3, 4]
     assert allocate([1e-6, 1, 1e6], [10, 10, 1], 3.2 * 21) == [2, 3, 8]
     assert allocate([1, 1], [10, 10], 2 * 20) == [2, 2]
 
@@ -155,16 +155,16 @@ def test_yaqa_moves_error_to_outputs_that_matter_less():
 @pytest.mark.parametrize(("bits", "columns", "rows"), [(2, 21, 37), (4, 64, 1), (4, 1, 64), (8, 64, 2050)])
 def test_the_c_sweep_rounds_as_plain_torch_does(bits, columns, rows):
     scheme = Scheme(bits, 64)
-    original, carry = torch.randn(2, 80, rows), torch.randn(2, 80, 80) / 8
+    original, ldl = torch.randn(2, 80, rows), torch.randn(2, 80, 80) / 8
     scales = (torch.rand(2, columns, rows) + 0.5) * 4 / scheme.qmax
     zeros = torch.randint(scheme.qmax + 1, scales.shape).float()
     block, results = slice(5, 5 + columns), []
-    for in_c in (True, False):
+    for sweep in (round_block, gptq_sweep):
         targets, weights = original[:, block] + 0.1, original.clone()
-        round_block(targets, weights[:, block], carry[:, block, block], scales, zeros, scheme, in_c)
+        sweep(targets, weights[:, block], ldl[:, block, block], scales, zeros, scheme)
         results.append((targets, weights))
     ties = rows // 200  # which the two may break differently
     assert (results[0][0] != results[1][0]).any(1).sum() <= ties
     assert (~torch.isclose(results[0][1], results[1][1], atol=1e-4)).any(1).sum() <= ties
     with pytest.raises(ValueError, match="float32 matrices of one shape"):
-        round_block(targets.double(), weights[:, block], carry[:, block, block], scales, zeros, scheme, True)
+        round_block(targets.double(), weights[:, block], ldl[:, block, block], scales, zeros, scheme)

@@ -7,10 +7,10 @@ import torch
 import tiny
 from hf_quant_ext import AwqExtConfig, HqqExtConfig, summary
 from hf_quant_ext.algorithms.recipe import Scaling
-from hf_quant_ext.calibration import folding
-from hf_quant_ext.calibration.lockstep import iter_block_inputs
-from hf_quant_ext.calibration.runner import BlockRunner
-from hf_quant_ext.calibration.statistics import find_shared_inputs
+from hf_quant_ext.calibration.capture.block_inputs import iter_block_inputs
+from hf_quant_ext.calibration.capture.runner import BlockRunner
+from hf_quant_ext.calibration.capture.shared_inputs import find_shared_inputs
+from hf_quant_ext.calibration.solve import folding
 from hf_quant_ext.model.structure import find_layers
 
 DATA = tiny.token_ids(16, 64, seed=1)
@@ -211,7 +211,7 @@ def test_ragged_samples_count_in_full_in_any_order_and_padding_does_not():
 
 
 def test_experts_that_no_token_chose_are_fed_others_and_reported():
-    folder = tiny.source("mixtral", num_local_experts=8, num_experts_per_tok=1)
+    folder = tiny.without_tokenizer("mixtral", num_local_experts=8, num_experts_per_tok=1)
     with pytest.warns(UserWarning, match=r"\d+ experts were chosen by no token"):
         config = HqqExtConfig(calibration_data=[[4, 5, 6, 7]], modules_to_not_convert=["self_attn"])
         model = tiny.load(config, "mixtral", folder)
@@ -247,7 +247,7 @@ def test_the_seed_alone_decides_self_calibration():
     ],
 )
 def test_data_that_does_not_suit_the_model_is_refused_before_its_weights_load(family, data, said, monkeypatch):
-    folder = tiny.source(family)
+    folder = tiny.without_tokenizer(family)
     monkeypatch.setattr("transformers.PreTrainedModel._load_pretrained_model", None)
     with pytest.raises(ValueError, match=said):
         tiny.load(AwqExtConfig(calibration_data=data), family, folder)

@@ -17,8 +17,8 @@ from transformers import AutoTokenizer, BertConfig, BertModel, WhisperFeatureExt
 import tiny
 from hf_quant_ext import AwqExtConfig, HqqExtConfig, summary
 from hf_quant_ext.calibration import engine
-from hf_quant_ext.calibration.samples import prepare_batch
-from hf_quant_ext.config.data import chats, sources
+from hf_quant_ext.data import chats, sources
+from hf_quant_ext.data.samples import prepare_batch
 
 pd, datasets = pytest.importorskip("pandas"), pytest.importorskip("datasets")
 
@@ -96,7 +96,7 @@ def source(tmp_path_factory):
 def batches_of(source, monkeypatch):
     """What calibration would run on."""
 
-    def stop(self, devices):
+    def stop(self, *_):
         raise Enough(self.data.given)
 
     def batches(data, family="llama", folder=source, **options):
@@ -241,7 +241,7 @@ def test_marks_that_are_part_of_the_text_are_not_taken_for_padding(rows, batches
 def test_no_template_loses_what_was_said(template, source, batches_of, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(source)
     tokenizer.chat_template = template
-    tokenizer.save_pretrained(tiny.edited(tiny.source(), tmp_path))
+    tokenizer.save_pretrained(tiny.edited(tiny.without_tokenizer(), tmp_path))
     assert is_whole(batches_of(RECORDS["sharegpt"], folder=tmp_path))
 
 

@@ -10,8 +10,10 @@ from transformers import PreTrainedTokenizerFast
 
 import tiny
 from hf_quant_ext import AwqExtConfig, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig, set_backend, summary
-from hf_quant_ext.calibration import builtin, effort, outliers
-from hf_quant_ext.calibration.blocks import BlockSolver
+from hf_quant_ext.calibration import effort
+from hf_quant_ext.calibration.activations import outliers
+from hf_quant_ext.calibration.solve.blocks import BlockSolver
+from hf_quant_ext.data import builtin
 
 DATA = tiny.token_ids(16, 64, seed=1)
 PARTS = ("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head")
@@ -78,12 +80,13 @@ def test_where_calibration_cannot_run_the_default_is_fast_and_says_why(family, s
 
 
 def test_without_a_tokenizer_the_default_is_quiet_and_what_was_asked_for_is_not():
+    folder = tiny.without_tokenizer()
     with tiny.no_warnings():
-        assert "no tokenizer loads" in str(summary(tiny.load(HqqExtConfig())))
+        assert "no tokenizer loads" in str(summary(tiny.load(HqqExtConfig(), folder=folder)))
     with pytest.warns(UserWarning, match='effort="best" has no effect, because no tokenizer'):
-        tiny.load(HqqExtConfig(effort="best"))
+        tiny.load(HqqExtConfig(effort="best"), folder=folder)
     with pytest.raises(ValueError, match='calibration_data="builtin" cannot be used: no tokenizer'):
-        tiny.load(HqqExtConfig(calibration_data="builtin"))
+        tiny.load(HqqExtConfig(calibration_data="builtin"), folder=folder)
 
 
 def test_a_tokenizer_of_another_model_is_not_calibrated_on(tmp_path):
@@ -106,7 +109,7 @@ def test_too_little_memory_is_a_reason_too(tmp_path, monkeypatch):
     folder = tiny.reading_bytes("llama", tmp_path)
     fast = tiny.load(HqqExtConfig(effort="fast"), folder=folder)
     with monkeypatch.context() as patch:
-        patch.setattr("hf_quant_ext.integrations.transformers.room.free_memory", lambda _: 1000)
+        patch.setattr("hf_quant_ext.quantization.memory_plan.free_memory", lambda _: 1000)
         with pytest.warns(UserWarning, match="Calibration stopped.*free, and calibration needs"):
             model = tiny.load(HqqExtConfig(), folder=folder)
     assert facts(model)["uncalibrated"] == "too little memory was free"
@@ -163,9 +166,13 @@ def test_a_stopped_command_resumes_to_the_same_tensors(name, run, tmp_path, monk
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
 def test_each_effort_beats_the_one_before_on_the_same_data(family, tmp_path):
+    """Without a tokenizer, so that no effort mixes the built-in text into it."""
     plain, data = tiny.load(None, family), tiny.token_ids(64, 64, seed=1)
     fast, balanced, best = (
-        loss(tiny.load(HqqExtConfig(3, 32, calibration_data=data, effort=name), family), plain)
+        loss(
+            tiny.load(HqqExtConfig(3, 32, calibration_data=data, effort=name), family, tiny.without_tokenizer(family)),
+            plain,
+        )
         for name in ("fast", "balanced", "best")
     )
     assert balanced < 0.95 * fast and best < 0.99 * balanced, (fast, balanced, best)
@@ -220,7 +227,7 @@ def test_a_wide_layer_is_solved_in_panels(tmp_path, monkeypatch):
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_the_head_is_calibrated(family, tmp_path, monkeypatch):
     folder = tiny.reading_bytes(family, tmp_path, tie_word_embeddings=family == "gpt2")
-    monkeypatch.setattr("hf_quant_ext.calibration.head._WEIGHTS_AT_ONCE", 64 * 100)
+    monkeypatch.setattr("hf_quant_ext.calibration.solve.head._WEIGHTS_AT_ONCE", 64 * 100)
     plain, fast, model = (
         tiny.load(c, family, folder)
         for c in (None, HqqExtConfig(8, lm_head_bits=4, effort="fast"), HqqExtConfig(8, lm_head_bits=4))

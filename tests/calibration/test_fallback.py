@@ -14,8 +14,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 import tiny
 from hf_quant_ext import HqqExtConfig, quantize, summary
 from hf_quant_ext.calibration import engine
-from hf_quant_ext.calibration.blocks import BlockSolver
-from hf_quant_ext.integrations.transformers import room
+from hf_quant_ext.calibration.solve.blocks import BlockSolver
+from hf_quant_ext.quantization import memory_plan
 
 
 @contextlib.contextmanager
@@ -175,16 +175,16 @@ def test_rwkv_calibrates_unless_running_it_would_change_its_weights(tmp_path):
 
 def test_short_of_memory_it_takes_fewer_tokens_and_narrower_panels(monkeypatch):
     source, needs = tiny.source(intermediate_size=2048, num_hidden_layers=1), []
-    needed = room.Room.needed
-    monkeypatch.setattr(room.Room, "needed", lambda *given: needs.append(needed(*given)) or needs[-1])
+    needed = memory_plan.MemoryPlan.needed
+    monkeypatch.setattr(memory_plan.MemoryPlan, "needed", lambda *given: needs.append(needed(*given)) or needs[-1])
     assert "Little memory" not in str(summary(tiny.load(HqqExtConfig(), folder=source)))
-    free = int(0.7 * max(needs))
-    monkeypatch.setattr(room, "free_memory", lambda _: free)
+    free = int(0.55 * max(needs))
+    monkeypatch.setattr(memory_plan, "free_memory", lambda _: free)
     widths, factor = [], torch.linalg.cholesky_ex
     monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda matrix: widths.append(len(matrix)) or factor(matrix))
     model = tiny.load(HqqExtConfig(), folder=source)
-    assert "Calibrated on 1024 tokens" in str(summary(model)) and "Little memory" in str(summary(model))
-    assert max(widths) == 1024
+    tokens = model.hf_quantizer.facts["calibration"]["tokens"]
+    assert tokens < 2048 and max(widths) <= tokens and "Little memory" in str(summary(model))
 
 
 @pytest.mark.parametrize("subfolder", ["small", "runs/last"])

@@ -1,3 +1,4 @@
+import functools
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,7 +12,7 @@ from transformers.utils.hub import create_and_tag_model_card
 
 import tiny
 from hf_quant_ext import AwqExtConfig, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig, quantize
-from hf_quant_ext.checkpoints.origin import Origin
+from hf_quant_ext.checkpoints.card.origin import Origin
 
 
 def card(model, folder):
@@ -226,7 +227,7 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(HfApi, "list_repo_files", lambda *_, **__: list(state.files))
     monkeypatch.setattr(HfApi, "hf_hub_download", pushed_file)
     monkeypatch.setattr(ModelCard, "load", lambda *_, **__: ModelCard(state.cards["me/small"]))
-    monkeypatch.setattr("hf_quant_ext.checkpoints.card.hf_hub_download", download)
+    monkeypatch.setattr("hf_quant_ext.checkpoints.card.readme.hf_hub_download", download)
     return state
 
 
@@ -269,9 +270,10 @@ def test_a_base_card_that_cannot_be_fetched_costs_one_line(hub):
 @pytest.mark.parametrize(
     ("kind", "calibrated", "algorithms"),
     [
-        (HqqExtConfig, False, "HQQ on searched ranges"),
-        (HqqExtConfig, True, "AWQ scaling, then GPTQ on searched ranges, aimed at the float model"),
-        (AwqExtConfig, True, "AWQ scaling, then GPTQ on searched ranges, aimed at the float model"),
+        (functools.partial(HqqExtConfig, effort="fast"), False, "HQQ on searched ranges"),
+        (HqqExtConfig, False, "GPTQ on searched ranges, with error compensation"),
+        (HqqExtConfig, True, "AWQ scaling, then GPTQ on searched ranges, with error compensation"),
+        (AwqExtConfig, True, "AWQ scaling, then GPTQ on searched ranges, with error compensation"),
         (W8A8ExtConfig, False, "round-to-nearest"),
         (W8A8ExtConfig, True, "SmoothQuant, then GPTQ on searched ranges"),
         (Fp8ExtConfig, True, "GPTQ on searched ranges"),

@@ -7,7 +7,7 @@ import torch
 
 import tiny
 from hf_quant_ext import CheckpointError, Fp8ExtConfig, HqqExtConfig
-from hf_quant_ext.integrations.transformers.registration import enabled
+from hf_quant_ext.checkpoints.ownership import enabled
 from tiny import edited
 
 OTHERS = tiny.DATA / "other_tools"

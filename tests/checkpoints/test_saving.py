@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import tiny
 from hf_quant_ext import AwqExtConfig, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig, set_backend, summary
-from hf_quant_ext.checkpoints import compatibility
+from hf_quant_ext.checkpoints.card import compatibility
 
 DATA = tiny.token_ids(8, 32)
 OPEN_WITHOUT_US = """

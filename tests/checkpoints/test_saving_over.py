@@ -67,8 +67,9 @@ def test_a_failed_push_keeps_the_save(new, tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
-def test_random_interrupts():
-    command = [sys.executable, Path(tiny.__file__).with_name("save_trials.py"), "0", "24"]
+@pytest.mark.parametrize("trials", ["8", "24"])
+def test_random_interrupts(trials):
+    command = [sys.executable, Path(tiny.__file__).with_name("save_trials.py"), "0", trials]
     result = subprocess.run(
         command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, timeout=600
     )

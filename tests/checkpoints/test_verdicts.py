@@ -65,7 +65,7 @@ def test_awq_lists_a_module_of_experts_that_is_kept(tmp_path):
     ],
 )
 def test_shapes_that_vllm_refuses_are_said_before_the_work(family, config, said, monkeypatch):
-    monkeypatch.setattr("hf_quant_ext.integrations.transformers.quantize_job.each_matrix", None)
+    monkeypatch.setattr("hf_quant_ext.quantization.job.QuantizationJob.take", None)
     with pytest.warns(UserWarning, match=said), pytest.raises(TypeError):
         tiny.load(config, family)
 

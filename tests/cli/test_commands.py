@@ -71,7 +71,7 @@ def test_text_and_chats_calibrate_through_the_models_tokenizer(run, source, tmp_
         "Calibrated on 7 tokens."
         in run("quantize", source, tmp_path / "out", "--calibration-data", tmp_path / "data.jsonl").out
     )
-    expected = tiny.load(HqqExtConfig(calibration_data=[[5, 6, 7], [9, 4, 4, 8]]))
+    expected = tiny.load(HqqExtConfig(calibration_data=[[5, 6, 7], [9, 4, 4, 8]]), folder=source)
     assert torch.equal(tiny.output(tiny.load(folder=tmp_path / "out")), tiny.output(expected))
 
 

@@ -12,7 +12,7 @@ from scipy.stats import spearmanr
 
 import tiny
 from hf_quant_ext import HqqExtConfig
-from hf_quant_ext.tools.evaluation.measures import size_of_loss
+from hf_quant_ext.evaluation.measures import size_of_loss
 
 ROWS = tiny.token_ids(24, 10, seed=3)
 LINES = [" ".join(f"w{n}" for n in row) for row in ROWS.tolist()]
@@ -181,7 +181,7 @@ def test_advice_can_be_pasted_loses_less_and_is_served(run, tmp_path):
 
 
 def test_a_peak_is_widened_with_its_siblings_and_nothing_is_offered_that_would_be_refused():
-    from hf_quant_ext.tools.advice import Adviser
+    from hf_quant_ext.evaluation.advice import Adviser
 
     model = tiny.load(HqqExtConfig(effort="fast"))
     errors = dict.fromkeys(tiny.schemes(model), 0.1) | {"model.layers.1.self_attn.k_proj": 0.5}
@@ -206,7 +206,7 @@ def test_the_base_is_the_recorded_one_or_an_adapter(run, tmp_path, monkeypatch):
     from peft import LoraConfig, get_peft_model
 
     source = tiny.with_tokenizer("llama", tmp_path / "models--some-org--tiny/snapshots/abc")
-    monkeypatch.setattr("hf_quant_ext.tools.folders._download", lambda name, *_: {"some-org/tiny": source}[name])
+    monkeypatch.setattr("hf_quant_ext.checkpoints.folders._download", lambda name, *_: {"some-org/tiny": source}[name])
     lesson = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
     get_peft_model(tiny.load(folder=source), lesson).save_pretrained(tmp_path / "lesson")
     for name, out in ((source, "plain"), (tmp_path / "lesson", "tuned")):

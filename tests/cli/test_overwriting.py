@@ -34,7 +34,8 @@ def test_an_apps_config_does_not_make_its_folder_a_model(run, here, tmp_path, mo
 
 @pytest.mark.parametrize("command", ["quantize", "convert"])
 def test_what_shares_a_folder_with_the_old_model_stays(run, command, tmp_path):
-    source, out = tiny.with_tokenizer("llama", tmp_path / "source"), fill(tmp_path / "out", MINE)
+    source, out = tiny.edited(tiny.source(), tmp_path / "source"), fill(tmp_path / "out", MINE)
+    (source / "LICENSE").write_text("Terms.")
     if command == "convert":
         tiny.load(HqqExtConfig()).save_pretrained(source)
     tiny.load(None, "gpt2").save_pretrained(out, max_shard_size="100KB")

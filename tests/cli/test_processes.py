@@ -18,7 +18,7 @@ import os, random, signal, sys
 from pathlib import Path
 from safetensors.torch import load_file
 from transformers import LlamaForCausalLM
-import hf_quant_ext.cli.quantize, hf_quant_ext.integrations.transformers.quantizers
+import hf_quant_ext.cli.quantize, hf_quant_ext.integrations.transformers.quantizer
 from hf_quant_ext.cli import main
 
 source, out = map(Path, sys.argv[1:3])
@@ -45,7 +45,8 @@ def files():
 
 assert run() == 0
 new, killed = files(), 0
-for moment in [*random.Random(0).sample(range(1, 80), 6), ("os.rename", "out"), ("os.rename", "result")]:
+at_random = random.Random(0).sample(range(1, 80), int(sys.argv[3]))
+for moment in [*at_random, ("os.rename", "out"), ("os.rename", "hf-quant-ext-draft")]:
     assert run("--nbits", "8") == 0
     old = files()
     killed += run(die_at=moment) == -signal.SIGKILL
@@ -99,8 +100,10 @@ def test_help_imports_no_torch():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
-def test_a_kill_never_leaves_a_wrong_output_and_the_next_run_finishes_it(tmp_path):
-    assert tiny.python(KILLED_AT_EVERY_STAGE, tiny.source(), tmp_path / "out").endswith("killed 8\n")
+@pytest.mark.parametrize("at_random", [1, 6])
+def test_a_kill_never_leaves_a_wrong_output_and_the_next_run_finishes_it(at_random, tmp_path):
+    said = tiny.python(KILLED_AT_EVERY_STAGE, tiny.without_tokenizer(), tmp_path / "out", at_random)
+    assert said.endswith(f"killed {at_random + 2}\n")
 
 
 @pytest.mark.parametrize("effort", ["fast", "balanced"])

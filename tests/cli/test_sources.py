@@ -150,6 +150,7 @@ def test_the_command_reads_what_from_pretrained_reads(run, kind, tmp_path):
     else:
         model.config.save_pretrained(source)
         torch.save(model.state_dict(), source / "pytorch_model.bin", _use_new_zipfile_serialization=kind == "bin")
+    tiny.byte_tokenizer().save_pretrained(source)
     run("quantize", source, tmp_path / "out")
     run("inspect", source)
     tiny.load(HqqExtConfig()).save_pretrained(tmp_path / "python")
@@ -198,7 +199,7 @@ def test_names_from_a_file_cannot_command_the_terminal(run, tmp_path):
 
 def test_a_damaged_piece_is_done_again(run, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("hf_quant_ext.cli.quantize._save", lambda *_: open(tmp_path / "no/room", "w"))  # noqa: SIM115
+        patch.setattr("hf_quant_ext.tools.quantize_files._write_folder", lambda *_: open(tmp_path / "no/room", "w"))  # noqa: SIM115
         run("quantize", tiny.source(), tmp_path / "out", status=1)
     pieces = sorted((tmp_path / ".out.partial/pieces").iterdir())
     pieces[0].write_bytes(pieces[0].read_bytes()[:-9])

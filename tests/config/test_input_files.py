@@ -8,7 +8,7 @@ import torch
 
 from hf_quant_ext import AwqExtConfig, Fp8ExtConfig, HqqExtConfig, config_from_options
 from hf_quant_ext.config import serving
-from hf_quant_ext.config.data import sources
+from hf_quant_ext.data import sources
 
 TEXTS = ["Déjà vu, twice.", 'She said "no".']
 FILES = {

@@ -13,8 +13,8 @@ READ_UNDER_A_CAP = """
 import resource, sys, psutil, tiny
 from pathlib import Path
 from hf_quant_ext import HqqExtConfig
-from hf_quant_ext.calibration.preprocessing import Preprocessing
-from hf_quant_ext.calibration.samples import count_tokens, from_records
+from hf_quant_ext.data.preprocessing import Preprocessing
+from hf_quant_ext.data.samples import count_tokens, from_records
 
 folder = Path(sys.argv[1])
 preprocessing = Preprocessing(tiny.load(folder=tiny.reading_bytes("llama", folder / "model")), {})

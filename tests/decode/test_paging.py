@@ -34,7 +34,7 @@ def tokens(model, count):
 def test_blocks_run_on_the_caches_own_memory(count, monkeypatch):
     model, pasts, find = sharp(), [], paging.paged_past_of
     monkeypatch.setattr(
-        "hf_quant_ext.decode.cpu.pasts.paged_past_of", lambda *given: pasts.append(find(*given)) or pasts[-1]
+        "hf_quant_ext.decode.cpu.kv_buffers.paged_past_of", lambda *given: pasts.append(find(*given)) or pasts[-1]
     )
     assert tokens(model, count) == tokens(as_written(model), count)
     assert note(model) == REPLAYED and type(pasts[-1]).__name__ == "Pages"
@@ -76,5 +76,5 @@ def test_no_bad_index_reaches_the_kernel(field, change, error, monkeypatch):
         pages = paging.paged_past_of(call, index, heads)
         return pages._replace(**{field: change(getattr(pages, field))})
 
-    monkeypatch.setattr("hf_quant_ext.decode.cpu.pasts.paged_past_of", spoiled)
+    monkeypatch.setattr("hf_quant_ext.decode.cpu.kv_buffers.paged_past_of", spoiled)
     assert error in answers(sharp(), 1)[0].error

@@ -17,7 +17,7 @@ from exporting import IDS, distance
 from hf_quant_ext import CheckpointError, Fp8ExtConfig, HqqExtConfig, convert
 from hf_quant_ext.config.gguf import GGUF_TYPES
 from hf_quant_ext.exporters.base import named_weights
-from hf_quant_ext.integrations.transformers.quantize_job import QuantizeJob
+from hf_quant_ext.quantization.job import QuantizationJob
 from hf_quant_kernels import dequantize
 
 in_llama_cpp = pytest.mark.skipif(llama_cpp.PREFIX is None, reason="LLAMA_CPP names no installation")
@@ -127,8 +127,8 @@ def test_transformers_reads_the_same_weights(family, tmp_path):
 
 @pytest.mark.parametrize("name", GGUF_TYPES)
 def test_the_command_writes_what_it_solved(name, run, tmp_path, monkeypatch):
-    models, finish = [], QuantizeJob.finish
-    monkeypatch.setattr(QuantizeJob, "finish", lambda job: models.append(job.model) or finish(job))
+    models, finish = [], QuantizationJob.finish
+    monkeypatch.setattr(QuantizationJob, "finish", lambda job: models.append(job.model) or finish(job))
     source, out = exporting.source(**WIDE, attention_bias=False, mlp_bias=False), tmp_path / "out.gguf"
     effort = ["--effort", "fast"] if name == "q8_0" else []
     printed = run("quantize", source, out, "--gguf-type", name, "--dtype", "bfloat16", *effort)
@@ -193,7 +193,7 @@ def test_what_no_type_holds_is_rounded_only_when_asked(tmp_path):
     ],
 )
 def test_what_llama_cpp_would_misread_is_refused_before_the_work(family, changes, cause, run, tmp_path, monkeypatch):
-    monkeypatch.setattr(QuantizeJob, "begin", None)
+    monkeypatch.setattr(QuantizationJob, "__init__", None)
     assert cause in run("quantize", exporting.source(family, **changes), tmp_path / "out.gguf", status=1).err
     assert not list(tmp_path.iterdir())
 

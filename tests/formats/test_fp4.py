@@ -20,8 +20,8 @@ from hf_quant_ext import (
     summary,
 )
 from hf_quant_ext.algorithms.solve import round_to_nearest, solve
+from hf_quant_ext.checkpoints.ownership import enabled
 from hf_quant_ext.formats.fp4 import fp4_scheme
-from hf_quant_ext.integrations.transformers.registration import enabled
 from hf_quant_kernels import NUMBER_FORMATS, dequantize
 
 FORMATS = pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])

@@ -12,8 +12,8 @@ from transformers import BitsAndBytesConfig
 
 import tiny
 from hf_quant_ext import CheckpointError, HqqExtConfig, convert, set_backend, summary
+from hf_quant_ext.checkpoints.ownership import enabled
 from hf_quant_ext.formats import reader_for
-from hf_quant_ext.integrations.transformers.registration import enabled
 from hf_quant_kernels import dequantize
 from tiny import edited
 

@@ -10,7 +10,7 @@ from transformers import HqqConfig
 import hf_quant_ext
 import tiny
 from hf_quant_ext import CheckpointError, HqqExtConfig, set_backend, summary
-from hf_quant_ext.integrations.transformers.registration import enabled
+from hf_quant_ext.checkpoints.ownership import enabled
 from tiny import edited
 
 OTHERS = tiny.DATA / "other_tools"
@@ -41,7 +41,7 @@ def ours(folder, family="llama", **options):
 
 def error(model, folder):
     expected = load_file(folder / "expected.safetensors")
-    return tiny.distance(model(expected["input_ids"]).logits.detach(), expected["logits"])
+    return tiny.distance(model(expected["input_ids"])[0].detach(), expected["logits"])
 
 
 @pytest.mark.parametrize("name", TOLERANCES)
@@ -73,6 +73,14 @@ def test_what_a_release_wrote_still_opens(folder):
     family = json.loads((folder / "config.json").read_text())["model_type"]
     model = ours(folder, family)
     assert error(model, folder) < (0.02 if any(s.rounds_inputs for s in tiny.schemes(model).values()) else 1e-4)
+
+
+def test_settings_and_figures_under_their_older_keys_survive_a_save(tmp_path):
+    folder = tiny.DATA / "released/5745f33"
+    config = tiny.reload(ours(folder / "later-settings"), tmp_path / "settings").config.quantization_config
+    assert (config.effort, config.fold_scales, config.embedding_bits) == ("best", True, 8)
+    ours(folder / "comparison", "bert").save_pretrained(tmp_path / "figures")
+    assert "Cosine to the base model" in (tmp_path / "figures/README.md").read_text()
 
 
 def test_the_import_takes_only_what_stock_transformers_cannot_open(monkeypatch):

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import simulated_gpu
+import tiny
 from hf_quant_ext.decode.cuda import CudaBackend
 from hf_quant_ext.decode.step import DecodeStep
 from hf_quant_kernels.graph.capture import GraphPool
@@ -65,3 +66,9 @@ def counts(monkeypatch):
 @pytest.fixture
 def graphs(gpu, counts):
     return counts
+
+
+@pytest.fixture(autouse=True)
+def _short_calibration(monkeypatch):
+    """The built-in text takes long on a simulated device, so here only the tests that give a tokenizer read it."""
+    monkeypatch.setattr(tiny, "source", tiny.without_tokenizer)

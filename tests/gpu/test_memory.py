@@ -10,7 +10,7 @@ import transformers.core_model_loading as loader
 import hf_quant_ext
 import tiny
 from hf_quant_ext import AwqExtConfig, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig
-from hf_quant_ext.integrations.transformers.room import Room
+from hf_quant_ext.quantization.memory_plan import MemoryPlan
 from hf_quant_kernels import Scheme, gptq
 
 pytestmark = pytest.mark.gpu
@@ -23,7 +23,7 @@ DEEP = {"num_hidden_layers": 8}
 
 @pytest.fixture
 def no_room_for_floats(monkeypatch):
-    monkeypatch.setattr(Room, "devices_that_hold_floats", lambda *_: set())
+    monkeypatch.setattr(MemoryPlan, "devices_that_hold_floats", lambda *_: set())
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def test_floats_that_do_not_fit_take_no_host_memory(simulated, family, dtype, co
         resident = saved(tiny.load(config, family, folder, device_map="cuda", dtype=dtype), tmp_path / "resident")
     size = float_bytes(folder) * dtype.itemsize / 4
     assert sim.moved["cpu", "cuda"] < 1.3 * float_bytes(folder)
-    monkeypatch.setattr(Room, "devices_that_hold_floats", lambda *_: set())
+    monkeypatch.setattr(MemoryPlan, "devices_that_hold_floats", lambda *_: set())
     with simulated() as sim:
         model = tiny.load(config, family, folder, device_map="cuda", dtype=dtype)
         assert sim.peak[CPU] < size / 5
@@ -85,12 +85,12 @@ def test_a_full_disk_is_said_and_costs_only_memory(simulated, no_room_for_floats
     "settings", [{"calibration_data": "self", "calib_size": 2}, {"target_bits": 4, "calibration_data": DATA}]
 )
 def test_mamba_calibrates_wherever_its_floats_wait(gpus, settings, monkeypatch, tmp_path, recwarn):
-    monkeypatch.setattr("hf_quant_ext.calibration.samples.clamp_seq_len", lambda model, wanted: 8)
+    monkeypatch.setattr("hf_quant_ext.data.samples.clamp_seq_len", lambda model, wanted: 8)
     config = HqqExtConfig(group_size=32, **settings)
     with gpus():
         resident = saved(tiny.load(config, "mamba", device_map="cuda"), tmp_path / "resident")
         assert not any("for each token" in str(warning.message) for warning in recwarn)
-        monkeypatch.setattr(Room, "devices_that_hold_floats", lambda *_: set())
+        monkeypatch.setattr(MemoryPlan, "devices_that_hold_floats", lambda *_: set())
         streamed = saved(tiny.load(config, "mamba", device_map="cuda"), tmp_path / "streamed")
     assert tiny.same_tensors(streamed, resident)
     slow = [
@@ -100,7 +100,7 @@ def test_mamba_calibrates_wherever_its_floats_wait(gpus, settings, monkeypatch, 
 
 
 def test_the_seed_decides_the_text_and_leaves_the_generators_alone(gpus, monkeypatch, tmp_path):
-    monkeypatch.setattr("hf_quant_ext.calibration.samples.clamp_seq_len", lambda model, wanted: 8)
+    monkeypatch.setattr("hf_quant_ext.data.samples.clamp_seq_len", lambda model, wanted: 8)
     with gpus():
         runs = []
         for number, seed in enumerate((0, 0, 1)):
@@ -111,13 +111,14 @@ def test_the_seed_decides_the_text_and_leaves_the_generators_alone(gpus, monkeyp
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
-def test_auto_leaves_room_for_calibration(simulated, family, monkeypatch):
+def test_auto_leaves_room_for_calibration(simulated, family, monkeypatch, tmp_path):
     """The first GPU could hold the whole model, but not the work as well."""
-    folder = tiny.source(family)
+    folder = tiny.reading_bytes(family, tmp_path)
     config = HqqExtConfig(calibration_data=tiny.token_ids(9, 128).tolist(), backend="reference")
-    monkeypatch.setattr("hf_quant_ext.calibration.experts.total_memory", lambda _: 1 << 30)  # the same batches on both
-    needs, needed = [], Room.needed
-    monkeypatch.setattr(Room, "needed", lambda *given: needs.append(needed(*given)) or needs[-1])
+    # The same batches of experts on both.
+    monkeypatch.setattr("hf_quant_ext.calibration.solve.experts.total_memory", lambda _: 1 << 30)
+    needs, needed = [], MemoryPlan.needed
+    monkeypatch.setattr(MemoryPlan, "needed", lambda *given: needs.append(needed(*given)) or needs[-1])
     with simulated() as sim:
         finished = tiny.load(config, family, folder, device_map="cuda").get_memory_footprint()
     assert max(needs) / 5 < sim.peak[GPU] - finished - float_bytes(folder) < max(needs)
@@ -145,7 +146,7 @@ def test_a_map_that_cannot_work_is_refused_before_loading(gpus, config, changes,
 @pytest.mark.usefixtures("reads_nothing")
 @pytest.mark.parametrize(("device_map", "said"), [("auto", "cannot work on offloaded"), ("cuda", "cuda:0 has .* free")])
 def test_a_gpu_that_is_too_small_is_refused_before_loading(simulated, device_map, said, monkeypatch):
-    monkeypatch.setattr(Room, "needed", lambda *_: 100_000)
+    monkeypatch.setattr(MemoryPlan, "needed", lambda *_: 100_000)
     with simulated(memory=400_000), pytest.raises(ValueError, match=said):
         tiny.load(AwqExtConfig(group_size=32), folder=tiny.source(**DEEP), device_map=device_map)
 

@@ -9,8 +9,8 @@ import torch
 import hf_quant_ext
 import tiny
 from hf_quant_ext import AwqExtConfig, Fp4ExtConfig, Fp8Cache, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig
-from hf_quant_ext.calibration import folding
 from hf_quant_ext.calibration.engine import Calibration
+from hf_quant_ext.calibration.solve import folding
 from hf_quant_ext.cli.commands import app
 from hf_quant_ext.utils.devices import ieee_float32
 
@@ -216,9 +216,9 @@ def test_tf32_is_restored_after_a_failure(monkeypatch):
 
 
 def test_calibration_runs_without_hub_kernels_and_gives_them_back(simulated, monkeypatch):
-    states, run = [], Calibration._run
+    states, run = [], Calibration._solve_blocks
     monkeypatch.setattr(
-        Calibration, "_run", lambda self, *given: states.append(self.model.use_kernels) or run(self, *given)
+        Calibration, "_solve_blocks", lambda self, *given: states.append(self.model.use_kernels) or run(self, *given)
     )
     with simulated():
         by_default = tiny.load(device_map="cuda").use_kernels

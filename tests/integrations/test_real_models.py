@@ -11,7 +11,7 @@ import exporting
 import llama_cpp
 import tiny
 from hf_quant_ext import HqqExtConfig, quantize
-from hf_quant_ext.calibration import builtin
+from hf_quant_ext.data import builtin
 
 pytestmark = pytest.mark.hub
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,4 +1,4 @@
-/* Shares tasks among real threads, with and without a crew. Its memory is plain, so the thread sanitizer sees any missing order. */
+/* Shares tasks among real threads, with and without a team. Its memory is plain, so the thread sanitizer sees any missing order. */
 #include <pthread.h>
 #include <sched.h>
 #include <stdio.h>
@@ -27,7 +27,7 @@ static int32_t on_new_threads(int64_t begin, int64_t end, int64_t grain, void (*
     return 0;
 }
 
-static int runs[MOST_TASKS], scratches[THREADS], errand_turns[THREADS], miscounts;
+static int runs[MOST_TASKS], scratches[THREADS], prefetch_turns[THREADS], miscounts;
 
 /* It gives up its core halfway, so that the others overtake it even on two cores. */
 static void count_task(const void *job, int64_t task, int thread) {
@@ -37,16 +37,16 @@ static void count_task(const void *job, int64_t task, int thread) {
 }
 
 static int count_turn(const void *subject, const void *context, int thread, int64_t turn) {
-    errand_turns[thread]++;
+    prefetch_turns[thread]++;
     return turn + 1 < TURNS;
 }
 
-static void share_rounds(void *job, Crew *crew) {
+static void share_rounds(void *job, Team *team) {
     static char subjects[ROUNDS];
     for (int round = 0; round < ROUNDS; round++) {
         int count = round * 37 % MOST_TASKS;
-        if (crew) hfq_set_errand(crew, (Errand){count_turn, subjects + round});
-        hfq_share((Tasks){NULL, count_task, NULL, count}, 1 + round % THREADS, crew);
+        if (team) hfq_set_prefetch_task(team, (PrefetchTask){count_turn, subjects + round});
+        hfq_share((Tasks){NULL, count_task, NULL, count}, 1 + round % THREADS, team);
         for (int task = 0; task < MOST_TASKS; task++) miscounts += runs[task] != (task < count), runs[task] = 0;
     }
 }
@@ -56,7 +56,7 @@ int main(void) {
     share_rounds(NULL, NULL);
     hfq_lead(share_rounds, NULL, THREADS);
     int turns = 0;
-    for (int i = 1; i < THREADS; i++) turns += errand_turns[i];
-    printf("%d %s\n", miscounts, turns > 0 && turns <= TURNS * ROUNDS * THREADS ? "errands" : "no-errands");
+    for (int i = 1; i < THREADS; i++) turns += prefetch_turns[i];
+    printf("%d %s\n", miscounts, turns > 0 && turns <= TURNS * ROUNDS * THREADS ? "prefetched" : "no-prefetched");
     return 0;
 }

@@ -62,11 +62,11 @@ def test_no_overrun_and_no_undefined_behaviour(sanitized, tmp_path):
 
 def test_each_task_runs_once_and_no_threads_race(tmp_path):
     require(shutil.which("gcc"), "gcc")
-    files = [HERE / "races.c", SOURCES / "threads.c", SOURCES / "crew.c"]
+    files = [HERE / "races.c", SOURCES / "threads.c", SOURCES / "team.c"]
     subprocess.run(["gcc", "-O1", "-fsanitize=thread", f"-I{SOURCES}", *files, "-o", tmp_path / "races"], check=True)
     # The sanitizer's own memory map clashes with some kernels' random addresses, and some sandboxes forbid fixed ones.
     fixed = ["setarch", "-R"] if subprocess.getstatusoutput("setarch -R true")[0] == 0 else []
-    assert paths_that_pass(*fixed, tmp_path / "races") == ("0", "errands")
+    assert paths_that_pass(*fixed, tmp_path / "races") == ("0", "prefetched")
 
 
 CLANG = shutil.which("clang-19") or shutil.which("clang") or "clang-19"
@@ -124,7 +124,7 @@ print(sum(map(replay_trials.trial, range(100, 112))))
 junk = [None, -1, 2**70, "text", b"", (), (None,), ((),), (({}, []),), (({},),), (0,) * 99]
 for rows in (1, 33):
     targets, weights, scales, zeros = torch.rand(4, 1, 64, rows)
-    gptq.round_block(targets.clone(), weights.clone(), torch.rand(1, 64, 64), scales, zeros, Scheme(4, 64), True)
+    gptq.round_block(targets.clone(), weights.clone(), torch.rand(1, 64, 64), scales, zeros, Scheme(4, 64))
 calls = [(extension.unchanged, pair) for pair in itertools.product(junk, junk)]
 calls += [(function, [bad]) for function in (extension.sweep, extension.count_threads) for bad in junk]
 run_one = lambda *call: extension.run((call,), 1, 0)

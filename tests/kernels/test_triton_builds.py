@@ -10,11 +10,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-import tiny
 from idle_driver import TARGETS
-
-# Their plans differ least from those of sm_89.
-ALIKE = ("sm_80", "sm_86", "sm_100", "sm_120")
 
 
 def run(script, *arguments):
@@ -26,7 +22,7 @@ def run(script, *arguments):
     return [json.loads(line) for line in result.stdout.splitlines()]
 
 
-@pytest.mark.parametrize("target", [tiny.slow(name) if name in ALIKE else name for name in TARGETS])
+@pytest.mark.parametrize("target", TARGETS)
 def test_default_plans_compile_well(target):
     """A plan that needs too much shared memory raises as it is loaded."""
     builds, gpu = run("compile_for.py", target), TARGETS[target][0]

@@ -1,6 +1,7 @@
 """The defaults, on every kind of model."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,12 +21,23 @@ TOWERS = {
 }
 
 
+@torch.no_grad()
+def error_on_text(model, plain):
+    """Of the median token, as a few may go to another expert."""
+    ids = torch.tensor(list(Path(__file__).parents[2].joinpath("LICENSE").read_bytes()[500:756])).view(2, 128)
+    given = {"input_ids": ids} | ({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})
+    found, expected = (each(**given)[0] for each in (model, plain))
+    return float((found - expected).norm(dim=-1).median())
+
+
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_quantize_run_save_and_reload(family, tmp_path):
     plain, model = tiny.load(None, family), tiny.load(HqqExtConfig(group_size=32), family)
     assert tiny.is_calibrated(model) == (family not in NOT_ON_TEXT_ALONE)
     assert model.get_memory_footprint() < 0.8 * plain.get_memory_footprint()
-    assert 0 < tiny.share_lost(model, plain) < 0.35 and tiny.error(model, plain) < 0.3
+    fast = tiny.load(HqqExtConfig(group_size=32, effort="fast"), family)
+    assert 0 < tiny.share_lost(fast, plain) < 0.35 and tiny.error(fast, plain) < 0.3
+    assert family in NOT_ON_TEXT_ALONE or error_on_text(model, plain) < error_on_text(fast, plain)
     fine = tiny.load(HqqExtConfig(nbits=8, group_size=32, backend="reference"), family)
     assert tiny.share_lost(fine, plain) < 0.02 and tiny.error(fine, plain) < 0.02
     model.save_pretrained(tmp_path)

@@ -23,8 +23,11 @@ def table(model):
 def test_it_stays_packed_through_saving_and_loading(family, bits, least, most, tmp_path):
     kind = T5EncoderModel if family == "t5_encoder" else tiny.auto(family)
     folder = tiny.source("t5") if family == "t5_encoder" else tiny.source(family, **UNTIED)
-    plain, wide = kind.from_pretrained(folder), kind.from_pretrained(folder, quantization_config=HqqExtConfig())
-    model = kind.from_pretrained(folder, quantization_config=HqqExtConfig(embedding_bits=bits))
+    plain, wide = (
+        kind.from_pretrained(folder),
+        kind.from_pretrained(folder, quantization_config=HqqExtConfig(effort="fast")),
+    )
+    model = kind.from_pretrained(folder, quantization_config=HqqExtConfig(embedding_bits=bits, effort="fast"))
     model.save_pretrained(tmp_path)
     with tiny.no_warnings():
         again, report = kind.from_pretrained(tmp_path, output_loading_info=True)

@@ -85,11 +85,11 @@ def test_autocast():
 @each_kind
 def test_dequantize_gives_a_plain_float_model(family, config, tmp_path):
     model = tiny.load(config, family)
-    expected = tiny.output(model)
+    expected, bits = tiny.output(model), min(scheme.bits for scheme in tiny.schemes(model).values())
     model = model.dequantize().half()
     model.save_pretrained(tmp_path)
     lines = (tmp_path / "config.json").read_text().splitlines()
-    assert [line.strip() for line in lines if "quant" in line] == ['"hf_quant_ext_dequantized": 4,']
+    assert [line.strip() for line in lines if "quant" in line] == [f'"hf_quant_ext_dequantized": {bits},']
     assert tiny.stored(tmp_path).keys() == tiny.stored(tiny.source(family)).keys()
     assert not [module for module in model.modules() if "hf_quant_ext" in type(module).__module__]
     assert tiny.distance(tiny.output(tiny.load(None, family, tmp_path)), expected) < 0.03
@@ -125,13 +125,14 @@ def test_a_write_to_weight_is_never_lost(write):
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 @pytest.mark.parametrize("saved", [False, True])
 def test_a_layer_on_disk(family, saved, tmp_path):
-    model = tiny.load(HqqExtConfig(), family)
+    config = HqqExtConfig(effort="fast")
+    model = tiny.load(config, family)
     model.save_pretrained(tmp_path / "whole")
     places = {
         name: "cpu" for name in ("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head")
     }
     options = {"device_map": places | {"model.layers.1": "disk"}, "offload_folder": tmp_path / "offload"}
-    offloaded = tiny.load(None if saved else HqqExtConfig(), family, tmp_path / "whole" if saved else None, **options)
+    offloaded = tiny.load(None if saved else config, family, tmp_path / "whole" if saved else None, **options)
     for _ in range(2):
         assert torch.equal(tiny.output(offloaded), tiny.output(model))
     assert offloaded.model.layers[1].self_attn.q_proj.weight_packed.is_meta

@@ -6,7 +6,7 @@ import torch
 
 import tiny
 from hf_quant_ext import CheckpointError, HqqExtConfig, convert, set_backend
-from hf_quant_ext.integrations.transformers.registration import enabled
+from hf_quant_ext.checkpoints.ownership import enabled
 
 OTHERS = tiny.DATA / "other_tools"
 

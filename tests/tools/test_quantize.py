@@ -9,9 +9,9 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model, prepare_model_f
 
 import tiny
 from hf_quant_ext import AwqExtConfig, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig, quantize, summary
-from hf_quant_ext.calibration.blocks import BlockSolver
-from hf_quant_ext.tools import merging
-from hf_quant_ext.tools.quantize import as_float
+from hf_quant_ext.calibration.solve.blocks import BlockSolver
+from hf_quant_ext.finetune import merging
+from hf_quant_ext.finetune.restoring import as_float
 
 DATA = tiny.token_ids(16, 64, seed=1)
 FAST = HqqExtConfig(effort="fast", backend="reference")
@@ -269,6 +269,6 @@ def test_summary_takes_any_module():
     assert [layer.name for layer in holder.layers] == [*(f"0.{layer.name}" for layer in whole.layers), "1"]
     assert holder.total_bytes == whole.total_bytes + 36 * 4
     assert summary(model.model.layers[0]).quantized_bytes == whole.quantized_bytes / 2
-    assert "0 B in all" in str(summary(torch.nn.ReLU()))
+    assert "0 bytes in all" in str(summary(torch.nn.ReLU()))
     with pytest.raises(TypeError, match="not a str"):
         summary("some/model")

@@ -13,7 +13,7 @@ from transformers.quantizers import HfQuantizer
 import tiny
 from hf_quant_ext import HqqExtConfig
 from hf_quant_ext.integrations.transformers.pipeline import ImageToTextPipeline
-from hf_quant_ext.integrations.transformers.quantizers import ExtQuantizer
+from hf_quant_ext.integrations.transformers.quantizer import ExtQuantizer
 from hf_quant_ext.utils import compat
 
 NEWER = {compat.POST_EXPERT_NORM, compat.REDIRECT_TASK, compat.GENERATE_ARGUMENTS, compat.PAGED_VIEWS}
@@ -37,7 +37,7 @@ def test_a_renamed_one_stops_a_load_and_is_named(monkeypatch):
 def test_the_hooks_that_we_override_are_still_there(ours, base):
     hooks = {name for name in vars(ours) if not name.startswith(("__", "_abc"))}
     known = compat.words_in(base.__module__) | compat.words_in("transformers.pipelines")
-    assert hooks - known <= {"carried", "format", "expects_own_format", "refresh", "_parts", "get_quantize_ops"}
+    assert hooks - known <= {"carried", "format", "expects_own_format", "refresh", "_job", "_parts", "get_quantize_ops"}
 
 
 def attributes_of_self(function):

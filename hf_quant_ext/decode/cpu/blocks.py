@@ -11,7 +11,7 @@ from hf_quant_kernels.cpu import native
 from ...nn import packed_modules
 from ..arguments import CACHE_NAMES
 from ..subclass import Replayed, mix_in
-from . import ending
+from . import lm_head
 from .replayer import BlockReplayer
 
 
@@ -19,8 +19,8 @@ class ReplayedBlock(Replayed):
     replayer_class = BlockReplayer
 
 
-class ReplayedEnding(Replayed):
-    replayer_class = ending.EndingReplayer
+class ReplayedNormOrHead(Replayed):
+    replayer_class = lm_head.NormOrHeadReplayer
 
 
 def _blocks(model: nn.Module) -> list[nn.Module]:
@@ -38,8 +38,8 @@ def install(model: nn.Module) -> None:
             and any(layer.packed.codes.is_cpu for _, layer in packed_modules(block))
         ):
             mix_in(block, ReplayedBlock)
-    for module in list(ending.modules_of(model, _blocks(model))):
-        mix_in(module, ReplayedEnding)
+    for module in list(lm_head.modules_of(model, _blocks(model))):
+        mix_in(module, ReplayedNormOrHead)
 
 
 def notes(model: nn.Module) -> list[str]:

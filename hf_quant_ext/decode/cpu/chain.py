@@ -18,12 +18,12 @@ from hf_quant_kernels.replay.program import Context, Program, run_all
 from ..arguments import ModelCall
 from ..guards import Guards
 from ..proxies import CausalMask
+from ..replicas import on_its_own_thread, replica_of
 from ..subclass import positional_names
 from ..tracing import Attended, CacheProxy, Trace, trace
-from ..twins import on_its_own_thread, twin_of
-from .blocks import ReplayedBlock, ReplayedEnding
+from .blocks import ReplayedBlock, ReplayedNormOrHead
 from .calls import Signature, take_apart
-from .ending import signature_of, suits_c
+from .lm_head import signature_of, suits_c
 
 
 class _Called(NamedTuple):
@@ -50,9 +50,9 @@ def _stand_in_for_block(tracer: Tracer, proxy: CacheProxy, block: nn.Module, /, 
     return out
 
 
-def _stand_in_for_ending(tracer: Tracer, module: nn.Module, twin: nn.Module, hidden: Tensor) -> Tensor:
+def _trace_norm_or_head(tracer: Tracer, module: nn.Module, replica: nn.Module, hidden: Tensor) -> Tensor:
     if not suits_c(module, hidden):
-        return type(twin).forward(twin, hidden)
+        return type(replica).forward(replica, hidden)
     hidden = hidden.contiguous()
     with tracer.paused():
         out = hidden.new_zeros(*hidden.shape[:-1], getattr(module, "out_features", hidden.shape[-1]))
@@ -187,16 +187,16 @@ class CpuBackend:
     @torch.no_grad()
     def _trace(self, model: nn.Module, call: ModelCall, guards: Guards) -> tuple[Trace, Tensor]:
         length = torch.zeros((), dtype=torch.int64, device="cpu")
-        tracer, proxy, twin = Tracer(call.device), CacheProxy(length), twin_of(model)
+        tracer, proxy, replica = Tracer(call.device), CacheProxy(length), replica_of(model)
         module: Any
         for name, module in model.named_modules(remove_duplicate=False):
-            own = twin.get_submodule(name)
+            own = replica.get_submodule(name)
             if issubclass(type(module), ReplayedBlock):
                 own.forward = functools.partial(_stand_in_for_block, tracer, proxy, module)
-            elif issubclass(type(module), ReplayedEnding):
-                own.forward = functools.partial(_stand_in_for_ending, tracer, module, own)
+            elif issubclass(type(module), ReplayedNormOrHead):
+                own.forward = functools.partial(_trace_norm_or_head, tracer, module, own)
         try:
-            return trace(model, twin, call, tracer, proxy, guards), length
+            return trace(model, replica, call, tracer, proxy, guards), length
         finally:
-            for module in twin.modules():
+            for module in replica.modules():
                 vars(module).pop("forward", None)  # a cycle, which would keep the model's tensors for the collector

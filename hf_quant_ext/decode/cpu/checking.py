@@ -75,17 +75,17 @@ def _first_call(call: BlockCall) -> BlockCall:
     return call._replace(masks=masks, cache=cache)
 
 
-def _run(twin: nn.Module, call: BlockCall) -> Tensor:
+def _run(replica: nn.Module, call: BlockCall) -> Tensor:
     args, kwargs = put_together(call)
-    result = type(twin).forward(twin, *args, **kwargs)
+    result = type(replica).forward(replica, *args, **kwargs)
     return result[0] if type(result) is tuple else result
 
 
-def run_once(twin: nn.Module, call: BlockCall) -> None:
-    _run(twin, _first_call(call))
+def run_once(replica: nn.Module, call: BlockCall) -> None:
+    _run(replica, _first_call(call))
 
 
-def _as_written(twin: nn.Module, call: BlockCall) -> _Step:
+def _as_written(replica: nn.Module, call: BlockCall) -> _Step:
     """It looks on from outside, since a block may act otherwise under another attention function's name."""
     queries: list[Tensor] = []
     attended: list[_Attended] = []
@@ -100,7 +100,7 @@ def _as_written(twin: nn.Module, call: BlockCall) -> _Step:
 
     sys.setprofile(note)
     try:
-        output = _run(twin, call)
+        output = _run(replica, call)
     finally:
         sys.setprofile(None)
     if not output.isfinite().all():
@@ -144,7 +144,7 @@ def _error(found: Tensor, expected: Tensor, start: Tensor | float = 0.0) -> floa
 
 
 def _errors(
-    twin: nn.Module, recording: Recording, call: BlockCall, first: _Step, spread: float, generator: torch.Generator
+    replica: nn.Module, recording: Recording, call: BlockCall, first: _Step, spread: float, generator: torch.Generator
 ) -> list[float]:
     """Of the block's output, its attention, and its new keys and values. Each is hardly seen in the others."""
     program, masks = recording.program, _masks(recording, call, generator)
@@ -152,7 +152,7 @@ def _errors(
     cache: Any = _OneLayer(own)
     if cross_heads(call.signature):
         cache = TwoCaches(cache, *(cross[0] if cross else own))
-    expected = _as_written(twin, call._replace(masks=masks, cache=cache))
+    expected = _as_written(replica, call._replace(masks=masks, cache=cache))
     buffer = KVBuffer(program.attentions[0].heads, *own)
     pasts: list[Any] = [buffer, *cross]
     contexts = [
@@ -173,12 +173,15 @@ def gives(program: Program, inputs: list[Tensor], expected: Tensor) -> bool:
     return _error(program.run(inputs, ())[0], expected) < _ATTENTION_TOLERANCE
 
 
-def agrees(twin: nn.Module, recording: Recording, call: BlockCall, generator: torch.Generator) -> bool:
-    first = _as_written(twin, _first_call(call))
+def agrees(replica: nn.Module, recording: Recording, call: BlockCall, generator: torch.Generator) -> bool:
+    first = _as_written(replica, _first_call(call))
     if recording.graph_break:
-        output = recording.graph_break.run(twin, recording.program, _first_call(call))[0]
+        output = recording.graph_break.run(replica, recording.program, _first_call(call))[0]
         return _error(output, first.output, call.inputs[0]) < _OUTPUT_TOLERANCE
-    if recording.is_eager and not _errors(twin, recording, call, first, _LOUD_SPREAD, generator)[1] < _LOUD_TOLERANCE:
+    if (
+        recording.is_eager
+        and not _errors(replica, recording, call, first, _LOUD_SPREAD, generator)[1] < _LOUD_TOLERANCE
+    ):
         return False
-    error, *others = _errors(twin, recording, call, first, _SPREAD, generator)
+    error, *others = _errors(replica, recording, call, first, _SPREAD, generator)
     return error < _OUTPUT_TOLERANCE and all(other < _ATTENTION_TOLERANCE for other in others)

@@ -11,7 +11,7 @@ from hf_quant_kernels.replay.program import Place, Program
 from hf_quant_kernels.replay.recorder import Recorder
 
 from ..arguments import PLAIN_TYPES
-from ..proxies import Sealed
+from ..proxies import TensorProxy
 from .calls import BlockCall
 from .proxies import place_among
 
@@ -36,21 +36,21 @@ class GraphBreak(NamedTuple):
         return program.run_around(call.inputs, between)
 
 
-def noting_results(twin: nn.Module) -> dict[str, Any]:
+def noting_results(replica: nn.Module) -> dict[str, Any]:
     """Fills up with what each of the block's children returns."""
     results: dict[str, Any] = {}
-    for name, child in twin.named_children():
+    for name, child in replica.named_children():
         child.register_forward_hook(functools.partial(lambda name, _, __, out: results.update({name: out}), name))
     return results
 
 
 class GraphBreaker:
-    """Stands in for whichever child of a block's twin is given the cache. `results` are from a run as written."""
+    """Stands in for whichever child of a block's replica is given the cache. `results` are from a run as written."""
 
-    def __init__(self, twin: nn.Module, recorder: Recorder, call: BlockCall, results: dict[str, Any]) -> None:
-        self._recorder, self._call, self._results, self._unknown = recorder, call, results, Sealed.make()
+    def __init__(self, replica: nn.Module, recorder: Recorder, call: BlockCall, results: dict[str, Any]) -> None:
+        self._recorder, self._call, self._results, self._unknown = recorder, call, results, TensorProxy.make()
         self.graph_break: GraphBreak | None = None
-        for name, child in twin.named_children():
+        for name, child in replica.named_children():
             child.forward = functools.partial(self._forward, name, child.forward)
 
     def _forward(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

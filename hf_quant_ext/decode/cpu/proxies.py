@@ -10,7 +10,7 @@ from transformers.cache_utils import EncoderDecoderCache
 from hf_quant_kernels.faults import NotRecordable
 from hf_quant_kernels.replay.recorder import Recorder
 
-from ..proxies import Sealed, SealedLength, check_idle
+from ..proxies import LengthProxy, TensorProxy, check_idle
 from .calls import BlockCall, cross_heads
 
 
@@ -28,7 +28,7 @@ class TwoCaches(EncoderDecoderCache):
         self.is_updated = _AllUpdated()
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
-        return SealedLength()
+        return LengthProxy()
 
 
 class Source(NamedTuple):
@@ -48,8 +48,8 @@ class Proxy:
 
     def __init__(self, recorder: Recorder, call: BlockCall, is_eager: bool) -> None:
         self._recorder, self._call, self.is_eager = recorder, call, is_eager
-        self._own, self._encoders = (Sealed.make(), Sealed.make()), (Sealed.make(), Sealed.make())
-        self._no_weights = Sealed.make() if is_eager else None  # eager attention returns them, and C does not
+        self._own, self._encoders = (TensorProxy.make(), TensorProxy.make()), (TensorProxy.make(), TensorProxy.make())
+        self._no_weights = TensorProxy.make() if is_eager else None  # eager attention returns them, and C does not
         self.cache: Any = TwoCaches(self, *self._encoders) if cross_heads(call.signature) else self
         self.updates: list[tuple[Tensor, Tensor, int]] = []
         self.sources: list[Source] = []

@@ -9,7 +9,7 @@ from hf_quant_kernels.replay.program import Context, Program
 
 from .calls import BlockCall
 from .graph_break import GraphBreak
-from .pasts import cross_past_of, past_of
+from .kv_buffers import cross_past_of, past_of
 from .proxies import Source
 
 

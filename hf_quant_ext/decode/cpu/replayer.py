@@ -10,10 +10,10 @@ from torch import Tensor
 
 from hf_quant_kernels.replay.program import Context
 
-from ..arguments import global_obstacle, is_collecting
+from ..arguments import global_unsupported_reason, is_collecting
 from ..guards import Guards
 from .calls import MASK, BlockCall, Signature, names_of, take_apart
-from .pasts import count_tokens, is_empty
+from .kv_buffers import count_tokens, is_empty
 from .recording import Recording
 from .tracing import record
 
@@ -34,7 +34,7 @@ def is_plain_decoding(hidden: Any) -> bool:
         and hidden.is_cpu
         and len(shape := hidden.shape) == 3
         and 0 < shape[0] * shape[1] <= _MOST_ROWS
-        and global_obstacle("cpu") is None
+        and global_unsupported_reason("cpu") is None
     )
 
 
@@ -78,7 +78,7 @@ class Replayer:
                 return "its modules or arguments keep changing"
             self._credit -= _STEPS_A_RECORDING
             guards = guards or Guards(module, torch.device("cpu"), self.forget)
-            found = guards.obstacle or record(module, signature, guards)
+            found = guards.unsupported_reason or record(module, signature, guards)
             self._known = guards, dict([*recordings.items(), (signature, found)][-_MOST_RECORDINGS:])
         return "outputs are being collected from inside it" if guards.captures and is_collecting() else found
 

@@ -14,8 +14,8 @@ from ...utils import compat
 from ...utils.messages import warn
 from ..guards import Guards, Snapshot
 from ..origins import Callees
-from ..proxies import RECORDING, Sealed
-from ..twins import configs_of, on_its_own_thread, twin_of, use_attention
+from ..proxies import RECORDING, TensorProxy
+from ..replicas import configs_of, on_its_own_thread, replica_of, use_attention
 from . import checking
 from .calls import CACHE, MASK, UNREAD, BlockCall, Signature, input_types, names_of, put_together
 from .graph_break import GraphBreaker, noting_results
@@ -33,24 +33,24 @@ def _is_eager(block: nn.Module) -> bool:
     return "eager" in kinds
 
 
-def _follow(twin: nn.Module, call: BlockCall, recorder: Recorder) -> Any:
-    before = Snapshot.of_attributes(twin)
+def _follow(replica: nn.Module, call: BlockCall, recorder: Recorder) -> Any:
+    before = Snapshot.of_attributes(replica)
     args, kwargs = put_together(call)
     with recorder:
-        result = type(twin).forward(twin, *args, **kwargs)
+        result = type(replica).forward(replica, *args, **kwargs)
     if not before.holds():
         raise NotRecordable("it changes its own attributes")
     return result
 
 
-def _trace(twin: nn.Module, call: BlockCall, constants: list[Tensor], results: dict[str, Any] | None) -> Recording:
+def _trace(replica: nn.Module, call: BlockCall, constants: list[Tensor], results: dict[str, Any] | None) -> Recording:
     """With the `results` of its children, the one that takes the cache is left to run as written."""
     recorder = Recorder(call.inputs, constants)
-    proxy = Proxy(recorder, call, _is_eager(twin))
+    proxy = Proxy(recorder, call, _is_eager(replica))
     call = call._replace(cache=proxy.cache)
-    breaker = None if results is None else GraphBreaker(twin, recorder, call, results)
-    use_attention(twin, RECORDING, proxy)
-    result = _follow(twin, call, recorder)
+    breaker = None if results is None else GraphBreaker(replica, recorder, call, results)
+    use_attention(replica, RECORDING, proxy)
+    result = _follow(replica, call, recorder)
     parts = result if type(result) is tuple else (result,)
     outputs = [part for part in parts if part is not None and place_among(part, call.masks) is None]
     if not outputs or any(type(part) is not Tensor for part in outputs) or parts[0] is not outputs[0]:
@@ -71,25 +71,25 @@ def _random_call(signature: Signature, generator: torch.Generator) -> BlockCall:
     types = input_types(signature)
     inputs = [torch.randn(shape, generator=generator, device="cpu").to(dtype) for shape, dtype in types]
     inputs[0] *= 0.1  # so that rounding the sum does not hide what the block adds
-    unread, masks = ([Sealed.make() for _ in names_of(signature, kind)] for kind in (UNREAD, MASK))
+    unread, masks = ([TensorProxy.make() for _ in names_of(signature, kind)] for kind in (UNREAD, MASK))
     return BlockCall(signature, inputs, unread, masks, None)
 
 
-def _traced(twin: Callable[[], Any], call: Callable[[], BlockCall], guards: Guards, callees: Callees) -> Recording:
-    first, first_call = twin(), call()
+def _traced(replica: Callable[[], Any], call: Callable[[], BlockCall], guards: Guards, callees: Callees) -> Recording:
+    first, first_call = replica(), call()
     _is_eager(first)
     results = noting_results(first)
     try:
         with callees.following():
             checking.run_once(first, first_call)
     except (RuntimeError, TypeError):  # it may need a mask or a past, which the trace will name
-        _trace(twin(), call(), guards.tensors, None)
+        _trace(replica(), call(), guards.tensors, None)
         raise
     try:
-        return _trace(twin(), call(), guards.tensors, None)
+        return _trace(replica(), call(), guards.tensors, None)
     except NotRecordable as reason:
         try:
-            recording = _trace(twin(), call(), guards.tensors, results)
+            recording = _trace(replica(), call(), guards.tensors, results)
         except NotRecordable:
             raise reason from None
         return recording._replace(
@@ -97,12 +97,12 @@ def _traced(twin: Callable[[], Any], call: Callable[[], BlockCall], guards: Guar
         )
 
 
-def _without_a_cache(twin: nn.Module, call: BlockCall, guards: Guards, callees: Callees) -> Recording | None:
+def _without_a_cache(replica: nn.Module, call: BlockCall, guards: Guards, callees: Callees) -> Recording | None:
     """For a norm or a head."""
     with callees.following():
-        expected = type(twin).forward(twin, *call.inputs)
+        expected = type(replica).forward(replica, *call.inputs)
     recorder = Recorder(call.inputs, guards.tensors)
-    if type(result := _follow(twin, call, recorder)) is not Tensor:
+    if type(result := _follow(replica, call, recorder)) is not Tensor:
         raise NotRecordable("it returns more than one tensor")
     program = recorder.assembler.finish([result])
     return Recording(program, (), False, None, None) if checking.gives(program, call.inputs, expected) else None
@@ -111,12 +111,14 @@ def _without_a_cache(twin: nn.Module, call: BlockCall, guards: Guards, callees: 
 def _record(block: nn.Module, signature: Signature, guards: Guards) -> Recording | str | None:
     """None if the recording gives other results than the block."""
     generator, callees = torch.Generator().manual_seed(0), Callees()
-    twin, call = functools.partial(twin_of, block), functools.partial(_random_call, signature, generator)
+    replica, call = functools.partial(replica_of, block), functools.partial(_random_call, signature, generator)
     try:
         if not names_of(signature, CACHE):
-            return _without_a_cache(twin(), call(), guards, callees)
-        recording = _traced(twin, call, guards, callees)
-        return recording if any(checking.agrees(twin(), recording, call(), generator) for _ in range(_TRIES)) else None
+            return _without_a_cache(replica(), call(), guards, callees)
+        recording = _traced(replica, call, guards, callees)
+        return (
+            recording if any(checking.agrees(replica(), recording, call(), generator) for _ in range(_TRIES)) else None
+        )
     except NotRecordable as reason:
         return str(reason)
     except Exception as error:  # if the block itself is at fault, its own forward will say so

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from ...calibration.builtin import special_ends
+from ...data.builtin import special_ends
 from ...formats import UnsupportedCheckpoint
 from .families import PRE_TOKENIZERS
 

@@ -4,7 +4,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ...checkpoints import gate
-from ...checkpoints.writing import encode, floats, tie_flags
+from ...checkpoints.writing import encode, floats
+from ...model.embeddings import tie_flags
 from ...nn import packed_modules
 from ...utils import compat
 

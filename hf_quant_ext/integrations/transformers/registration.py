@@ -1,73 +1,25 @@
-"""Registers our methods with transformers, and decides which checkpoints are ours to open.
+"""Registers our methods with transformers.
 
 This runs while transformers is still importing itself, so the quantizers are imported only when one is needed.
 """
 
-import contextlib
 import functools
-import os
-import re
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
+from ...checkpoints.ownership import enabled, is_ours_to_open, stock_reads
 from ...config import METHODS, ExtConfig, ImportedConfig
 from ...formats import OUR_KEY, AutoRoundCodec, UnsupportedCheckpoint, codec_for, codecs, reader_for
-from ...utils import compat
-from ..hooks import ENABLE
-
-_take_everything = os.environ.get(ENABLE) == "1"
-_for_a_command = False
-
-
-def enable(on: bool = True) -> None:
-    """Open every checkpoint that we support on our kernels, even where stock transformers could open it."""
-    global _take_everything
-    _take_everything = on
-
-
-@contextlib.contextmanager
-def enabled(on: bool = True) -> Iterator[None]:
-    before = _take_everything
-    enable(on)
-    try:
-        yield
-    finally:
-        enable(before)
-
-
-@contextlib.contextmanager
-def reading_everything() -> Iterator[None]:
-    """Also the formats that we read only to convert or examine them."""
-    global _for_a_command
-    before, _for_a_command = _for_a_command, True
-    try:
-        with enabled():
-            yield
-    finally:
-        _for_a_command = before
-
-
-def _stock_reads(config: dict[str, Any]) -> bool:
-    """Whether the load that is under way works without us, and gives the right weights."""
-    codec, model = codec_for(config), compat.config_being_loaded()
-    settings = model.get_text_config().to_dict() if hasattr(model, "get_text_config") else {}
-    has_experts = any(re.search(r"(num|n)_.*experts", name) and count for name, count in settings.items())
-    return codec.stock_opens(config) and not (has_experts and codec.stock_misreads_experts(config))
 
 
 def _config_from(stock: Any, config: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-    if "quant_method" not in config:  # bitsandbytes' oldest configs
-        return stock.from_dict(config, *args, **kwargs)
-    ours, codec = OUR_KEY in config, codec_for(config)
-    is_wanted = _for_a_command if codec.is_for_commands_only else _take_everything
-    if not (ours or is_wanted) and _stock_reads(config):
+    if "quant_method" not in config or not is_ours_to_open(config):  # bitsandbytes' oldest configs name none
         return stock.from_dict(config, *args, **kwargs)
     try:
         if config.keys() - {"quant_method", OUR_KEY}:
             reader_for(config)
     except UnsupportedCheckpoint as error:
-        if not ours and (_stock_reads(config) or codec.stock_gets_unsupported):
+        if OUR_KEY not in config and (stock_reads(config) or codec_for(config).stock_gets_unsupported):
             return stock.from_dict(config, *args, **kwargs)
         raise UnsupportedCheckpoint(
             f"hf-quant-ext cannot open this {config.get('quant_method')} checkpoint: {error}"
@@ -82,7 +34,7 @@ def _merge(auto: Any, stock_merge: Any, stored: Any, given: Any) -> Any:
     is_ours, method, codec = isinstance(given, ExtConfig), stored["quant_method"], codec_for(stored)
     # transformers hands any checkpoint to auto-round if it is passed that library's config.
     is_for_auto_round = isinstance(given, auto.AutoRoundConfig) and AutoRoundCodec.stock_opens(stored)
-    if not is_ours and OUR_KEY not in stored and (is_for_auto_round or _stock_reads(stored)):
+    if not is_ours and OUR_KEY not in stored and (is_for_auto_round or stock_reads(stored)):
         with enabled(False):
             return stock_merge(stored, given)
     with enabled():
@@ -116,9 +68,9 @@ def register(auto: Any) -> None:
 
     class Deferred(auto.HfQuantizer):
         def __new__(cls, config: Any, **kwargs: Any) -> Any:
-            from .quantizers import quantizer_for
+            from .quantizer import ExtQuantizer
 
-            return quantizer_for(config, **kwargs)
+            return ExtQuantizer(config, **kwargs)
 
     for method in (*METHODS, ImportedConfig.method):
         auto.register_quantizer(f"{method}_ext")(Deferred)

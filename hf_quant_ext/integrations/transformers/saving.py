@@ -3,25 +3,20 @@
 A quantizer is told neither the folder nor when a save ends, and these need both.
 """
 
-import contextlib
 import functools
 import inspect
 import shutil
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel
 
 from ...checkpoints import gate, publishing, pushing
-from ...checkpoints.card import write_card, write_pushed_card
-from ...checkpoints.superseded import superseded
+from ...checkpoints.card.readme import write_card, write_pushed_card
+from ...finetune import history
 from ...nn import packed_modules
 from ...utils import compat
-from . import encoding, history
-
-_DRAFT = ".hf-quant-ext-saving-"
+from . import encoding
 
 
 def _is_ours(model: PreTrainedModel) -> bool:
@@ -45,34 +40,32 @@ def _save(stock: Any, model: PreTrainedModel, folder: Any, options: dict[str, An
     if Path(folder).is_file():
         raise NotADirectoryError(f"{folder} is a file; a model is saved into a folder")
     encoding.check(model)  # before a folder or a repository is made
-    with contextlib.ExitStack() as stack:
-        if model.should_save_on_this_rank(options.get("is_main_process", True)):
-            if pushes := bool(options.get("push_to_hub")):
-                options.setdefault("repo_id", Path(folder).absolute().name)
-            Path(folder).mkdir(parents=True, exist_ok=True)
-            stack.enter_context(publishing.locked(Path(folder)))
-            folder = stack.enter_context(_replacing(model, Path(folder), options.get("variant"), pushes))
-        stack.callback(encoding.end, model)
-        return stock(model, folder, **options)
-
-
-@contextlib.contextmanager
-def _replacing(model: PreTrainedModel, out: Path, variant: str | None, pushes: bool) -> Iterator[Path]:
-    """Gives a hidden folder to save into, and then moves what it holds into `out`."""
-    work = Path(tempfile.mkdtemp(prefix=_DRAFT, dir=out))
-    (draft := work / "new").mkdir()
     try:
-        try:
-            yield draft
-        except Exception:
-            if pushes and _is_whole(draft, variant):  # only the push failed
-                _publish(model, draft, out, variant, work / "old")
-            raise
-        _publish(model, draft, out, variant, work / "old")
+        if model.should_save_on_this_rank(options.get("is_main_process", True)):
+            return _save_with_card(stock, model, Path(folder), options)
+        return stock(model, folder, **options)
     finally:
-        shutil.rmtree(work, ignore_errors=True)
-    for left in out.glob(f"{_DRAFT}*"):  # by saves that were killed
-        shutil.rmtree(left, ignore_errors=True)
+        encoding.end(model)
+
+
+def _save_with_card(stock: Any, model: PreTrainedModel, out: Path, options: dict[str, Any]) -> None:
+    variant, failed_push = options.get("variant"), None
+    if pushes := options.get("push_to_hub"):
+        options.setdefault("repo_id", out.absolute().name)
+    with publishing.drafting(out, variant) as draft:
+        try:
+            stock(model, draft, **options)
+        except Exception as error:
+            if not (pushes and _is_whole(draft, variant)):
+                raise
+            failed_push = error  # the local copy is still published
+        encoding.end(model)
+        if _is_ours(model):
+            if draft != out and (out / "README.md").is_file():
+                shutil.copyfile(out / "README.md", draft / "README.md")
+            write_card(model, draft, beside=out)
+    if failed_push is not None:
+        raise failed_push
 
 
 def _is_whole(folder: Path, variant: str | None) -> bool:
@@ -81,17 +74,6 @@ def _is_whole(folder: Path, variant: str | None) -> bool:
     except (OSError, ValueError):
         return False
     return True
-
-
-def _publish(model: PreTrainedModel, draft: Path, out: Path, variant: str | None, trash: Path) -> None:
-    gate.check_whole(draft, variant)
-    replaced, misleading = superseded(out, draft, variant, str(out))
-    if _is_ours(model):
-        if (out / "README.md").is_file():
-            shutil.copyfile(out / "README.md", draft / "README.md")
-        write_card(model, draft, beside=out)
-    publishing.seal(draft)
-    publishing.publish(draft, out, replaced, misleading, trash)
 
 
 def install() -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..dispatch import choose
 from ..faults import NotRecordable
-from ..ops import TENSOR_FIELDS, unflatten
+from ..ops import unflatten
 from ..triton import TritonKernel, matmul
 from ..weight import QuantizedWeight
 from .nodes import Graph, Node, Ref, found_in, replaced
@@ -27,16 +27,15 @@ class _Layer(NamedTuple):
 
 
 def _layer_of(node: Node, graph: Graph) -> _Layer:
-    x, bias, ids, *rest = node.args
-    tensors, (layout, backend, *order) = rest[: len(TENSOR_FIELDS)], rest[len(TENSOR_FIELDS) :]
+    x, bias, ids, order, tensors, settings = node.args
     if any(ref.buffer not in graph.held for ref in found_in((bias, tensors), Ref)):
         raise NotRecordable("it computes a packed layer's tensors")
     bias, tensors = replaced((bias, tensors), Ref, lambda ref: ref.within(graph.held[ref.buffer]))
-    weight = unflatten(tensors, layout)
+    weight, backend = unflatten(tensors, settings)
     kernel = choose(backend, weight.scheme, weight.in_features, x.dtype, weight.codes.device).kernel
     if not isinstance(kernel, TritonKernel):
         raise NotRecordable("not all of its layers run on the triton kernel")
-    return _Layer(node, x, weight, bias, () if ids is None else (ids, *order))
+    return _Layer(node, x, weight, bias, () if ids is None else (ids, order))
 
 
 def _multiply(weight: QuantizedWeight, bias: Tensor | None, x: Tensor, *routing: Any) -> Tensor:

@@ -11,7 +11,7 @@ from ..dispatch import choose
 from ..faults import NotRecordable
 from ..graph.decomposing import DecomposingMode
 from ..operands import checked_for_c, paired
-from ..ops import TENSOR_FIELDS, unflatten
+from ..ops import unflatten
 from . import indexing
 from .assembler import Assembler
 
@@ -75,9 +75,8 @@ class Recorder(DecomposingMode):
             raise NotRecordable(f"it uses {func}")
         return out
 
-    def _packed(self, x: Tensor, bias: Any, ids: Any, *flat: Any) -> Tensor:
-        count = len(TENSOR_FIELDS)
-        weight, backend = unflatten(flat[:count], flat[count]), flat[count + 1]
+    def _packed(self, x: Tensor, bias: Any, ids: Any, order: Any, tensors: list[Tensor], settings: str) -> Tensor:
+        weight, backend = unflatten(tensors, settings)
         if not isinstance(choose(backend, weight.scheme, weight.in_features, x.dtype, x.device).kernel, CpuKernel):
             raise NotRecordable("not all of its layers run on the cpu kernel")
         shape = x.shape[:-1] if ids is None else ids.shape

@@ -24,7 +24,7 @@ def why_missing() -> str | None:
     return None
 
 
-def obstacle(device: torch.device) -> str | None:
+def unsupported_reason(device: torch.device) -> str | None:
     """Why no Triton kernel can run on `device`, or None if they can."""
     if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
         return f"it needs a CUDA or ROCm GPU, and the layer is on {device}"
@@ -42,7 +42,7 @@ class TritonKernel:
     def refusal(self, scheme: Scheme, in_features: int, dtype: torch.dtype, device: torch.device) -> str | None:
         if scheme.number not in self.numbers:
             return f"it does not run {scheme.number} weights"
-        return obstacle(device) or (None if dtype in FLOATS else f"it does not compute in {dtype}")
+        return unsupported_reason(device) or (None if dtype in FLOATS else f"it does not compute in {dtype}")
 
     def linear(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
         from . import matmul

@@ -21,10 +21,10 @@ Sweeper = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
 
 # A block is a view into a larger tensor, so nothing is assumed of its address.
 @triton.jit(
-    do_not_specialize=["targets", "weights", "carry", "scales", "zeros", "n", "count", "apart", "carry_apart", "pitch"]
+    do_not_specialize=["targets", "weights", "ldl", "scales", "zeros", "n", "count", "apart", "carry_apart", "pitch"]
 )
 def sweep(
-    targets, weights, carry, scales, zeros, n, count, apart, carry_apart, pitch,
+    targets, weights, ldl, scales, zeros, n, count, apart, carry_apart, pitch,
     QMAX: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """ROWS rows of one matrix, which do not depend on its other rows. A QMAX of 0 means FP8."""
@@ -45,7 +45,7 @@ def sweep(
         tl.store(targets + at, code, mask=real)
         tl.store(weight_at, error, mask=real)
         later = (columns > j) & (columns < count)
-        owed += tl.load(carry + matrix * carry_apart + columns * pitch + j, mask=later, other=0.0)[:, None] * error
+        owed += tl.load(ldl + matrix * carry_apart + columns * pitch + j, mask=later, other=0.0)[:, None] * error
 
 
 def build(device: torch.device, scheme: Scheme) -> Sweeper:
@@ -55,10 +55,10 @@ def build(device: torch.device, scheme: Scheme) -> Sweeper:
     # With one warp, no thread can overwrite a value that another has yet to read.
     launch = Launcher(sweep, device, leading, warps=1, QMAX=qmax, BLOCK=GPTQ_BLOCK, ROWS=_ROWS).bind()
 
-    def run(targets: Tensor, weights: Tensor, carry: Tensor, scales: Tensor, zeros: Tensor) -> None:
+    def run(targets: Tensor, weights: Tensor, ldl: Tensor, scales: Tensor, zeros: Tensor) -> None:
         matrices, count, n = targets.shape
-        sizes = n, count, weights.stride(0), *carry.stride()[:2]
-        launch((-(-n // _ROWS), matrices, 1), targets, weights, carry, scales, zeros, *sizes)
+        sizes = n, count, weights.stride(0), *ldl.stride()[:2]
+        launch((-(-n // _ROWS), matrices, 1), targets, weights, ldl, scales, zeros, *sizes)
 
     return run
 
@@ -66,12 +66,12 @@ def build(device: torch.device, scheme: Scheme) -> Sweeper:
 def fault_of(run: Sweeper, device: torch.device, scheme: Scheme) -> str | None:
     generator = torch.Generator().manual_seed(0)
     weights = torch.randn(2, 12, 40, generator=generator, dtype=torch.float32, device="cpu").to(device)
-    carry = torch.randn(2, 12, 12, generator=generator, dtype=torch.float32, device="cpu").to(device) / 4
+    ldl = torch.randn(2, 12, 12, generator=generator, dtype=torch.float32, device="cpu").to(device) / 4
     step = 4 / (scheme.qmax if scheme.is_integer else scheme.number_format.max_value)
     grid = torch.full_like(weights, step), torch.full_like(weights, scheme.fixed_zero)
     found, expected = (weights.clone(), weights.clone()), (weights.clone(), weights.clone())
-    run(*found, carry, *grid)
-    gptq_sweep(*expected, carry, *grid, scheme)
+    run(*found, ldl, *grid)
+    gptq_sweep(*expected, ldl, *grid, scheme)
     # A near tie may round the other way, which then moves the rest of its row.
     agreed = (found[0] == expected[0]) & torch.isclose(found[1], expected[1], atol=1e-4)
     return None if float(agreed.float().mean()) > 0.9 else WRONG_NUMBERS

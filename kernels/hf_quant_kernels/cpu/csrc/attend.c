@@ -66,7 +66,7 @@ static void read_operands(const Attention *a, const View *v, int64_t rows, float
     }
 }
 
-int hfq_attend(const Step *step, const View *v, const int64_t *numbers, const Past *pasts, const Steps *steps, int threads, Crew *crew) {
+int hfq_attend(const Step *step, const View *v, const int64_t *numbers, const Past *pasts, const Steps *steps, int threads, Team *team) {
     const Past *past = pasts + numbers[WHICH_PAST];
     Attention a = {past, numbers[NEW_TOKENS], step->shape[1], step->shape[2], step->shape[3], numbers[VALUE_SIZE]};
     a.key_room = round_up(a.key_size, WIDEST), a.value_room = round_up(a.value_size, WIDEST), a.spans = (past->length + SPAN - 1) / SPAN;
@@ -85,8 +85,8 @@ int hfq_attend(const Step *step, const View *v, const int64_t *numbers, const Pa
         append(&a, batch, past->values, v[NEW_VALUES], a.value_size, steps);
     }
     Job job = {a, steps, scores, scores_size, &v[OUT]};
-    hfq_share((Tasks){NULL, span_task, &job, rows * a.key_heads * a.spans}, threads, crew);
-    hfq_share((Tasks){NULL, join_task, &job, heads}, threads_for(16 * parts_size, threads), crew);
+    hfq_share((Tasks){NULL, span_task, &job, rows * a.key_heads * a.spans}, threads, team);
+    hfq_share((Tasks){NULL, join_task, &job, heads}, threads_for(16 * parts_size, threads), team);
     free(memory);
     return 0;
 }

@@ -152,7 +152,7 @@ int hfq_fetch_weights(const Problem *p, int count, const Isa *isa, int threads, 
     return 1;
 }
 
-int hfq_matmul(const Problem *p, int count, const Isa *isa, int threads, Crew *crew) {
+int hfq_matmul(const Problem *p, int count, const Isa *isa, int threads, Team *team) {
     int64_t total = p->tokens * p->slots;
     Job j = divide(p, count, isa);
     if (!total || !j.all_parts) return 0;
@@ -167,8 +167,8 @@ int hfq_matmul(const Problem *p, int count, const Isa *isa, int threads, Crew *c
     int64_t *ends = (int64_t *)(pairs + count * total), *active = ends + p->experts, active_count = 0;
     for (int i = 0; i < count; i++) active_count = route(p + i, j.inputs, pairs + i * total, ends, active);
     j.pairs = pairs, j.ends = ends, j.active = active;
-    hfq_share((Tasks){NULL, round_token, &j, p->tokens}, threads_for(ROUNDING_WORK * p->tokens * p->k, threads), crew);
-    hfq_share((Tasks){prepare_scratch, multiply_part, &j, active_count * j.all_parts}, threads, crew);
+    hfq_share((Tasks){NULL, round_token, &j, p->tokens}, threads_for(ROUNDING_WORK * p->tokens * p->k, threads), team);
+    hfq_share((Tasks){prepare_scratch, multiply_part, &j, active_count * j.all_parts}, threads, team);
     free(memory);
     return 0;
 }

@@ -95,7 +95,7 @@ int hfq_supported_isas(const Isa **isas);
 /* Solves `count` problems that differ only in their weights' rows, zeros and biases, and in their outputs. They share
  * one rounding of the input. Returns 0, or -1 when memory ran out. */
 enum { MOST_JOINED = 4 };
-int hfq_matmul(const Problem *, int count, const Isa *, int threads, Crew *);
+int hfq_matmul(const Problem *, int count, const Isa *, int threads, Team *);
 
 /* Prefetches one more piece, number `turn`, of the weights that `thread` will start on in that call. Returns 0 if there is none. */
 int hfq_fetch_weights(const Problem *, int count, const Isa *, int threads, int thread, int64_t turn);

@@ -41,7 +41,7 @@ static int fetch_for(const void *step, const void *context, int thread, int64_t 
 }
 
 /* A small matmul would spend a fifth of its time waiting for its first weights, so each has the next one's fetched. */
-static int run_packed(const Run *run, const Call *call, const Step *step, const View *v, Crew *crew) {
+static int run_packed(const Run *run, const Call *call, const Step *step, const View *v, Team *team) {
     Problem problems[MOST_JOINED];
     int count = problems_of(step, problems);
     for (int i = 0; i < count; i++) {
@@ -50,8 +50,8 @@ static int run_packed(const Run *run, const Call *call, const Step *step, const 
         p->out = v[3 + 2 * i].start, p->bias = v[4 + 2 * i].start, p->dtype = v[0].dtype;
     }
     const Step *next = packed_after(run, call, step);
-    if (crew) hfq_set_errand(crew, (Errand){fetch_for, next, run});
-    int status = hfq_matmul(problems, count, run->isa, run->threads, crew);
+    if (team) hfq_set_prefetch_task(team, (PrefetchTask){fetch_for, next, run});
+    int status = hfq_matmul(problems, count, run->isa, run->threads, team);
     fetch_for(next, run, 0, 0);
     return status;
 }
@@ -69,7 +69,7 @@ static void dense_task(const void *job, int64_t task, int thread) {
     d->steps->dense_rows(d->shape, d->views, d->x, task * DENSE_ROWS);
 }
 
-static int run_dense(const Step *step, const View *v, const Steps *steps, int threads, Crew *crew) {
+static int run_dense(const Step *step, const View *v, const Steps *steps, int threads, Team *team) {
     int64_t m = step->shape[1], n = step->shape[2], k = step->shape[3], room = round_up(k, SLACK);
     void *memory = calloc((size_t)(64 + (m + 1) * room * 4), 1);
     if (!memory) return -1;
@@ -81,7 +81,7 @@ static int run_dense(const Step *step, const View *v, const Steps *steps, int th
         for (int64_t at = 0; v[2].dtype == BF16 && at < room / 2; at++) row[at] = spare[2 * at], row[room / 2 + at] = spare[2 * at + 1];
     }
     Tasks tasks = {NULL, dense_task, &(Dense){step->shape, v, steps, x}, (n + DENSE_ROWS - 1) / DENSE_ROWS};
-    hfq_share(tasks, threads_for(m * n * k, threads), crew);
+    hfq_share(tasks, threads_for(m * n * k, threads), team);
     free(memory);
     return 0;
 }
@@ -109,7 +109,7 @@ static void run_indexed(const Step *step, const View *v, const int64_t *numbers)
     }
 }
 
-static int run_step(const Run *run, const Call *call, const Step *step, Crew *crew) {
+static int run_step(const Run *run, const Call *call, const Step *step, Team *team) {
     const Operand *operands = operands_of(step);
     const Steps *steps = run->isa->steps;
     View views[3 + 2 * MOST_JOINED];
@@ -127,17 +127,17 @@ static int run_step(const Run *run, const Call *call, const Step *step, Crew *cr
         run_indexed(step, views, numbers_of(step));
         return 0;
     }
-    if (step->op == DENSE) return run_dense(step, views, steps, run->threads, crew);
-    if (step->op == PACKED) return run_packed(run, call, step, views, crew);
-    return hfq_attend(step, views, numbers_of(step), call->pasts, steps, run->threads, crew);
+    if (step->op == DENSE) return run_dense(step, views, steps, run->threads, team);
+    if (step->op == PACKED) return run_packed(run, call, step, views, team);
+    return hfq_attend(step, views, numbers_of(step), call->pasts, steps, run->threads, team);
 }
 
-static void run_steps(void *job, Crew *crew) {
+static void run_steps(void *job, Team *team) {
     Run *run = job;
     int status = 0;
     for (const Call *call = run->calls; call < run->end; call++)
         for (const int64_t *words = call->words; words < call->end && !status; words = end_of((const Step *)words))
-            status = run_step(run, call, (const Step *)words, crew);
+            status = run_step(run, call, (const Step *)words, team);
     run->status = status;
 }
 

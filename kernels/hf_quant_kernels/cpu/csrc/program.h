@@ -87,7 +87,7 @@ typedef struct {
 int hfq_run(Call *, int64_t count, const Isa *, int threads);
 
 /* For hfq_run(), in attend.c. */
-int hfq_attend(const Step *, const View *, const int64_t *numbers, const Past *pasts, const Steps *, int threads, Crew *);
+int hfq_attend(const Step *, const View *, const int64_t *numbers, const Past *pasts, const Steps *, int threads, Team *);
 
 #define EACH_ROW(shape) \
     for (int64_t i = 0; i < (shape)[0]; i++) \

@@ -20,10 +20,10 @@ static void sweep_strip(const void *sweep, int64_t strip, int thread) {
     int64_t first = strip * STRIP, rows = smaller(STRIP, s->rows - first);
     float errors[MOST_COLUMNS][STRIP] = {{0}}, largest = (float)s->largest_code;
     for (int64_t column = 0; column < s->columns; column++) {
-        const float *carry = s->carry + column * s->carry_stride;
+        const float *ldl = s->ldl + column * s->carry_stride;
         float owed[STRIP] = {0};
         for (int64_t earlier = 0; earlier < column; earlier++)
-            for (int r = 0; r < STRIP; r++) owed[r] += carry[earlier] * errors[earlier][r];
+            for (int r = 0; r < STRIP; r++) owed[r] += ldl[earlier] * errors[earlier][r];
         int64_t at = column * s->rows + first;
         for (int64_t r = 0; r < rows; r++) {
             float scale = s->scales[at + r], zero = s->zeros[at + r];

@@ -6,10 +6,10 @@
 
 enum { MOST_COLUMNS = 64 };
 
-/* One matrix. All but `carry` are [columns, rows], and contiguous. */
+/* One matrix. All but `ldl` are [columns, rows], and contiguous. */
 typedef struct {
     float *targets, *weights; /* they become the codes, and the errors */
-    const float *scales, *zeros, *carry;
+    const float *scales, *zeros, *ldl;
     int64_t columns, rows, carry_stride, largest_code;
 } Sweep;
 

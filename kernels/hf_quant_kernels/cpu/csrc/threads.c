@@ -50,13 +50,13 @@ static void work_as_each(int64_t first, int64_t end, void *team) {
     for (int64_t thread = first; thread < end; thread++) work(team, (int)thread);
 }
 
-void hfq_share(Tasks tasks, int threads, Crew *crew) {
+void hfq_share(Tasks tasks, int threads, Team *team) {
     if (tasks.count < threads) threads = (int)tasks.count;
     Queue queues[MOST_THREADS];
     for (int i = 0; i < threads; i++)
         queues[i].left = (Run){(uint32_t)first_task(tasks.count, i, threads), (uint32_t)first_task(tasks.count, i + 1, threads)};
     Team team = {tasks, threads, queues};
-    if (crew && threads > 1) hfq_assign(crew, work, &team, threads);
+    if (team && threads > 1) hfq_assign(team, work, &team, threads);
     /* If torch cannot start its threads, the tasks are still in the queues. */
     else if (threads < 2 || !hfq_parallel_for || hfq_parallel_for(0, threads, 1, work_as_each, &team))
         work_as_each(0, threads, &team);

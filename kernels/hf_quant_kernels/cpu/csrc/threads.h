@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-#include "crew.h"
+#include "team.h"
 
 enum { MOST_THREADS = 256 };
 
@@ -19,8 +19,8 @@ typedef struct {
     int64_t count; /* below 2^31 */
 } Tasks;
 
-/* Returns when all are done. Threads may run one after another, so no task may wait for another. `crew` may be NULL. */
-void hfq_share(Tasks, int threads, Crew *crew);
+/* Returns when all are done. Threads may run one after another, so no task may wait for another. `team` may be NULL. */
+void hfq_share(Tasks, int threads, Team *team);
 
 /* Where a thread's own run of tasks starts. */
 static inline int64_t first_task(int64_t count, int thread, int threads) { return count * thread / threads; }

@@ -1,0 +1,1 @@
+"""The scales of activations and of the key-value cache, and the layers whose activations must stay wide."""

@@ -1,0 +1,1 @@
+"""Runs the model and its blocks on the calibration set, and captures what they receive."""

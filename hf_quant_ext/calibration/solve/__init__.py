@@ -1,0 +1,1 @@
+"""Finds a block's quantized weights from its inputs."""

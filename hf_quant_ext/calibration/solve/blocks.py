@@ -1,0 +1,278 @@
+"""Quantizes one block from its inputs: folds the recipe's channel scales, and runs its solver."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_quant_kernels import QuantizedWeight, Scheme, dequantize
+
+from ...algorithms.activations import Sample
+from ...algorithms.recipe import InputStatistics, Recipe
+from ...algorithms.solve import each_matrix, round_to_nearest
+from ...model.structure import Layer, fused_sets, shared_absmax
+from ...nn import float_weight
+from ...utils.messages import with_layer_name
+from ..activations.static import with_input_scales
+from ..capture.block_inputs import BlockInputs
+from ..capture.runner import BlockRunner, token_errors
+from ..capture.shared_inputs import SharedInput, find_shared_inputs
+from ..effort import Effort
+from . import folding
+from .error_compensation import FloatStream, ResidualAdd, Targets, find_residual_add, residual_errors
+from .experts import capture_routing, solve_experts
+from .gradients import output_statistics
+from .statistics import InputSums, Tokens, first_token_weights, real_rows, shrunk
+
+# Solving a block's inputs one after another runs it once for each. With more than this, as where each expert is a
+# module, they are all solved in one stage.
+_MAX_STAGES = 12
+_SAMPLE_ROWS = 1024
+
+# Each input's channel scales, and where they fold.
+_Scales = dict[SharedInput, tuple[folding.Fold, Tensor]]
+
+
+@dataclass
+class Solution:
+    weights: dict[Layer, QuantizedWeight] = field(default_factory=dict)
+    vectors: dict[Tensor, Tensor] = field(default_factory=dict)  # new values for norm weights and biases
+    unreached: list[str] = field(default_factory=list)
+    idle_experts: int = 0
+
+
+class BlockSolver:
+    def __init__(self, schemes: dict[str, Scheme], recipe: Recipe, effort: Effort) -> None:
+        self.schemes, self.recipe, self.effort = schemes, recipe, effort
+        # Rounded activations leave far more error than the weights do, and no weight compensates for it.
+        compensates = effort.compensates_errors and not any(scheme.rounds_inputs for scheme in schemes.values())
+        self.stream = FloatStream() if compensates else None
+        self.gradients: dict[nn.Module, dict[int, Tensor]] = {}  # at the blocks' outputs, for a row solver
+        self._traced: dict[Any, list[Any]] = {}
+
+    @torch.no_grad()
+    def solve(self, block: nn.Module, layers: list[Layer], calls: list[BlockInputs], device: torch.device) -> Solution:
+        with contextlib.closing(BlockRunner(block, device)) as runner:
+            return _Block(self, runner, layers, calls).solve()
+
+    @torch.no_grad()
+    def pass_over(self, block: nn.Module, layers: list[Layer], calls: list[BlockInputs], device: torch.device) -> None:
+        """For a block that an earlier run has solved. The float stream and the traces go on as they did then."""
+        self.gradients.pop(block, None)
+        if self.stream is not None:
+            with contextlib.closing(BlockRunner(block, device)) as runner:
+                _Block(self, runner, layers, calls)
+
+    def traced(self, what: str, runner: BlockRunner, sets: list[list[Layer]], trace: Callable[[int], Any]) -> list[Any]:
+        """The result of an experiment on each set of layers. Blocks that are built alike are traced once."""
+        names = {module: name for name, module in runner.block.named_modules()}
+        build = [(name, type(module)) for module, name in names.items()]
+        key = repr((what, build, [[(names[x.slot.module], x.shape) for x in same] for same in sets], runner.device))
+        if key not in self._traced:
+            self._traced[key] = list(map(trace, range(len(sets))))
+        return self._traced[key]
+
+
+class _Block:
+    def __init__(self, solver: BlockSolver, runner: BlockRunner, layers: list[Layer], calls: list[BlockInputs]) -> None:
+        self.solver, self.runner, self.layers, self.calls = solver, runner, layers, calls
+        self.probe = calls[0] if calls else None
+        self.schemes = {layer: solver.schemes[layer.name] for layer in layers}
+        self.dense = [layer for layer in layers if not layer.is_experts]
+        self.pairs = fused_sets([layer for layer in layers if layer.is_experts])
+        self.groups = find_shared_inputs(runner, self.dense, calls[0]) if calls else []
+        self.recipe = solver.recipe
+        self.rounds_inputs = any(scheme.rounds_inputs for scheme in self.schemes.values())
+        self.is_sequential = bool(calls) and solver.stream is not None and len(self.groups) <= _MAX_STAGES
+        self.residual_adds: dict[nn.Module, ResidualAdd] = {}
+        if self.is_sequential:
+            sets = [group.layers for group in self.groups] + [pair[1:] for pair in self.pairs]
+            found = solver.traced("residual adds", runner, sets, lambda n: find_residual_add(runner, calls[0], sets[n]))
+            self.residual_adds = {same[0].slot.module: add for same, add in zip(sets, found, strict=True) if add}
+        readers = [add.module(runner) for add in self.residual_adds.values()]
+        self.targets: Targets = solver.stream.advance(runner, calls, readers) if solver.stream else []
+        self.reached: set[Layer] = set()
+        self.outputs: dict[Layer, InputStatistics] = {}  # for a row solver
+
+    def _observe(self, number: int, modules: list[nn.Module], compensates: bool) -> dict[nn.Module, Tokens]:
+        """Runs the block on one of its calls, and gives what these modules receive."""
+        call, found = self.calls[number], {}
+        adds = {module: add for module, add in self.residual_adds.items() if compensates and module in modules}
+        readers = {module: add.module(self.runner) for module, add in adds.items()}
+        seen = self.runner.read(call, [*modules, *readers.values()])
+        for module in (module for module in modules if module in seen):
+            x = seen[module]
+            if x.dim() == 2 and len(x) == call.hidden.shape[:-1].numel():  # as experts take their tokens
+                x = x.unflatten(0, call.hidden.shape[:-1])
+            weights, errors = first_token_weights(x, call.mask), None
+            if module in adds and (reader := readers[module]) in seen and reader in self.targets[number]:
+                target = self.targets[number][reader].to(x.device).reshape(*x.shape[:-1], -1)
+                limit = self.recipe.max_token_energy
+                lacking, by_size = residual_errors(target, seen[reader].reshape_as(target), adds[module].gain, limit)
+                weights, errors = weights * by_size, real_rows(lacking, call.mask)
+            if len(rows := real_rows(x, call.mask)):
+                found[module] = Tokens(rows, real_rows(weights, call.mask), errors)
+        return found
+
+    def _statistics(
+        self, groups: list[SharedInput], to_solve: bool
+    ) -> Iterator[tuple[SharedInput, list[InputStatistics]]]:
+        """For each input that any token reaches. `to_solve` cuts it into panels, and compensates for earlier errors."""
+        tokens = sum(call.hidden.shape[:-1].numel() for call in self.calls)
+        sample_rows = max(16, _SAMPLE_ROWS // len(self.calls)) if self.rounds_inputs else 0
+        sums = {
+            group.module: InputSums(
+                self._panel_count(group) if to_solve else 1, tokens < group.layers[0].shape[1], sample_rows
+            )
+            for group in groups
+        }
+        for number in range(len(self.calls)) if groups else ():
+            received = self._observe(number, list(sums), compensates=to_solve)
+            for module in list(received):
+                sums[module].add(received.pop(module))  # and freed, before the next call runs
+        for group in groups:
+            with with_layer_name(group.layers[0].name):
+                panels = sums.pop(group.module).finish(float_weight(group.layers[0].slot))
+            if panels:
+                yield group, panels
+
+    def solve(self) -> Solution:
+        """The first attempt that beats plain rounding on the whole block's output, or else the best."""
+        if self.probe is None:
+            return self._attempt({}, calibrated=False)
+        expected = self.runner.run(self.probe)
+        scales = self._proven_scales(self.probe, expected)
+        if self.rounds_inputs:
+            return self._attempt(scales)  # the error that matters here is the activations', and the scales weighed it
+        if self.is_sequential and None in self.targets[0] and expected:
+            drift = self.targets[0][None].to(expected[0].device) - self.runner.read(self.probe, [None])[None]
+            expected[0] = expected[0] + drift
+        self.runner.reset()
+        plain = self._error({x: round_to_nearest(float_weight(x.slot), self.schemes[x]) for x in self.layers}, expected)
+        tried = []
+        fallbacks: list[tuple[_Scales, bool]] = [({}, True), ({}, False)]
+        for chosen, calibrated in [(scales, True), *fallbacks] if scales else fallbacks:
+            solution = self._attempt(chosen, calibrated)
+            error = self._error({x: dequantize(w, torch.float32) for x, w in solution.weights.items()}, expected)
+            if error <= plain:
+                return solution
+            tried.append((error, solution))
+        return min(tried, key=lambda pair: pair[0])[1]
+
+    def _error(self, weights: dict[Layer, Tensor], expected: list[Tensor]) -> float:
+        assert self.probe is not None
+        for layer, weight in weights.items():
+            float_weight(layer.slot).copy_(weight)
+        errors = token_errors(self.runner.run(self.probe), expected)
+        return float(errors[0].mean().nan_to_num(torch.inf)) if errors else 0.0
+
+    def _proven_scales(self, probe: BlockInputs, expected: list[Tensor]) -> _Scales:
+        if (scaling := self.recipe.scaling) is None:
+            return {}
+        found = {}
+        folds = self.solver.traced(
+            "folds",
+            self.runner,
+            [group.layers for group in self.groups],
+            lambda n: folding.discover(self.runner, probe, self.groups[n], self.dense),
+        )
+        foldable = {group: fold for group, fold in zip(self.groups, folds, strict=True) if fold is not None}
+        for group, (inputs,) in self._statistics(list(foldable), to_solve=False):
+            weights = [float_weight(layer.slot) for layer in group.layers]
+            scales = scaling.find(weights, inputs, self.schemes[group.layers[0]], foldable[group].source)
+            found[group] = foldable[group], folding.exactly_foldable(self.runner, foldable[group], scales)
+
+        def holds(chosen: _Scales) -> bool:
+            self._fold(chosen)
+            return folding.unchanged(self.runner, probe, expected)
+
+        if not found or holds(found):
+            return found
+        found = {group: pair for group, pair in found.items() if holds({group: pair})}
+        return found if holds(found) else {}
+
+    def _fold(self, scales: _Scales) -> list[Tensor]:
+        self.runner.reset()
+        return [vector for group, pair in scales.items() for vector in folding.apply(self.runner, group, *pair)]
+
+    def _dtype(self, layer: Layer) -> torch.dtype:
+        return self.runner.dtype(getattr(layer.slot.module, layer.slot.attribute))
+
+    def _attempt(self, scales: _Scales, calibrated: bool = True) -> Solution:
+        solution = Solution(vectors={v: v.data.to(self.runner.dtype(v), copy=True) for v in self._fold(scales)})
+        absmax = shared_absmax(self.dense, self.solver.schemes)
+        samples: dict[Layer, Sample] = {}
+        if calibrated:
+            samples = self._solve_dense(solution, absmax)
+            self._solve_experts(solution)
+        for layer in (layer for layer in self.layers if layer not in solution.weights):
+            dense, scheme, dtype = float_weight(layer.slot), self.schemes[layer], self._dtype(layer)
+            solution.weights[layer] = each_matrix(self.recipe.solver.solve, dense, scheme, dtype, absmax.get(layer))
+            if layer not in self.reached:
+                solution.unreached.append(layer.name)
+        solution.weights |= with_input_scales(solution.weights, samples, self.recipe.force_static)
+        return solution
+
+    def _solve_dense(self, solution: Solution, absmax: dict[Layer, float]) -> dict[Layer, Sample]:
+        """Each stage sees the rounding of those before it. Returns samples of the inputs, where those are rounded."""
+        if (gradients := self.solver.gradients.pop(self.runner.block, None)) and self.is_sequential:
+            self.outputs = output_statistics(self.runner, self.dense, self.calls, gradients)
+        samples = {}
+        for stage in [[group] for group in self.groups] if self.is_sequential else [self.groups]:
+            for group, panels in self._statistics(stage, to_solve=True):
+                panels = panels if self.solver.stream is None else list(map(shrunk, panels))
+                for layer, weight in self._solve_group(group, panels, absmax).items():
+                    solution.weights[layer] = weight
+                    float_weight(layer.slot).copy_(dequantize(weight, torch.float32))
+                    if panels[0].sample is not None:
+                        samples[layer] = panels[0].sample
+                del panels  # before the next stage's are summed
+        return samples
+
+    def _panel_count(self, group: SharedInput) -> int:
+        sizes = [self.schemes[layer].group_size for layer in group.layers]
+        return self.solver.effort.panel_count(group.layers[0].shape[1], sizes, self.recipe.super_block)
+
+    def _solve_group(
+        self, group: SharedInput, panels: list[InputStatistics], absmax: dict[Layer, float]
+    ) -> dict[Layer, QuantizedWeight]:
+        """`panels` has the statistics of each run of columns that is solved by itself."""
+        solver, layers = self.recipe.calibrated_solver, group.layers
+        prepared = list(map(solver.prepare, panels))
+        self.reached.update(layers)
+
+        def solve(matrix: Tensor, like: Layer) -> QuantizedWeight:
+            parts = list(matrix.tensor_split(len(panels), 1))
+            solved = solver.solve(parts, self.schemes[like], self._dtype(like), prepared, absmax.get(like))
+            return QuantizedWeight.side_by_side(solved)
+
+        if (by_rows := self.recipe.row_solver) and all(layer in self.outputs for layer in layers):
+            return {
+                x: by_rows.solve(float_weight(x.slot), self.outputs.pop(x), functools.partial(solve, like=x))
+                for x in layers
+            }
+        if len({(self.schemes[x], self._dtype(x)) for x in layers}) > 1 or self.schemes[layers[0]].shared_rows != 1:
+            return {layer: solve(float_weight(layer.slot), layer) for layer in layers}
+        # Rows are independent, so one pass serves all the layers.
+        whole = solve(torch.cat([float_weight(layer.slot) for layer in layers]), layers[0])
+        ends = zip(layers, itertools.accumulate(layer.shape[0] for layer in layers), strict=True)
+        return {layer: whole.part(0, end - layer.shape[0], end).map(Tensor.clone) for layer, end in ends}
+
+    def _solve_experts(self, solution: Solution) -> None:
+        for pair in self.pairs:
+            if (routed := capture_routing(self.runner, module := pair[0].slot.module, self.calls)) is None:
+                continue
+            if self.is_sequential:
+                seen = [self._observe(number, [module], compensates=True) for number in range(len(self.calls))]
+                routed = routed.compensating([tokens[module] for tokens in seen if tokens])
+            schemes = [self.schemes[layer] for layer in pair]
+            with with_layer_name(pair[0].name):
+                weights, idle = solve_experts(self.recipe, pair, schemes, self._dtype(pair[0]), routed)
+            solution.weights.update(zip(pair, weights, strict=True))
+            solution.idle_experts += idle
+            self.reached.update(pair)

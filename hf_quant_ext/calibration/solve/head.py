@@ -1,0 +1,30 @@
+"""Calibrates the output head, on what the quantized blocks give it."""
+
+import torch
+from torch import Tensor
+
+from hf_quant_kernels import QuantizedWeight, Scheme
+
+from ...algorithms.recipe import CalibratedSolver, InputStatistics
+from ..capture.block_inputs import BlockInputs
+from .statistics import HessianSum, real_rows, shrunk
+
+# A head is far taller than any other layer, so this many of its weights are solved at once.
+_WEIGHTS_AT_ONCE = 1 << 24
+# An embedding that shares the head needs every column alike. It is given this share of the Hessian's median diagonal.
+_FOR_EMBEDDING = 1.0
+
+
+def input_statistics(calls: list[BlockInputs], device: torch.device, is_tied: bool) -> InputStatistics | None:
+    """None if no sample reached the head."""
+    hessian = HessianSum()
+    for call in calls:
+        hessian.add(real_rows(call.hidden, call.mask).to(device, torch.float32))
+    return shrunk(hessian.total(), _FOR_EMBEDDING if is_tied else 0.0) if hessian.tokens else None
+
+
+def solve(solver: CalibratedSolver, inputs: InputStatistics, weight: Tensor, scheme: Scheme) -> QuantizedWeight:
+    prepared = solver.prepare(inputs)
+    parts = weight.split(max(1, _WEIGHTS_AT_ONCE // weight.shape[1]))
+    absmax = max(float(weight.max()), -float(weight.min()))  # for a scale that all the parts share
+    return QuantizedWeight.join([solver.solve([rows], scheme, weight.dtype, [prepared], absmax)[0] for rows in parts])

@@ -1,0 +1,1 @@
+"""The model card, and the facts that it states."""

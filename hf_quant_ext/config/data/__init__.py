@@ -1,1 +1,0 @@
-"""Reads `calibration_data` in each form that users have it."""

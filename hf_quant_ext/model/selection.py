@@ -1,0 +1,31 @@
+"""Which of a model's layers are quantized, and how."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from hf_quant_kernels import Scheme
+
+from .structure import Layer
+
+
+@dataclass
+class Selection:
+    layers: list[Layer]
+    schemes: dict[str, Scheme] = field(default_factory=dict)
+    reasons: dict[str, str] = field(default_factory=dict)
+    changes: dict[str, dict[str, Any]] = field(default_factory=dict)  # each layer's overrides
+    head: Layer | None = None  # if it is to be quantized
+    embedding: Layer | None = None  # likewise, and by itself
+
+    def chosen(self) -> list[Layer]:
+        return [layer for layer in self.layers if layer.name in self.schemes]
+
+    def skip(self, layer: Layer, reason: str) -> None:
+        self.schemes.pop(layer.name, None)
+        self.reasons[layer.name] = reason
+
+    def skips_by_reason(self) -> dict[str, list[str]]:
+        grouped: dict[str, list[str]] = {}
+        for name, reason in self.reasons.items():
+            grouped.setdefault(reason, []).append(name)
+        return grouped
