@@ -38,7 +38,7 @@ def static_scale(sample: Sample, weight: Tensor, scheme: Scheme) -> Tensor:
     if not scheme.is_integer:
         # A float's relative precision is the same over most of its range, so room for unseen peaks costs nothing.
         return full * 2
-    # Clipping stops at half: the tokens with the largest values steer attention, and errors understate their worth.
+    # Clipping stops at half: the tokens with the largest values steer attention, and their errors understate that.
     return min(
         (full * share for share in (1, 0.85, 0.7, 0.6, 0.5)), key=lambda s: rounding_error(sample, weight, scheme, s)
     )

@@ -11,7 +11,7 @@ from hf_quant_kernels import NUMBER_FORMATS
 from ...data.samples import Batch, last_logits_only
 from ...model.structure import CACHE_SCALES
 
-_HEADROOM = 2  # for peaks that the samples did not reach; it costs a float no precision
+_HEADROOM = 2  # for peaks that the samples did not reach; FP8 loses no precision by it
 
 
 def attention_modules(model: PreTrainedModel) -> list[Any]:

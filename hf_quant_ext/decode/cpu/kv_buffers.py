@@ -32,7 +32,7 @@ def cross_past_of(call: BlockCall, index: int, heads: Heads) -> tuple[Tensor, Te
 
 
 def past_of(call: BlockCall, index: int, heads: Heads) -> KVBuffer | Pages | Update | None:
-    """What a program takes as its own past, or None for a cache that may want more than keys and values."""
+    """Where a program reads earlier keys and values, or None for a cache that may want more than keys and values."""
     if type(cache := _own_cache(call)) is PagedAttentionCache:
         return paged_past_of(call, index, heads)
     if not kv_cache.has_stock_update(cache):
@@ -46,6 +46,6 @@ def past_of(call: BlockCall, index: int, heads: Heads) -> KVBuffer | Pages | Upd
 
 
 def count_tokens(call: BlockCall, index: int, past: object) -> None:
-    """Other pasts have been updated in full."""
+    """Any other kind of buffer has been updated in full."""
     if isinstance(past, KVBuffer):
         kv_cache.count_tokens(_own_cache(call).layers[index], call.inputs[0].shape[1])

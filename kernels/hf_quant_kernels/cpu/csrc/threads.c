@@ -19,7 +19,7 @@ typedef struct {
     Tasks tasks;
     int threads;
     Queue *queues;
-} Team;
+} Work;
 
 /* Taking tasks stalls the processor, so this takes a quarter. A helper takes the last, which the owner has not prefetched. */
 static Run take(Queue *queue, int is_own) {
@@ -36,18 +36,18 @@ static Run take(Queue *queue, int is_own) {
 
 /* Its own run keeps a thread's reads sequential. Helping with the others' then evens out the finish. */
 static void work(const void *context, int thread) {
-    const Team *team = context;
-    const Tasks tasks = team->tasks;
+    const Work *shared = context;
+    const Tasks tasks = shared->tasks;
     if (tasks.start) tasks.start(tasks.job, thread);
-    for (int turn = 0; turn <= NEIGHBOURS && turn < team->threads; turn++) {
-        Queue *queue = team->queues + (thread + turn) % team->threads;
+    for (int turn = 0; turn <= NEIGHBOURS && turn < shared->threads; turn++) {
+        Queue *queue = shared->queues + (thread + turn) % shared->threads;
         for (Run run = take(queue, !turn); run.first < run.end; run = take(queue, !turn))
             for (int64_t task = run.first; task < run.end; task++) tasks.run(tasks.job, task, thread);
     }
 }
 
-static void work_as_each(int64_t first, int64_t end, void *team) {
-    for (int64_t thread = first; thread < end; thread++) work(team, (int)thread);
+static void work_as_each(int64_t first, int64_t end, void *shared) {
+    for (int64_t thread = first; thread < end; thread++) work(shared, (int)thread);
 }
 
 void hfq_share(Tasks tasks, int threads, Team *team) {
@@ -55,11 +55,11 @@ void hfq_share(Tasks tasks, int threads, Team *team) {
     Queue queues[MOST_THREADS];
     for (int i = 0; i < threads; i++)
         queues[i].left = (Run){(uint32_t)first_task(tasks.count, i, threads), (uint32_t)first_task(tasks.count, i + 1, threads)};
-    Team team = {tasks, threads, queues};
-    if (team && threads > 1) hfq_assign(team, work, &team, threads);
+    Work shared = {tasks, threads, queues};
+    if (team && threads > 1) hfq_assign(team, work, &shared, threads);
     /* If torch cannot start its threads, the tasks are still in the queues. */
-    else if (threads < 2 || !hfq_parallel_for || hfq_parallel_for(0, threads, 1, work_as_each, &team))
-        work_as_each(0, threads, &team);
+    else if (threads < 2 || !hfq_parallel_for || hfq_parallel_for(0, threads, 1, work_as_each, &shared))
+        work_as_each(0, threads, &shared);
 }
 
 static void count_one(int64_t first, int64_t end, void *count) {
