@@ -27,7 +27,7 @@ class Sample(NamedTuple):
 
 
 def rounding_error(sample: Sample, weight: Tensor, scheme: Scheme, scale: Tensor | None) -> float:
-    """The relative squared output error from rounding the inputs, with a static `scale` or dynamically."""
+    """The relative squared error of `weight` [N, K] from rounding its inputs, with a static `scale` or dynamically."""
     error = round_activations(sample.rows, scheme, scale).sub_(sample.rows).square_() @ weight.square().sum(0)
     return float(error @ sample.shares(weight))
 

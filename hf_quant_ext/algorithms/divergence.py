@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def kl_divergence(exact: Tensor, found: Tensor) -> Tensor:
-    """For each row of two sets of logits. A model may rule tokens out.
+    """[T], for two sets of logits [T, vocabulary]. A model may rule tokens out.
 
     It sums p log(p / q) - p + q, which is never negative. Without the last two, rounding swamps a small divergence.
     """

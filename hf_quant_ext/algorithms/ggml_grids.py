@@ -68,7 +68,7 @@ def _search_with_minimums(rows: Tensor, costs: Tensor, units: Tensor, qmax: int)
 
 
 def search(weight: Tensor, scheme: Scheme, costs: Tensor, units: Tensor) -> Grid:
-    """For any whole blocks of a matrix, with their `units`. It is held in float32, whatever the model's dtype."""
+    """For whole blocks [N, K] of a matrix, with their `costs` [K] and `units`. The grid is held in float32."""
     if scheme in (Q4_K, Q5_K):
         rows = chunks(weight)
         pairs = zip(rows, units.split(len(rows[0])), strict=True)

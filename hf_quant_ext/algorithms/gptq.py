@@ -95,7 +95,7 @@ def round_columns(
 def gptq_solve(
     weights: list[Tensor], scheme: Scheme, dtype: torch.dtype, factors: list[HessianFactor], absmax: float | None = None
 ) -> list[QuantizedWeight]:
-    """On grids that are searched beforehand."""
+    """Matrices [N, K], on grids that are searched beforehand."""
     grids = [find_grid(w, scheme, dtype, absmax, f.cost) for w, f in zip(weights, factors, strict=True)]
     return round_columns(weights, grids, scheme, factors)
 

@@ -7,7 +7,7 @@ _ROWS_AT_ONCE = 256
 
 
 def column_importance(weight: Tensor) -> Tensor:
-    """An estimate of the mean squared inputs.
+    """An estimate of the mean squared inputs [K], from a weight [N, K].
 
     In trained models the few inputs that are very large meet columns whose norm is far from the usual one, in
     either direction. A column with an ordinary norm gets about 1. The constants were tuned on SmolLM2-135M.

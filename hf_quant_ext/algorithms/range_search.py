@@ -13,7 +13,7 @@ _FLOAT_STEPS = 3
 
 
 def fit(groups: Tensor, weights: Tensor, scheme: Scheme, dtype: torch.dtype, coarse: bool) -> tuple[Tensor, Tensor]:
-    """Scales and zeros that `dtype` holds exactly, for the columns of `groups`. `weights` weigh squared errors.
+    """Scales and zeros [G] that `dtype` holds exactly, for `groups` [size, G]. `weights` weigh their squared errors.
 
     A `coarse` search serves where GPTQ will move the weights before they are rounded.
     """

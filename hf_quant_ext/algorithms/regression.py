@@ -19,7 +19,7 @@ def correction(inputs: Tensor, errors: Tensor) -> Tensor:
 
 
 def correction_from_sums(hessian: Tensor, products: Tensor, tokens: int) -> Tensor:
-    """The same, from inputs.T @ inputs and inputs.T @ errors."""
+    """The same, from inputs.T @ inputs [K, K] and inputs.T @ errors [K, N]."""
     return _solved(hessian.clone(), products, _ridge(hessian.diagonal(), tokens)).T
 
 

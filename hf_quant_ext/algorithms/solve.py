@@ -72,14 +72,14 @@ SCALE_SEARCH = Solver("round-to-nearest on searched scales", solve)
 
 
 def each_matrix(solver: Callable[..., QuantizedWeight], weight: Tensor, *args: Any, **kwargs: Any) -> QuantizedWeight:
-    """`solver` on a matrix, or on each matrix of a stack of experts."""
+    """`solver` on a matrix [N, K], or on each of a stack of experts [E, N, K]."""
     if weight.dim() == 2:
         return solver(weight, *args, **kwargs)
     return QuantizedWeight.stack([solver(matrix, *args, **kwargs) for matrix in weight])
 
 
 def round_to_nearest(weight: Tensor, scheme: Scheme) -> Tensor:
-    """The values that plain rounding on each group's full range gives: the result that any method must beat."""
+    """`weight` [..., K] after plain rounding on each group's full range: the result that any method must beat."""
     groups, qmax = weight.unflatten(-1, (-1, scheme.group_size or weight.shape[-1])), scheme.qmax
     if not scheme.is_integer:
         scale = (groups.abs().amax(-1, keepdim=True) / scheme.number_format.max_value).clamp(min=1e-30)

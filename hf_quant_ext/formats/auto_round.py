@@ -1,6 +1,5 @@
 """AutoRound's format, which has GPTQ's tensors or AWQ's. Read only."""
 
-import importlib.util
 from collections.abc import Mapping
 from typing import Any
 
@@ -37,7 +36,7 @@ def _packing(config: dict[str, Any]) -> str:
 
 
 class AutoRoundCodec(GptqCodec):
-    name, stock_note = "auto-round", "with auto-round installed"
+    name, stock_packages = "auto-round", ("auto-round",)
     keys = _KEYS
 
     def __init__(self, config: dict[str, Any]) -> None:
@@ -81,10 +80,6 @@ class AutoRoundCodec(GptqCodec):
 
     def decode(self, weight_key: str, tensors: dict[str, Tensor], scheme: Scheme, shape: Shape) -> QuantizedWeight:
         return (self._awq.decode if self._awq else super().decode)(weight_key, tensors, scheme, shape)
-
-    @classmethod
-    def stock_opens(cls, config: dict[str, Any]) -> bool:
-        return importlib.util.find_spec("auto_round") is not None
 
     @classmethod
     def vllm_refusal(cls, config: dict[str, Any], schemes: set[Scheme]) -> str | None:

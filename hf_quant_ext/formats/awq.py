@@ -1,6 +1,5 @@
 """AutoAWQ's format. We write its GEMM layout, and read that and the GEMV layout."""
 
-import importlib.util
 from collections.abc import Mapping
 from typing import Any
 
@@ -41,7 +40,7 @@ def _unpack(words: Tensor) -> Tensor:
 
 class AwqCodec(Writer):
     name, methods, saves_as_itself = "awq", ("awq",), True
-    vllm_reader, skips_by_substring, stock_note = "stock", True, "with gptqmodel installed"
+    vllm_reader, skips_by_substring, stock_packages = "stock", True, ("gptqmodel",)
     marks = ("qweight", "qzeros", "scales")
     keys = (
         *("bits", "w_bit", "group_size", "q_group_size", "zero_point", "version", "format", "backend"),
@@ -138,10 +137,6 @@ class AwqCodec(Writer):
             "modules_to_not_convert": _skips(contents),
             "lm_head": any(matrix.role == "head" for matrix in contents.matrices),
         }
-
-    @classmethod
-    def stock_opens(cls, config: dict[str, Any]) -> bool:
-        return importlib.util.find_spec("gptqmodel") is not None
 
     @classmethod
     def stock_refusal(cls, config: dict[str, Any]) -> str | None:

@@ -3,6 +3,7 @@
 A matrix's tensors are named from its weight key: the key of its float weight, such as `mlp.up_proj.weight`.
 """
 
+import importlib.util
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -75,22 +76,25 @@ class Codec:
     # What other readers make of it.
     vllm_reader: ClassVar[Literal["stock", "plugin", None]] = None
     skips_by_substring = False
-    stock_note = ""  # what stock transformers needs for it
+    stock_packages: tuple[str, ...] | None = None  # what stock transformers needs for it; None: it has no reader
+    stock_note = ""  # anything more to say of that
     stock_gets_unsupported = False  # it may read variants that we do not, whatever `stock_opens` says
 
     @classmethod
     def stock_refusal(cls, config: dict[str, Any]) -> str | None:
         """Why stock transformers does not read this checkpoint, whatever is installed."""
-        return f"it does not read the {config['quant_method']} format"
+        is_read = cls.stock_packages is not None and config["quant_method"] not in cls.aliases
+        return None if is_read else f"it does not read the {config['quant_method']} format"
 
     @classmethod
     def stock_needs(cls, config: dict[str, Any]) -> str:
-        return cls.stock_note
+        return cls.stock_note or f"with {' and '.join(cls.stock_packages or ())} installed"
 
     @classmethod
     def stock_opens(cls, config: dict[str, Any]) -> bool:
         """Whether a load works here without us, so that we must leave it alone."""
-        return False
+        modules = [package.replace("-", "_") for package in cls.stock_packages or ()]
+        return cls.stock_refusal(config) is None and all(map(importlib.util.find_spec, modules))
 
     @classmethod
     def stock_misreads_experts(cls, config: dict[str, Any]) -> bool:

@@ -24,7 +24,7 @@ class BitsAndBytesCodec(Codec):
         *("bnb_4bit_compute_dtype", "bnb_4bit_use_double_quant", "bnb_4bit_quant_storage", "llm_int8_threshold"),
         *("llm_int8_skip_modules", "llm_int8_enable_fp32_cpu_offload", "llm_int8_has_fp16_weight"),
     )
-    stock_note, stock_gets_unsupported = "with bitsandbytes installed", True
+    stock_packages, stock_note, stock_gets_unsupported = (), "with bitsandbytes installed", True
 
     def __init__(self, config: dict[str, Any]) -> None:
         if not config.get("load_in_4bit") or config.get("bnb_4bit_quant_type") != "nf4":
@@ -84,11 +84,3 @@ class BitsAndBytesCodec(Codec):
         pairs = tensors[weight_key].view(torch.uint8).view(-1, 1)
         codes = torch.cat([pairs >> 4, pairs & 15], 1).flatten()[: math.prod(shape)].view(shape)
         return QuantizedWeight.from_codes(codes, scales, None, scheme)
-
-    @classmethod
-    def stock_opens(cls, config: dict[str, Any]) -> bool:
-        return True
-
-    @classmethod
-    def stock_refusal(cls, config: dict[str, Any]) -> str | None:
-        return None

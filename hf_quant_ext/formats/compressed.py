@@ -28,12 +28,8 @@ from .base import (
     whole_number,
 )
 
-_TYPES = {
-    "int": "int",
-    "fp8": "float",
-    "nvfp4": "float",
-    "mxfp4": "float",
-}  # its names for the number formats that it holds
+# Its names for the number formats that it holds.
+_TYPES = {"int": "int", "fp8": "float", "nvfp4": "float", "mxfp4": "float"}
 _PACKED = "pack-quantized"
 _TAILS = {"codes": "_packed", "scales": "_scale", "zeros": "_zero_point"}
 _UNPACKED = ("int-quantized", "float-quantized", "naive-quantized")
@@ -200,7 +196,7 @@ class _Targets:
 
 class CompressedCodec(Writer):
     name, aliases = "compressed-tensors", ("compressed_tensors", "sparseml")
-    vllm_reader, stock_note = "stock", "with compressed-tensors installed"
+    vllm_reader, stock_packages = "stock", ("compressed-tensors",)
     keys = (
         *("config_groups", "format", "ignore", "kv_cache_scheme", "sparsity_config", "quantization_status"),
         *("global_compression_ratio", "version", "provider", "run_compressed", "dequantize", "use_optimized_inference"),
@@ -357,14 +353,12 @@ class CompressedCodec(Writer):
     @classmethod
     def stock_needs(cls, config: dict[str, Any]) -> str:
         formats = {config.get("format"), *(group.get("format") for group in config["config_groups"].values())}
-        return cls.stock_note + (", and in bfloat16" if formats & _FP4.keys() else "")
+        return super().stock_needs(config) + (", and in bfloat16" if formats & _FP4.keys() else "")
 
     @classmethod
     def stock_opens(cls, config: dict[str, Any]) -> bool:
-        is_read = not cls.stock_refusal(config) or (config["quant_method"], config.get("format", "dense")) == (
-            cls.name,
-            "dense",
-        )
+        is_dense = (config["quant_method"], config.get("format", "dense")) == (cls.name, "dense")
+        is_read = is_dense or cls.stock_refusal(config) is None
         return is_read and importlib.util.find_spec("compressed_tensors") is not None
 
     @classmethod

@@ -1,6 +1,5 @@
 """The format of AutoGPTQ and GPTQModel. Its tensors are ours, transposed. Read only."""
 
-import importlib.util
 import math
 import re
 from collections.abc import Mapping
@@ -68,7 +67,8 @@ def _ordered_scheme(settings: Mapping[str, Any]) -> Scheme:
 class GptqCodec(Codec):
     name, methods, keys = "gptq", (), GPTQ_KEYS
     marks = ("qweight", "qzeros", "scales", "g_idx")
-    vllm_reader, stock_note = "stock", "with optimum and gptqmodel installed"
+    vllm_reader = "stock"
+    stock_packages: tuple[str, ...] = ("optimum", "gptqmodel")
     _lowered: Lowered
     _stored_sizes: dict[str, int]  # by weight key, the group size on disk where it is not the scheme's
 
@@ -156,14 +156,6 @@ class GptqCodec(Codec):
             in_features=shape[1],
         )
         return group_index.gathered(index_key, tensors[index_key], weight, size) if index_key in tensors else weight
-
-    @classmethod
-    def stock_opens(cls, config: dict[str, Any]) -> bool:
-        return all(map(importlib.util.find_spec, ("optimum", "gptqmodel")))
-
-    @classmethod
-    def stock_refusal(cls, config: dict[str, Any]) -> str | None:
-        return None
 
     @classmethod
     def vllm_refusal(cls, config: dict[str, Any], schemes: set[Scheme]) -> str | None:

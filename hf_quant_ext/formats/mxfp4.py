@@ -21,7 +21,7 @@ def _keys(weight_key: str) -> fp4.Keys:
 
 class Mxfp4Codec(Writer):
     name, methods, stacks_experts, saves_as_itself = "mxfp4", ("fp4",), True, True
-    vllm_reader, stock_note = "stock", "expanded where there are no Hub kernels for it"
+    vllm_reader, stock_packages, stock_note = "stock", (), "expanded where there are no Hub kernels for it"
     keys = ("modules_to_not_convert", "dequantize")
 
     def schemes(self) -> set[Scheme]:
@@ -77,11 +77,3 @@ class Mxfp4Codec(Writer):
     @classmethod
     def describe(cls, contents: Contents) -> dict[str, Any]:
         return {"quant_method": cls.name, "modules_to_not_convert": [names[0] for names in contents.kept]}
-
-    @classmethod
-    def stock_opens(cls, config: dict[str, Any]) -> bool:
-        return True
-
-    @classmethod
-    def stock_refusal(cls, config: dict[str, Any]) -> str | None:
-        return None

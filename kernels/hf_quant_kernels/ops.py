@@ -16,7 +16,7 @@ from .weight import PARAMETERS, QuantizedWeight, Scheme
 
 
 def linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None, backend: str = "auto") -> Tensor:
-    """`F.linear` on a packed weight. Gradients reach `x` and `bias`."""
+    """`F.linear` of x [..., K] on a packed weight [N, K]. Gradients reach `x` and `bias`."""
     if weight.order is not None:
         x, weight = x.index_select(-1, weight.order), weight.as_stored()
     if _traced(x) or (bias is not None and _traced(bias)):
@@ -41,7 +41,7 @@ def experts(
 
 
 def route(ids: Tensor, count: int, backend: str = "auto") -> Tensor | None:
-    """The order of the pairs in `ids` among `count` experts, or None if the kernel has no use for one."""
+    """The order of the pairs in `ids` [T, S] among `count` experts, or None if the kernel has no use for one."""
     on_triton = backend == "triton" or (backend == "auto" and ids.is_cuda)
     if not (on_triton and routing.is_sorted(ids.numel(), count)):
         return None

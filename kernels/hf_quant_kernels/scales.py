@@ -9,7 +9,7 @@ _TINY = 1e-30
 
 
 def spread(scales: Tensor, group_size: int | None, width: int) -> Tensor:
-    """One scale a group to something that broadcasts over `width` columns."""
+    """Scales [..., groups] to a shape that broadcasts over [..., width]."""
     return scales.repeat_interleave(group_size, -1)[..., :width] if group_size else scales
 
 
@@ -24,7 +24,7 @@ def absmax(values: Tensor, group_size: int | None) -> Tensor:
 
 
 def round_activations(x: Tensor, scheme: Scheme, input_scale: Tensor | None) -> Tensor:
-    """What the matmul sees of `x`, in float32."""
+    """What the matmul sees of `x` [..., K], in float32."""
     x, number = x.float(), scheme.number_format
     if input_scale is None:
         # By a tensor: on a GPU, torch multiplies by a plain number's inverse, and ties then fall otherwise.

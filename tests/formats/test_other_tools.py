@@ -10,7 +10,7 @@ from transformers import HqqConfig
 import hf_quant_ext
 import tiny
 from hf_quant_ext import CheckpointError, HqqExtConfig, set_backend, summary
-from hf_quant_ext.checkpoints.ownership import enabled
+from hf_quant_ext.checkpoints.ownership import enabled, is_ours_to_open
 from tiny import edited
 
 OTHERS = tiny.DATA / "other_tools"
@@ -286,3 +286,10 @@ from transformers import AutoModelForCausalLM, HqqConfig
 print(hf_quant_ext.summary(AutoModelForCausalLM.from_pretrained(sys.argv[1], quantization_config=HqqConfig(nbits=3))))
 """
     assert "3-bit, group 64, float zeros" in tiny.python(code, tiny.source())
+
+
+def test_an_awq_head_is_ours_to_open_even_where_gptqmodel_is_installed(monkeypatch):
+    """Stock transformers would give that model a random head."""
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: name == "gptqmodel")
+    config = {"quant_method": "awq", "bits": 4}
+    assert not is_ours_to_open(config) and is_ours_to_open(config | {"lm_head": True})

@@ -83,7 +83,7 @@ class BlockRunner:
 
 
 def token_errors(outputs: list[Tensor], expected: list[Tensor]) -> list[Tensor]:
-    """For each output, each token's squared error as a share of its own size."""
+    """For each output [..., N], each token's squared error [T] as a share of its own size."""
     errors = []
     for output, target in zip(outputs, expected, strict=True):
         energy = target.square().sum(-1).flatten()

@@ -110,7 +110,7 @@ def unchanged(runner: BlockRunner, probe: BlockInputs, expected: list[Tensor]) -
 
 
 def exactly_foldable(runner: BlockRunner, fold: Fold, scales: Tensor) -> Tensor:
-    """The nearest scales for which a norm's new weight is exact in its dtype, so that folding adds no error."""
+    """The nearest scales [K] for which a norm's new weight is exact in its dtype, so that folding adds no error."""
     weight = runner.block.get_submodule(fold.producer).weight
     assert isinstance(weight, Tensor)
     if weight.dim() != 1:
@@ -121,7 +121,7 @@ def exactly_foldable(runner: BlockRunner, fold: Fold, scales: Tensor) -> Tensor:
 
 
 def apply(runner: BlockRunner, group: SharedInput, fold: Fold, scales: Tensor) -> list[Tensor]:
-    """Multiplies the group's columns by `scales`, and divides the producer. Returns the vectors that changed."""
+    """Multiplies the group's columns by `scales` [K], and divides the producer. Returns the vectors that changed."""
     producer: Any = runner.block.get_submodule(fold.producer)
     is_norm = producer.weight.dim() == 1
     weight = producer.weight.data if is_norm else float_weight(Slot(producer))

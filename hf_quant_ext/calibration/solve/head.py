@@ -24,6 +24,7 @@ def input_statistics(calls: list[BlockInputs], device: torch.device, is_tied: bo
 
 
 def solve(solver: CalibratedSolver, inputs: InputStatistics, weight: Tensor, scheme: Scheme) -> QuantizedWeight:
+    """`weight` [vocabulary, K], some rows at a time."""
     prepared = solver.prepare(inputs)
     parts = weight.split(max(1, _WEIGHTS_AT_ONCE // weight.shape[1]))
     absmax = max(float(weight.max()), -float(weight.min()))  # for a scale that all the parts share
