@@ -52,7 +52,7 @@ SETTINGS = {
     "gemma3_text": _GEMMA | {"num_hidden_layers": 6},
     "phi3": {},
     "granite": _GRANITE,
-    "mixtral": _NO_WINDOW,
+    "mixtral": _NO_WINDOW | {"head_dim": 16},  # without which transformers cannot scale its rope
     "qwen3_moe": {"norm_topk_prob": True},
     "granitemoe": _GRANITE,
 }

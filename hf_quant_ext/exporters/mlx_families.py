@@ -63,7 +63,9 @@ def settings_for(config: PreTrainedConfig, is_tied: bool) -> dict[str, Any]:
         require(RUNTIME, config, "tie_word_embeddings", is_tied, True)
         for name in ("attn_logit_softcapping", "final_logit_softcapping"):
             require(RUNTIME, config, name, getattr(config, name) and "a number", "a number")
-    return {"head_dim": head_size} | _windows(config)
+    # Mistral runs on its Llama, which would believe a stray setting that transformers' Mistral passes over.
+    no_biases = {name: False for name in _BIASES if name not in family.settings}
+    return {"head_dim": head_size} | no_biases | _windows(config)
 
 
 def _check_rope(config: PreTrainedConfig, family: Family) -> None:

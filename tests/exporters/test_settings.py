@@ -20,7 +20,7 @@ CHANGES = [
     {"rope_parameters": YARN | {"attention_factor": 2.0}},
     {"rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 4.0}},
     {"rms_norm_eps": 0.1},
-    {"head_dim": 32},
+    {"head_dim": 32, "query_pre_attn_scalar": 32},
     {"attention_bias": True},
     {"tie_word_embeddings": False},
     {"final_logit_softcapping": 1.0},
@@ -31,6 +31,8 @@ REPORTED = [
     ("llama", CHANGES[0]),
     ("llama", CHANGES[1]),
     ("gemma2", CHANGES[9]),
+    ("qwen2", CHANGES[7]),
+    ("mistral", CHANGES[8]),
 ]
 # Gemma 3 has a rope for each kind of block, and Phi-3 takes only its own.
 ALL = [

@@ -62,6 +62,7 @@ class Family(NamedTuple):
     full_attention_every: int | None = None  # the other blocks have a sliding window. None: it has no window.
     blocks_when_scaled_by_width: int | None = None  # with so many, it scales queries by hidden_size / heads
     has_own_head: bool = True
+    reads_head_dim: bool = True  # if not, the heads must add up to the hidden size
 
 
 _LLAMA = Family(
@@ -86,7 +87,7 @@ FAMILIES = {
     "granitemoe": _LLAMA._replace(
         architecture="granitemoe", names=_ATTENTION | _GRANITE_MOE, counts=_EXPERT_COUNTS, numbers=_GRANITE_SCALES
     ),
-    "qwen2": Family("qwen2", _ATTENTION | _MLP, tuple(_QKV.values())),
+    "qwen2": Family("qwen2", _ATTENTION | _MLP, tuple(_QKV.values()), reads_head_dim=False),
     "qwen3": Family("qwen3", _ATTENTION | _QK_NORMS | _MLP),
     "qwen3_moe": Family(
         "qwen3moe",
@@ -106,7 +107,7 @@ FAMILIES = {
     ),
     "gemma3_text": _GEMMA3,
     "gemma3": _GEMMA3,  # without its vision tower
-    "phi3": Family("phi3", _PHI3, rope_types=("default", "longrope")),
+    "phi3": Family("phi3", _PHI3, rope_types=("default", "longrope"), reads_head_dim=False),
 }
 
 _TAIL = r"\s*[\r\n]+|\s+(?!\S)|\s+"

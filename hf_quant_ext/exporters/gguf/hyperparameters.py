@@ -33,6 +33,8 @@ def hyperparameters(config: PreTrainedConfig, family: Family) -> Hyperparameters
     read = {*family.fixed, *family.counts.values(), *family.numbers.values(), *_OF_TENSORS, *_ALSO_WRITTEN}
     check_settings(_RUNTIME, config, read)
     size = head_size(config)
+    if not family.reads_head_dim:
+        require(_RUNTIME, config, "head_dim", size, config.hidden_size // config.num_attention_heads)
     if family.blocks_when_scaled_by_width is not None:
         is_by_width = config.num_hidden_layers == family.blocks_when_scaled_by_width
         wanted = config.hidden_size // config.num_attention_heads if is_by_width else size
