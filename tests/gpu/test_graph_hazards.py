@@ -193,8 +193,10 @@ def test_another_thread_may_sample_during_a_capture(graphs, monkeypatch):
 def test_ways_to_generate_that_reorder_or_crop_the_cache(options, graphs):
     def tokens(model):
         helper = {"assistant_model": copy.deepcopy(model)} if "assistant_model" in options else {}
+        if helper:  # or a random model would stop after each first token, and never decode a second
+            helper["assistant_model"].generation_config.assistant_confidence_threshold = 0
         ids = torch.tensor([[5, 6, 7, 5, 6]], device=model.device)
-        return model.generate(ids, max_new_tokens=10 if helper else 5, do_sample=False, **options | helper).tolist()
+        return model.generate(ids, max_new_tokens=5, do_sample=False, **options | helper).tolist()
 
     model, oracle = pair(num_hidden_layers=1)
     assert tokens(model) == tokens(oracle) and graphs.replays >= 2
