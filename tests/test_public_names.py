@@ -37,3 +37,8 @@ def test_the_installed_version_and_vllms_entry_point():
     assert metadata.version("hf-quant-ext") == hf_quant_ext.__version__
     [plugin] = {point for point in metadata.entry_points(group="vllm.general_plugins") if point.name == "hf_quant_ext"}
     assert plugin.value == "hf_quant_ext.integrations.vllm:register" and callable(plugin.load())
+
+
+def test_one_of_our_modules_can_be_what_first_imports_transformers():
+    """Our hooks then run while that module is half loaded."""
+    assert tiny.python("from hf_quant_ext.model.structure import Layer; print(Layer.__name__)") == "Layer\n"

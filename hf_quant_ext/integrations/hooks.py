@@ -19,7 +19,7 @@ def install() -> None:
         "transformers.quantizers.auto": lambda module: _module("transformers.registration").register(module),
         "transformers.pipelines": lambda module: _module("transformers.pipeline").register(module),
         "peft.utils.other": lambda module: _module("peft").train_float_copies(module.ModulesToSaveWrapper),
-        "transformers.modeling_utils": lambda module: _module("peft").check_adapters(module.PreTrainedModel),
+        "transformers.modeling_utils": lambda module: _module("adapter_loading").check_adapters(module.PreTrainedModel),
         "peft.peft_model": lambda module: _module("peft").adapt_model(module.PeftModel),
         "peft.mixed_model": lambda module: _module("peft").count_packed(module.PeftMixedModel),
         "sentence_transformers": lambda module: _module("sentence_transformers").keep_our_card(module),

@@ -2,14 +2,12 @@
 
 import copy
 import functools
-import inspect
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from ..finetune import history
 from ..nn.linear import PackedMatrix
+from .adapter_loading import check_adapters
 from .transformers.counting import uncounted
 
 
@@ -36,21 +34,6 @@ def count_packed(model_class: type[Any]) -> None:
         return trainable, everything + uncounted(self)
 
     model_class.get_nb_trainable_parameters = get_nb_trainable_parameters
-
-
-def check_adapters(model_class: type[Any]) -> None:
-    """For PEFT's `load_adapter` and transformers', which every way to load a saved adapter goes through."""
-    stock = model_class.load_adapter
-    signature = inspect.signature(stock)
-
-    @functools.wraps(stock)
-    def load_adapter(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        given = signature.bind(self, *args, **kwargs).arguments
-        if source := given.get("model_id") or given.get("peft_model_id"):
-            history.check_adapter_fits(self, str(source), kwargs | (kwargs.get("adapter_kwargs") or {}))
-        return stock(self, *args, **kwargs)
-
-    model_class.load_adapter = load_adapter
 
 
 def train_float_copies(wrapper_class: type[Any]) -> None:

@@ -6,6 +6,7 @@ from transformers import DynamicCache
 
 import tiny
 from hf_quant_ext import Fp8Cache, Fp8ExtConfig, W8A8ExtConfig, summary
+from hf_quant_ext.calibration.activations import static
 
 DATA = tiny.token_ids(16, 64, seed=1)
 
@@ -59,6 +60,16 @@ def test_static_mode_smooths_outlier_channels_into_the_weights(tmp_path):
     folder = tiny.edited(tiny.source(), tmp_path, tensors=unbalance)
     smoothed = tiny.load(W8A8ExtConfig("static", force_static=True, calibration_data=DATA), folder=folder)
     assert error(smoothed, folder) < 0.6 * error(tiny.load(W8A8ExtConfig(), folder=folder), folder)
+
+
+def test_a_static_scale_is_chosen_on_the_largest_inputs_after_smoothing(tmp_path, monkeypatch):
+    """Before smoothing, other tokens have the largest values."""
+    peaks, choose = [], static.static_scale
+    monkeypatch.setattr("hf_quant_ext.calibration.solve.blocks._SAMPLE_ROWS", 0)
+    monkeypatch.setattr(static, "static_scale", lambda x, *more: peaks.append(x.rows.abs().max()) or choose(x, *more))
+    model = tiny.load(W8A8ExtConfig("static", calibration_data=DATA), folder=tiny.with_outliers("llama", tmp_path))
+    first_inputs = model.model.layers[0].input_layernorm(model.model.embed_tokens(DATA))
+    torch.testing.assert_close(peaks[0], first_inputs.abs().max())
 
 
 def test_a_layer_that_one_scale_cannot_serve_stays_dynamic_unless_forced(tmp_path):

@@ -75,6 +75,10 @@ def differences(folder, rendezvous):
 
 
 if __name__ == "__main__":
+    # On a CPU, the official wheel lacks these kernels. Layers look them up as they are built, and nothing runs here.
+    for name in ("gelu_new", "gelu_quick"):
+        if not hasattr(torch.ops._C, name):
+            setattr(torch.ops._C, name, None)
     results = {}
     with tempfile.TemporaryDirectory() as temporary, torch.no_grad():
         for folder in sorted(Path(sys.argv[1]).iterdir()):

@@ -20,10 +20,10 @@ LOCAL = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_I
 # These let the official wheel build models with no GPU.
 LOCAL |= {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 WAYS = ["default", "awq", "head", "skip", "awq skip", "mixed"]
-# gpt-oss is saved in our own format, whose plugin matches no names.
-CASES = [f"{family}, {way}" for family in tiny.FAMILIES for way in WAYS]
+# vLLM has no float form of gpt-oss's per-expert tensors, so those cannot be marked.
+CASES = [f"{family}, {way}" for family in tiny.FAMILIES if family != "gpt_oss" for way in WAYS]
 # vLLM runs a family that it has no model for on transformers' own code, and newer releases some others too.
-ON_ITS_BACKEND = ["llama", "qwen3", "gemma2", "phi3", "starcoder2", "mixtral", "qwen3_moe", "llava"]
+ON_ITS_BACKEND = ["llama", "qwen3", "phi3", "starcoder2", "mixtral", "qwen3_moe"]
 CASES += [f"{family}, {way}, transformers backend" for family in ON_ITS_BACKEND for way in WAYS]
 
 
