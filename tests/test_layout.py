@@ -32,6 +32,11 @@ def compares(node, subjects, names):
     )
 
 
+def test_few_files_compare_a_number_format_by_name():
+    found = files_with(lambda node: compares(node, ["number"], hf_quant_kernels.NUMBER_FORMATS))
+    assert "triton/plans.py" in found and len(found) <= 6
+
+
 def test_a_formats_name_is_only_in_its_own_file():
     assert not files_with(lambda node: compares(node, ["quant_method", "format", "writer", "codec"], codecs()))
     for codec in CODECS:

@@ -10,7 +10,7 @@ from hf_quant_kernels import Scheme
 # The block scales that are tried, as steps from the one that puts the absmax on the largest code. FP4's widest gap
 # lies between its two largest values, so a scale that leaves the largest unused is often better.
 _BLOCK_STEPS = {"nvfp4": range(-2, 7), "mxfp4": range(-1, 2)}
-# MemoryPlan for those larger scales, and for weights that calibration moves.
+# Room for those larger scales, and for weights that calibration moves.
 _HEADROOM = 2
 # Where in a lopsided table a group's absmax is tried, as shares of the table's two ends.
 _SHARES = (0.88, 0.94, 1.0, 1.06, 1.12)

@@ -95,7 +95,7 @@ class ExtQuantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> Any:
         load, self.load = self.load, None
-        if load is not None:  # `quantize` has done the work itself
+        if load is not None:  # None when `quantize` has done the work itself
             self.facts, self.carried = load.finish(), load.carried
         for _, module in packed_modules(model):
             vars(module).pop("loading", None)
