@@ -10,6 +10,7 @@ import torch
 from common import header, machine, row
 from hf_quant_kernels import Scheme
 from hf_quant_kernels.cpu import CpuKernel, instruction_sets
+from hf_quant_kernels.scheme import trellis_scheme
 from hf_quant_kernels.selfcheck import random_weight
 
 SIDE = 4096
@@ -55,6 +56,7 @@ def main() -> None:
     int4 = torch.ops.aten._weight_int4pack_mm_for_cpu
     add("torch's int4 kernel", [packed, grids], torch.bfloat16, lambda x, codes, scales: int4(x, codes, 64, scales))
     schemes = [Scheme(bits, 64) for bits in (2, 3, 4)] + [Scheme(8, 64, 1, "none")]
+    schemes += [Scheme(4, 64, rotation=64), trellis_scheme(3)]
     for scheme in schemes + [Scheme(8, None, 1, "none", number, "dynamic") for number in ("int", "fp8")]:
         weight = random_weight((SIDE, SIDE), scheme, torch.bfloat16)
 

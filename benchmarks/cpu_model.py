@@ -7,6 +7,7 @@ import argparse
 import statistics
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 
 from common import LARGE, WINDOW, Judge, header, linears, load, machine, row, seconds, windows
 from cpu_layer import bandwidth
-from hf_quant_ext import Fp4ExtConfig, HqqExtConfig, W8A8ExtConfig, decode
+from hf_quant_ext import Fp4ExtConfig, HqqExtConfig, TrellisExtConfig, W8A8ExtConfig, decode
 from hf_quant_ext.evaluation.language import decode_speed
 
 PREFILL, PROMPT, DECODED = 256, 16, 24
@@ -30,11 +31,19 @@ ALL = (
     "ours-w8a8",
     "ours-nvfp4",
     "ours-mxfp4",
+    "ours-rotated",
+    "ours-trellis",
     "torch-int4",
     "bitsandbytes",
     "hqq",
 )
 SLOW = ("fp32", "torch-int4", "bitsandbytes", "hqq")  # one short round is enough to place these
+SAVED = {
+    "ours-nvfp4": Fp4ExtConfig,
+    "ours-mxfp4": partial(Fp4ExtConfig, "mxfp4"),
+    "ours-rotated": partial(HqqExtConfig, rotate=True),
+    "ours-trellis": TrellisExtConfig,
+}
 
 
 class Runner(NamedTuple):
@@ -85,10 +94,8 @@ def make(kind: str, name: str, folder: Path, length: int, sequences: int = 1) ->
         model = load(str(folder / "ours"))
         if kind == "ours-no-replay":
             decode.remove(model)
-    elif kind.endswith("fp4"):
-        load(name, Fp4ExtConfig(kind.removeprefix("ours-"), lm_head_bits=8, effort="fast")).save_pretrained(
-            folder / kind
-        )
+    elif kind in SAVED:
+        load(name, SAVED[kind](lm_head_bits=8, effort="fast")).save_pretrained(folder / kind)
         model = load(str(folder / kind))
     elif kind.startswith("ours"):
         model = load(name, W8A8ExtConfig() if kind == "ours-w8a8" else HqqExtConfig(effort="fast"))

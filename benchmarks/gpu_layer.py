@@ -26,12 +26,14 @@ if "--tiny" in sys.argv and not torch.cuda.is_available():
 from common import gpu_machine, header, row
 from hf_quant_ext.nn import Slot, make_packed
 from hf_quant_kernels import Scheme, timing
+from hf_quant_kernels.scheme import trellis_scheme
 from hf_quant_kernels.selfcheck import random_weight
 from hf_quant_kernels.triton import plans, programs, tuning
 
 DEVICE, DTYPE = torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu").device, torch.bfloat16
 INT8, FP8 = (Scheme(8, None, 1, "none", number, "dynamic") for number in ("int", "fp8"))
 SCHEMES = {"ours, 4 bits": Scheme(4, 64), "ours, 3 bits": Scheme(3, 64), "ours, W8A8": INT8, "ours, FP8": FP8}
+SCHEMES |= {"ours, 4 bits, rotated": Scheme(4, 64, rotation=64), "ours, 3-bit trellis": trellis_scheme(3)}
 # Each timing cycles through copies of a layer that together exceed the GPU's cache.
 OUT_OF_CACHE = 300_000_000
 

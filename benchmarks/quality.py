@@ -18,7 +18,7 @@ from transformers import AutoTokenizer
 
 import hf_quant_ext
 from common import SMALL, Judge, header, hqq_library, load, machine, rounded_by, row, windows
-from hf_quant_ext import Fp4ExtConfig, Fp8Cache, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig
+from hf_quant_ext import Fp4ExtConfig, Fp8Cache, Fp8ExtConfig, HqqExtConfig, TrellisExtConfig, W8A8ExtConfig
 
 
 class Case(NamedTuple):
@@ -88,7 +88,14 @@ def our_cases(given: argparse.Namespace, data: Tensor) -> dict[str, Case]:
         "self": HqqExtConfig(calibration_data="self"),
         "builtin": HqqExtConfig(calibration_data="builtin"),
         "calibrated": HqqExtConfig(calibration_data=data),
-        **{f"default-{bits}": HqqExtConfig(bits) for bits in (3, 5, 6)},
+        **{f"default-{bits}": HqqExtConfig(bits) for bits in (2, 3, 5, 6)},
+        "rotated": HqqExtConfig(rotate=True),
+        "rotated-3": HqqExtConfig(3, rotate=True),
+        "rotated-fast": HqqExtConfig(rotate=True, effort="fast"),
+        **{f"trellis-{bits}": TrellisExtConfig(bits) for bits in (2, 3, 4)},
+        "trellis-3-fast": TrellisExtConfig(effort="fast"),
+        "trellis-3-best": TrellisExtConfig(effort="best"),
+        "trellis-2.5": TrellisExtConfig(target_bits=2.5, calibration_data="builtin"),
         "best-3": HqqExtConfig(3, effort="best"),
         "calibrated-3": HqqExtConfig(3, calibration_data=data),
         "target-3.5": HqqExtConfig(target_bits=3.5, calibration_data=data),
@@ -96,8 +103,10 @@ def our_cases(given: argparse.Namespace, data: Tensor) -> dict[str, Case]:
         "fast-3.5": HqqExtConfig(target_bits=3.5, effort="fast", calibration_data=data),
         "nvfp4": Fp4ExtConfig(),
         "nvfp4-fast": Fp4ExtConfig(effort="fast"),
+        "nvfp4-rotated": Fp4ExtConfig(rotate=True),
         "mxfp4": Fp4ExtConfig("mxfp4"),
         "w8a8": W8A8ExtConfig(),
+        "w8a8-rotated": W8A8ExtConfig(rotate=True),
         "w8a8-builtin": W8A8ExtConfig(calibration_data="builtin"),
         "w8a8-static": W8A8ExtConfig("static", calibration_data=data),
         "w8a8-forced": W8A8ExtConfig("static", force_static=True, calibration_data=data),

@@ -3,6 +3,7 @@ from .config import AwqExtConfig as AwqExtConfig
 from .config import Fp4ExtConfig as Fp4ExtConfig
 from .config import Fp8ExtConfig as Fp8ExtConfig
 from .config import HqqExtConfig as HqqExtConfig
+from .config import TrellisExtConfig as TrellisExtConfig
 from .config import W8A8ExtConfig as W8A8ExtConfig
 from .config.serving import config_from_options as config_from_options
 from .integrations.transformers.kv_cache import Fp8Cache as Fp8Cache

@@ -40,7 +40,13 @@ def _lop3(a, b, c, table):
     return functools.reduce(np.bitwise_or, minterms)
 
 
+def _dp4a(unsigned, signed, start):
+    bytes_of = [x.astype(np.uint32).reshape(-1, 1).view(kind) for x, kind in ((unsigned, np.uint8), (signed, np.int8))]
+    return (start + (bytes_of[0].astype(np.int64) * bytes_of[1]).sum(1)).astype(np.uint32)
+
+
 _INSTRUCTIONS = {
+    "dp4a.u32.s32": _dp4a,
     "mov.b32": lambda low, high=None: low if high is None else low | high << 16,
     "and.b32": np.bitwise_and,
     "prmt.b32": _prmt,

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from hf_quant_kernels import Scheme
 from hf_quant_kernels.scales import round_activations
+from hf_quant_kernels.transforms import rotate
 
 
 class Sample(NamedTuple):
@@ -16,6 +17,9 @@ class Sample(NamedTuple):
 
     def divided(self, scales: Tensor) -> "Sample":
         return Sample(self.rows / scales, self.counts)
+
+    def rotated(self, scheme: Scheme) -> "Sample":
+        return Sample(rotate(self.rows, scheme.rotation), self.counts)
 
     def shares(self, weight: Tensor) -> Tensor:
         """Turns each row's squared output error into its part of the mean relative error.

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from hf_quant_kernels import QuantizedWeight, Scheme, dequantize
+from hf_quant_kernels.transforms import rotate
 
 _FLOAT_STEPS = {8: 1 / 8, 4: 1 / 2}  # of the value, at most, by bits
 
@@ -13,17 +14,19 @@ def in_whole_steps(change: Tensor, old: QuantizedWeight, new: Scheme, generator:
 
     The old weights lie on a grid that the solver finds again. A change of under half a step would round to nothing.
     """
-    if old.scheme.bits > new.bits or old.scheme.reordered or (new.is_integer and not old.scheme.is_integer):
+    is_elsewhere = old.scheme.has_own_transform or new.is_trellis or old.scheme.rotation != new.rotation
+    if is_elsewhere or old.scheme.bits > new.bits or (new.is_integer and not old.scheme.is_integer):
         return change  # the old values lie all over the new steps
+    change = rotate(change, new.rotation)  # which is where the steps are
     if new.is_integer:
         (rows, columns), (height, width) = change.shape, old.scales.shape
         scales = old.scales.float().abs()[torch.arange(rows) % height].repeat_interleave(columns // width, 1)
         step = scales * (old.scheme.qmax / new.qmax)
     else:
-        step = dequantize(old, torch.float32).abs() * _FLOAT_STEPS[new.bits]
+        step = rotate(dequantize(old, torch.float32), new.rotation).abs() * _FLOAT_STEPS[new.bits]
     step = step.to(change.device)
     draws = torch.rand(change.shape, generator=generator).to(change.device)
-    return torch.where(step > 0, (change / step + draws).floor() * step, change)
+    return rotate(torch.where(step > 0, (change / step + draws).floor() * step, change), new.rotation)
 
 
 def cast_at_random(values: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:

@@ -1,6 +1,5 @@
 """The grids of llama.cpp's block types. Their scales are float16, or in the K types a float16 times a small integer."""
 
-import functools
 import itertools
 
 import torch
@@ -110,4 +109,4 @@ def _gptq_solve(
     return round_columns(weights, [blank] * len(weights), scheme, factors, BLOCK, refit)
 
 
-GGML_GPTQ = GPTQ._replace(prepare=functools.partial(factor_hessian, run=BLOCK), solve=_gptq_solve)
+GGML_GPTQ = GPTQ._replace(prepare=lambda inputs, *_: factor_hessian(inputs, BLOCK), solve=_gptq_solve)

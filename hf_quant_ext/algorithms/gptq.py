@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hf_quant_kernels import QuantizedWeight, Scheme, gptq
 from hf_quant_kernels.reference import GPTQ_BLOCK
+from hf_quant_kernels.transforms import rotate
 
 from .grid import Grid
 from .recipe import CalibratedSolver, InputStatistics
@@ -30,15 +31,31 @@ class HessianFactor(NamedTuple):
     cost: Tensor  # [K] in the weight's own order: what a squared error costs once later columns have adapted
 
 
-def factor_hessian(inputs: InputStatistics, run: int = 1) -> HessianFactor:
-    """In activation order: columns with large inputs go first. Each `run` of neighbouring columns stays together."""
+def rotated_statistics(inputs: InputStatistics, size: int | None, scales: Tensor | None = None) -> InputStatistics:
+    """Those of the inputs once they are multiplied by `scales` [K], and rotated in blocks of `size`."""
+    if size is None:
+        return inputs
+    hessian = torch.empty_like(inputs.hessian)
+    for start in range(0, len(hessian), size):  # a band at a time, so that one more matrix is enough
+        band = inputs.hessian[start : start + size]
+        band = band if scales is None else band * scales * scales[start : start + size, None]
+        hessian[start : start + size] = rotate(rotate(band, size).T, size).T
+    return inputs._replace(hessian=hessian)
+
+
+def factor_hessian(inputs: InputStatistics, run: int = 1, keeps_order: bool = False) -> HessianFactor:
+    """In activation order: columns with large inputs go first.
+
+    Each `run` of neighbouring columns stays together, and with `keeps_order` is rounded from its first to its last.
+    """
     hessian = inputs.hessian
     diagonal = hessian.diagonal()
     live = diagonal[diagonal > 0]
     usual = live.median() if len(live) else 1.0
     runs = diagonal.reshape(-1, run)
     starts = runs.amax(1).argsort(stable=True)
-    backwards = (starts[:, None] * run + runs.argsort(stable=True)[starts]).flatten()
+    within = torch.arange(run - 1, -1, -1, device=runs.device) if keeps_order else runs.argsort(stable=True)[starts]
+    backwards = (starts[:, None] * run + within).flatten()
     damping = _DAMPING + _SCARCITY * len(hessian) / inputs.tokens
     while True:
         ordered = hessian[backwards[:, None], backwards].div_(usual)
@@ -96,8 +113,13 @@ def gptq_solve(
     weights: list[Tensor], scheme: Scheme, dtype: torch.dtype, factors: list[HessianFactor], absmax: float | None = None
 ) -> list[QuantizedWeight]:
     """Matrices [N, K], on grids that are searched beforehand."""
+    weights = [rotate(weight, scheme.rotation) for weight in weights]
     grids = [find_grid(w, scheme, dtype, absmax, f.cost) for w, f in zip(weights, factors, strict=True)]
     return round_columns(weights, grids, scheme, factors)
 
 
-GPTQ = CalibratedSolver("GPTQ on searched ranges", factor_hessian, gptq_solve)
+def _prepare(inputs: InputStatistics, scheme: Scheme, weights: list[Tensor]) -> HessianFactor:
+    return factor_hessian(rotated_statistics(inputs, scheme.rotation))
+
+
+GPTQ = CalibratedSolver("GPTQ on searched ranges", _prepare, gptq_solve)

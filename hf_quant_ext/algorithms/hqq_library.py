@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hf_quant_kernels import QuantizedWeight, Scheme
+from hf_quant_kernels.transforms import rotate
 
 from .recipe import Solver
 from .solve import check_finite
@@ -23,7 +24,7 @@ def quantizer() -> Any:
 def solve(weight: Tensor, scheme: Scheme, dtype: torch.dtype, absmax: float | None) -> QuantizedWeight:
     check_finite(weight)
     codes, meta = quantizer().quantize(
-        weight.float().contiguous(),
+        rotate(weight, scheme.rotation).float().contiguous(),
         nbits=scheme.bits,
         group_size=scheme.group_size,
         axis=scheme.axis,

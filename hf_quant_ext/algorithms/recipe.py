@@ -1,6 +1,6 @@
 """A method is a recipe of algorithms. Its config returns one, and the engine runs whatever that holds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from hf_quant_kernels import QuantizedWeight, Scheme
 
 from .activations import Sample
+from .allocation import GRID_ERRORS
 
 
 class InputStatistics(NamedTuple):
@@ -26,18 +27,32 @@ class Solver(NamedTuple):
 
 
 class CalibratedSolver(NamedTuple):
-    """`prepare` runs once for each input. `solve` takes matrices, each with such a result."""
+    """`prepare` runs once for each input and transform, and is shown the matrices that read it.
+
+    `solve` takes matrices, each with such a result.
+    """
 
     name: str
-    prepare: Callable[[InputStatistics], Any]
+    prepare: Callable[[InputStatistics, Scheme, list[Tensor]], Any]
     solve: Callable[[list[Tensor], Scheme, torch.dtype, list[Any], float | None], list[QuantizedWeight]]
+    # Takes the place of `in_panels`, where a row's panels have a scale in common.
+    solve_panels: Callable[[Tensor, Scheme, torch.dtype, list[Any], float | None], QuantizedWeight] | None = None
+
+    def in_panels(
+        self, weight: Tensor, scheme: Scheme, dtype: torch.dtype, prepared: list[Any], absmax: float | None
+    ) -> QuantizedWeight:
+        """One matrix, whose columns are cut into a run for each of `prepared`."""
+        if self.solve_panels is not None:
+            return self.solve_panels(weight, scheme, dtype, prepared, absmax)
+        parts = list(weight.tensor_split(len(prepared), 1))
+        return QuantizedWeight.side_by_side(self.solve(parts, scheme, dtype, prepared, absmax))
 
 
 class RowSolver(NamedTuple):
     """Uses the statistics of a matrix's outputs. It is given a function that quantizes any of the matrix's rows."""
 
     name: str
-    solve: Callable[[Tensor, InputStatistics, Callable[[Tensor], QuantizedWeight]], QuantizedWeight]
+    solve: Callable[[Tensor, Scheme, InputStatistics, Callable[[Tensor], QuantizedWeight]], QuantizedWeight]
 
 
 class Scaling(NamedTuple):
@@ -59,6 +74,7 @@ class Recipe(NamedTuple):
     row_solver: RowSolver | None = None  # for effort="best"
     super_block: int | None = None  # so many columns' scales are found together, where that divides the width
     max_token_energy: float | None = None  # as a multiple of the median's; limits how little a huge token counts
+    width_errors: Mapping[int, float] = GRID_ERRORS  # the widths that `target_bits` chooses among
 
     def algorithms(self, calibrated: bool) -> list[str]:
         """Their names, in the order in which they run."""

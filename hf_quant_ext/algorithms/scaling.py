@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hf_quant_kernels import Scheme
 from hf_quant_kernels.scales import absmax
+from hf_quant_kernels.transforms import rotate
 
 from .activations import rounding_error, static_scale
 from .recipe import InputStatistics, Scaling
@@ -42,23 +43,24 @@ def awq_scales(weights: list[Tensor], inputs: InputStatistics, scheme: Scheme, s
     Each step moves toward the balance of the two, starting from no scaling, and the best point is kept.
     """
     energies, group = inputs.hessian.diagonal(), scheme.group_size or len(source)
+    power = 2 if scheme.rotation else _POWER  # a rotation makes a range follow the sum of the squares
     cost = (energies / energies.median().clamp(min=1e-30)).clamp(0.05, 1e12).pow(_STRENGTH)
     rows = _balanced(weights).abs_().T.unflatten(0, (-1, group))  # [groups, group, N]
     reach = rows.amax(1, keepdim=True).clamp(min=1e-30)
-    powers, energy = (rows / reach).pow_(_POWER), reach.square()
+    powers, energy = (rows / reach).pow_(power), reach.square()
     scales = best = torch.ones_like(cost).view(-1, group)
     least = torch.inf
     for _ in range(_STEPS):
-        raised = scales.pow(_POWER)
+        raised = scales.pow(power)
         norms = (raised[:, None] @ powers).clamp_(min=1e-30)
-        ranges = norms.pow(2 / _POWER) * energy
+        ranges = norms.pow(2 / power) * energy
         costs = cost.view(-1, group) / scales.square()
         widening = (powers @ (ranges / norms).mT)[..., 0] * raised * costs.sum(1, keepdim=True)
         saving = ranges.sum(2) * costs
         if (loss := float(saving.sum())) < least:
             best, least = scales, loss
         balance = _pooled(saving.flatten(), source, "sum") / _pooled(widening.flatten(), source, "sum").clamp(min=1e-30)
-        scales = (scales * balance.clamp(1e-6, 1e6).pow(1 / (_POWER + 2)).view_as(scales)).clamp(1 / _LIMIT, _LIMIT)
+        scales = (scales * balance.clamp(1e-6, 1e6).pow(1 / (power + 2)).view_as(scales)).clamp(1 / _LIMIT, _LIMIT)
     return best.flatten()
 
 
@@ -75,7 +77,7 @@ def smoothquant_scales(weights: list[Tensor], statistics: InputStatistics, schem
         candidates.append((scales / scales.median()).clamp(1 / _LIMIT, _LIMIT**2))
 
     def error(scales: Tensor) -> float:
-        moved, weight = sample.divided(scales), rows * scales
+        moved, weight = sample.divided(scales).rotated(scheme), rotate(rows * scales, scheme.rotation)
         static = static_scale(moved, weight, scheme) if scheme.activations == "static" else None
         steps = absmax(weight, None) / 127
         steps = steps if scheme.shared_rows else steps.max().expand_as(steps)

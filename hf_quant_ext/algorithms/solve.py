@@ -10,6 +10,7 @@ from torch import Tensor
 from hf_quant_kernels import QuantizedWeight, Scheme
 from hf_quant_kernels.scales import absmax as group_absmax
 from hf_quant_kernels.scales import in_groups, spread
+from hf_quant_kernels.transforms import rotate
 
 from . import range_search, scale_search
 from .grid import FindGrid, Grid
@@ -62,6 +63,7 @@ def solve(
     weight: Tensor, scheme: Scheme, dtype: torch.dtype, absmax: float | None = None, find: FindGrid = find_grid
 ) -> QuantizedWeight:
     """`weight` [N, K], with scales in `dtype`. `absmax` lets siblings share a per-tensor scale."""
+    weight = rotate(weight, scheme.rotation)
     grid = find(weight, scheme, dtype, absmax)
     return grid.pack(_round(weight, grid.scales, grid.zeros, scheme), scheme)
 
@@ -80,6 +82,8 @@ def each_matrix(solver: Callable[..., QuantizedWeight], weight: Tensor, *args: A
 
 def round_to_nearest(weight: Tensor, scheme: Scheme) -> Tensor:
     """`weight` [..., K] after plain rounding on each group's full range: the result that any method must beat."""
+    if scheme.is_trellis:
+        scheme = Scheme(scheme.bits, scheme.rotation)
     groups, qmax = weight.unflatten(-1, (-1, scheme.group_size or weight.shape[-1])), scheme.qmax
     if not scheme.is_integer:
         scale = (groups.abs().amax(-1, keepdim=True) / scheme.number_format.max_value).clamp(min=1e-30)

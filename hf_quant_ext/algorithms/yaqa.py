@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from hf_quant_kernels import QuantizedWeight, dequantize
+from hf_quant_kernels import QuantizedWeight, Scheme, dequantize
 
 from .gptq import factor_hessian
 from .recipe import InputStatistics, RowSolver
@@ -15,11 +15,13 @@ _PASSES = 48
 _FEWEST_ROWS = 16
 
 
-def solve_rows(weight: Tensor, outputs: InputStatistics, solve: Callable[[Tensor], QuantizedWeight]) -> QuantizedWeight:
+def solve_rows(
+    weight: Tensor, scheme: Scheme, outputs: InputStatistics, solve: Callable[[Tensor], QuantizedWeight]
+) -> QuantizedWeight:
     """`outputs` has the Hessian [N, N] of the layer's outputs, and `solve` quantizes any rows of the weight [N, K]."""
-    rows = factor_hessian(outputs)
+    rows = factor_hessian(outputs, scheme.row_unit, keeps_order=True)
     remaining, solved = weight[rows.order], []
-    step = max(_FEWEST_ROWS, -(-len(weight) // _PASSES))
+    step = max(_FEWEST_ROWS, -(-len(weight) // (_PASSES * scheme.row_unit)) * scheme.row_unit)
     for first in range(0, len(weight), step):
         run = slice(first, first + step)
         # Each finished row of `remaining` holds its error in place of its weights.

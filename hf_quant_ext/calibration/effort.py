@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from hf_quant_kernels import Scheme
 from hf_quant_kernels.timing import eager_seconds
 
 from ..config import ExtConfig
@@ -43,11 +44,11 @@ class Effort(NamedTuple):
             for size in _REDUCED_SIZES
         ]
 
-    def panel_count(self, width: int, group_sizes: Iterable[int | None], super_block: int | None = None) -> int:
+    def panel_count(self, width: int, schemes: Iterable[Scheme], super_block: int | None = None) -> int:
         """Into how many equal runs of whole groups and whole words a layer's columns are cut."""
         if self.widest_hessian is None or width <= self.widest_hessian:
             return 1
-        unit = math.lcm(32, *(size or width for size in group_sizes))
+        unit = math.lcm(32, *(scheme.column_unit(width) for scheme in schemes))
         counts = range(-(-width // self.widest_hessian), width // unit + 1)
         if super_block and width % super_block == 0:
             # More would be so narrow that one panel is better, whatever it costs.

@@ -147,7 +147,23 @@ def read_entries(model: PreTrainedModel, files: Files, reader: Codec, locator: L
         raise CheckpointError("config.json has a quantization_config, but no quantized tensor belongs to this model")
     for entry in entries.values():
         _describe(model, entry, files, reader)
+    if reader.rotates:
+        _refuse_rotated_floats(model, files, reader, locator, {key for x in entries.values() for key in x.tensors})
     return list(entries.values())
+
+
+def _refuse_rotated_floats(
+    model: PreTrainedModel, files: Files, reader: Codec, locator: Locator, taken: set[str]
+) -> None:
+    """Only a packed layer rotates its inputs, so a float one would run on the wrong ones."""
+    for key, header in files.headers.items():
+        if key in taken or not key.endswith(".weight") or len(header.shape) != 2:
+            continue
+        place = locator.filled_by(key)[0]
+        if place in locator.state and not isinstance(model.get_submodule(place.rpartition(".")[0]), nn.Embedding):
+            names = [name.removesuffix(".weight") for name in (key, place)]
+            if reader.rotates_inputs_of(names):
+                raise UnsupportedCheckpoint(f"{names[0]} is rotated, and we run a rotation only in a quantized layer")
 
 
 def _quantized_keys(files: Files, reader: Codec, locator: Locator) -> list[str]:

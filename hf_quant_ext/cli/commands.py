@@ -41,16 +41,21 @@ def _(
 def quantize(
     model: Model,
     out: Out,
-    method: Annotated[str | None, Option(help="hqq (the default), awq, w8a8, fp8, nvfp4 or mxfp4.")] = None,
+    method: Annotated[str | None, Option(help="hqq (the default), trellis, awq, w8a8, fp8, nvfp4 or mxfp4.")] = None,
     gguf_type: Annotated[
         str | None, Option(help="For OUT.gguf: q4_k (the default), q4_0, iq4_nl, q5_k, q6_k or q8_0.")
     ] = None,
-    nbits: Annotated[int | None, Option("--nbits", "--bits", help="hqq: 1 to 6, or 8. Default 4.")] = None,
+    nbits: Annotated[
+        int | None, Option("--nbits", "--bits", help="hqq: 1 to 6, or 8. Default 4. trellis: 2 to 4. Default 3.")
+    ] = None,
     group_size: Annotated[int | None, Option(help="Default 64 for hqq, 128 for awq. -1: one group a row.")] = None,
     axis: Annotated[int | None, Option(help="hqq: 1 (the default) or 0.")] = None,
     zero_point: Annotated[str | None, Option(help="hqq: int, float or none. awq: true or false.")] = None,
     solver: Annotated[str | None, Option(help="hqq: auto, or reference for the hqq library.")] = None,
-    target_bits: Annotated[float | None, Option(help="hqq: an average width, such as 3.5.")] = None,
+    target_bits: Annotated[float | None, Option(help="hqq, trellis: an average width, such as 3.5.")] = None,
+    rotate: Annotated[
+        bool | None, Option("--rotate", help="hqq, w8a8, nvfp4, mxfp4: loses less, but fewer readers open it.")
+    ] = None,
     version: Annotated[str | None, Option(help="awq: gemm, gemv or marlin. All write gemm.")] = None,
     activation_scheme: Annotated[str | None, Option(help="w8a8, fp8: dynamic (the default) or static.")] = None,
     weight_granularity: Annotated[str | None, Option(help="w8a8, fp8: channel or tensor. fp8: also block.")] = None,

@@ -162,6 +162,6 @@ def _advice(request: Request, result: Result) -> list[Advice]:
         if is_best or "uncalibrated" in result.model.hf_quantizer.facts:
             return []
         return [Advice({"calibration_data": BUILTIN}, "loses less, in several times the time")]
-    allowed = set((config if request.properties is None else ExtConfig).arguments())
+    allowed = {*config.arguments(), "method"} if request.properties is None else set(ExtConfig.arguments())
     adviser = Adviser(result.model, result.source.model)
     return [item for item in (*adviser.to_lose_less()[:2], *adviser.to_shrink()) if item.arguments.keys() <= allowed]

@@ -2,3 +2,4 @@
 
 from .base import METHODS, ExtConfig, ImportedConfig, register_method
 from .methods import AwqExtConfig, Fp4ExtConfig, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig
+from .trellis import TrellisExtConfig

@@ -63,6 +63,12 @@ def checked_group_size(value: Any) -> int | None:
     return None if value in (None, -1) else _whole("group_size", value, 2, ", or -1 or None for one group a row")
 
 
+def checked_target(target_bits: Any, most: int) -> float | None:
+    if target_bits is not None and not (isinstance(target_bits, int | float) and 2 <= target_bits <= most):
+        raise ValueError(f"target_bits must be a number from 2 to {most}, not {target_bits!r}")
+    return target_bits
+
+
 def checked_patterns(argument: str, value: Any) -> list[str]:
     if isinstance(value, str):
         value = [value]

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from hf_quant_kernels import Scheme
-from hf_quant_kernels.weight import ZERO_POINTS
+from hf_quant_kernels.scheme import ZERO_POINTS
 
 from ..algorithms import hqq_library
 from ..algorithms.gptq import GPTQ
@@ -16,7 +16,8 @@ from ..data.sources import BUILTIN
 from ..formats import AwqCodec, Mxfp4Codec, Writer
 from ..formats.fp4 import fp4_scheme
 from ..utils.messages import format_names, warn
-from .base import ONLY_EXPERTS, ExtConfig, checked_group_size, checked_patterns, one_of, register_method
+from .base import ONLY_EXPERTS, ExtConfig, checked_group_size, checked_patterns, checked_target, one_of, register_method
+from .rotation import RotatingConfig
 
 if TYPE_CHECKING:
     from ..model.selection import Selection
@@ -25,7 +26,7 @@ FP8_BLOCK = 128
 
 
 @register_method
-class HqqExtConfig(ExtConfig):
+class HqqExtConfig(RotatingConfig):
     """Weights of a few bits. It needs no data: by default it runs GPTQ on a built-in text.
 
     `effort="fast"` runs HQQ on searched ranges, with no text. With `calibration_data`, AWQ scaling comes before GPTQ.
@@ -37,11 +38,13 @@ class HqqExtConfig(ExtConfig):
         zero_point: `"int"`, which every server reads, `"float"`, as in classic HQQ, or `"none"` for symmetric grids.
         solver: `"auto"` is ours. `"reference"` calls the hqq library, which finds float zeros.
         target_bits: An average width such as 3.5. Each layer's width is then chosen by measured sensitivity.
+        rotate: Puts each layer's inputs through a Hadamard transform, which loses about a quarter less. Stock
+            transformers cannot open the result, and vLLM cannot shard it.
         **shared: See `ExtConfig`.
     """
 
     method = "hqq"
-    per_layer = ("nbits", "group_size", "axis", "zero_point")
+    per_layer = ("nbits", "group_size", "axis", "zero_point", "rotate")
 
     def __init__(
         self,
@@ -52,6 +55,7 @@ class HqqExtConfig(ExtConfig):
         solver: str = "auto",
         *,
         target_bits: float | None = None,
+        rotate: bool = False,
         **shared: Any,
     ) -> None:
         self.nbits = one_of("nbits", nbits, (1, 2, 3, 4, 5, 6, 8))
@@ -59,9 +63,8 @@ class HqqExtConfig(ExtConfig):
         self.axis = one_of("axis", axis, (0, 1))
         self.zero_point = one_of("zero_point", zero_point, ZERO_POINTS)
         self.solver = one_of("solver", solver, ("auto", "reference"))
-        if target_bits is not None and not (isinstance(target_bits, int | float) and 2 <= target_bits <= 8):
-            raise ValueError(f"target_bits must be a number from 2 to 8, not {target_bits!r}")
-        self.target_bits = target_bits
+        self.target_bits = checked_target(target_bits, 8)
+        self.rotate = one_of("rotate", rotate, (False, True))
         super().__init__(**shared)
         if solver == "reference":
             hqq_library.quantizer()
@@ -82,7 +85,8 @@ class HqqExtConfig(ExtConfig):
         # Marlin runs only symmetric 8-bit weights, and stock transformers opens only symmetric experts.
         if zeros == "int" and "zero_point" not in changes and (bits == 8 or (experts and bits == 4)):
             zeros = "none"
-        return Scheme(bits, settings["group_size"], settings["axis"], zeros)  # type: ignore[arg-type]
+        scheme = Scheme(bits, settings["group_size"], settings["axis"], zeros)  # type: ignore[arg-type]
+        return scheme._replace(rotation=self._rotation(changes, experts))
 
     def head_scheme(self) -> Scheme:
         return self.scheme({"nbits": self.lm_head_bits, "axis": 1})
@@ -186,23 +190,26 @@ class _EightBitConfig(ExtConfig):
         return Scheme(8, None, 1, "none", self.number, activations, None if granularity == "tensor" else 1)
 
     def fit(self, selection: "Selection") -> None:
+        super().fit(selection)
         has_experts = any(layer.is_experts for layer in selection.chosen())
         if has_experts and (self.activation_scheme == "static" or self.weight_granularity == "tensor"):
             warn("Experts get a weight scale a channel and dynamic activations, the form of them that vLLM runs.")
 
 
 @register_method
-class W8A8ExtConfig(_EightBitConfig):
+class W8A8ExtConfig(_EightBitConfig, RotatingConfig):
     """int8 weights and activations. With data it runs SmoothQuant and then GPTQ.
 
     Args:
         activation_scheme: `"dynamic"` finds a scale for each token. `"static"` calibrates one for each layer.
         weight_granularity: One weight scale a `"channel"`, or one a `"tensor"`.
         force_static: Keeps every layer static, even those that a static scale damages.
+        rotate: Spreads large inputs with a Hadamard transform before they are rounded. See `HqqExtConfig`.
         **shared: See `ExtConfig`.
     """
 
     method, number, granularities = "w8a8", "int", ("channel", "tensor")
+    per_layer = (*_EightBitConfig.per_layer, "rotate")
 
     def __init__(
         self,
@@ -210,11 +217,16 @@ class W8A8ExtConfig(_EightBitConfig):
         weight_granularity: str = "channel",
         *,
         force_static: bool = False,
+        rotate: bool = False,
         **shared: Any,
     ) -> None:
         self._set(activation_scheme, weight_granularity)
         self.force_static = one_of("force_static", force_static, (False, True))
+        self.rotate = one_of("rotate", rotate, (False, True))
         super().__init__(**shared)
+
+    def scheme(self, changes: Mapping[str, Any], experts: bool = False) -> Scheme:
+        return super().scheme(changes, experts)._replace(rotation=self._rotation(changes, experts))
 
     def recipe(self) -> Recipe:
         return Recipe(RTN, GPTQ, SMOOTHQUANT, force_static=self.force_static)
@@ -263,22 +275,26 @@ class Fp8ExtConfig(_EightBitConfig):
 
 
 @register_method
-class Fp4ExtConfig(ExtConfig):
+class Fp4ExtConfig(RotatingConfig):
     """float4 e2m1 weights, in the formats that Blackwell GPUs multiply. By default it runs GPTQ on a built-in text.
 
     Args:
         format: `"nvfp4"` has an FP8 scale for 16 weights. `"mxfp4"` has a power of two for 32, and loses more.
         quantize_activations: Has servers round the inputs to FP4 too. NVFP4 calibrates a scale for that, on the
             built-in text unless there is `calibration_data`. Our own kernels never round them.
+        rotate: Puts each layer's inputs through a Hadamard transform. See `HqqExtConfig`.
         **shared: See `ExtConfig`.
     """
 
     method = "fp4"
-    per_layer = ("quantize_activations",)
+    per_layer = ("quantize_activations", "rotate")
 
-    def __init__(self, format: str = "nvfp4", quantize_activations: bool = False, **shared: Any) -> None:
+    def __init__(
+        self, format: str = "nvfp4", quantize_activations: bool = False, *, rotate: bool = False, **shared: Any
+    ) -> None:
         self.format = one_of("format", format, ("nvfp4", "mxfp4"))
         self.quantize_activations = one_of("quantize_activations", quantize_activations, (False, True))
+        self.rotate = one_of("rotate", rotate, (False, True))
         super().__init__(**shared)
         if self._has_input_scales and self.calibration_data is None:
             self.calibration_data = BUILTIN
@@ -288,13 +304,15 @@ class Fp4ExtConfig(ExtConfig):
         return any(self.scheme(changes).activations == "static" for changes in ({}, *self.overrides.values()))
 
     def scheme(self, changes: Mapping[str, Any], experts: bool = False) -> Scheme:
-        return fp4_scheme(self.format, self._settings(changes)["quantize_activations"])
+        scheme = fp4_scheme(self.format, self._settings(changes)["quantize_activations"])
+        return scheme._replace(rotation=self._rotation(changes, experts))
 
     def recipe(self) -> Recipe:
         return Recipe(SCALE_SEARCH, GPTQ, AWQ, gains_from_text=True, row_solver=YAQA)
 
     def fit(self, selection: "Selection") -> None:
         """Servers read MXFP4 experts with interleaved rows only in gpt-oss's own format, which holds nothing else."""
+        super().fit(selection)
         if not Mxfp4Codec.scheme_refusal(self.scheme({})) and any(x.is_interleaved for x in selection.chosen()):
             for layer in selection.chosen():
                 if not layer.is_experts and not selection.changes[layer.name] and layer is not selection.head:

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedModel
 
+from hf_quant_kernels.trellis import TILE
+
 from ..checkpoints.card import compatibility
-from ..config import METHODS, ExtConfig
+from ..config import METHODS, ExtConfig, TrellisExtConfig
 from ..data.samples import can_write, takes_tokens
 from ..data.sources import BUILTIN
 from ..model.embeddings import can_stand_alone, input_embedding
@@ -33,7 +35,8 @@ class Advice(NamedTuple):
     @property
     def flags(self) -> str:
         spelled = {name: json.dumps(v) if isinstance(v, dict) else str(v) for name, v in self.arguments.items()}
-        return shlex.join(part for name, value in spelled.items() for part in (f"--{name.replace('_', '-')}", value))
+        words = [part for name, value in spelled.items() for part in (f"--{name.replace('_', '-')}", value)]
+        return shlex.join(word for word in words if word != str(True))  # a switch takes no value
 
 
 class Adviser:
@@ -46,10 +49,12 @@ class Adviser:
     def _selection(self, changes: dict[str, Any]) -> Selection | None:
         """None if the command would refuse these changes."""
         known = {name: value for name, value in changes.items() if name != "calibration_data" or value == BUILTIN}
+        method = METHODS[known.pop("method", self.config.method)]
+        settings = {name: value for name, value in self.settings.items() if name in method.arguments()}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             try:
-                return select(self.empty, METHODS[self.config.method](**self.settings | known), StoredNames([]))
+                return select(self.empty, method(**settings | known), StoredNames([]))
             except (ValueError, TypeError, ImportError):
                 return None
 
@@ -66,7 +71,30 @@ class Adviser:
 
     def to_lose_less(self, layer_errors: dict[str, float] | None = None) -> list[Advice]:
         ideas = [*self._more_care(), *self._peaks(layer_errors or {}), *self._more_bits()]
-        return [advice for advice, breaks_serving in self._tried(ideas) if not breaks_serving]
+        portable = [advice for advice, breaks_serving in self._tried(ideas) if not breaks_serving]
+        rotated = [advice for advice, _ in self._tried(self._rotations())]
+        # Below 4 bits, nothing else gains nearly as much at the same size.
+        return [*rotated, *portable] if self.settings.get("nbits", 8) < 4 else [*portable, *rotated]
+
+    def _rotations(self) -> Iterator[Advice]:
+        """These cost readers, and say so."""
+        if (today := self._selection({})) is None or self.settings.get("axis") == 0:
+            return
+        layers, own = today.chosen(), self.config.arguments()
+        tiled = sum(x.numel for x in layers if x.shape[-1] % TILE == x.shape[-2] % TILE == 0)
+        if tiled < sum(layer.numel for layer in layers) / 2:
+            return
+        # A flag that the trellis does not take would stand in the way.
+        usual, others = type(self.config)(), set(own) - set(TrellisExtConfig.arguments())
+        is_usual = "nbits" in own and others and all(self.settings[name] == getattr(usual, name) for name in others)
+        is_calibrated = "calibration" in self.facts
+        if is_usual and is_calibrated:
+            effect = "about halves the loss in a smaller file, but is slower, and needs hf-quant-ext to run"
+            yield Advice({"method": TrellisExtConfig.method, "nbits": self.settings["nbits"]}, effect)
+        # Without calibration, a rotation helps only where inputs are rounded.
+        gains = is_calibrated or any(scheme.rounds_inputs for scheme in today.schemes.values())
+        if self.settings.get("rotate") is False and gains:
+            yield Advice({"rotate": True}, "loses less at the same size, but fewer readers open it")
 
     def _more_care(self) -> Iterator[Advice]:
         recipe, data = self.config.recipe(), self.facts.get("calibration", {}).get("data")

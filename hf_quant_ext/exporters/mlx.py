@@ -62,7 +62,7 @@ class MlxExporter(Exporter):
         if (unheld := [key for key, weight in packed.items() if _group_for(weight) is None]) and not requantize:
             raise UnsupportedCheckpoint(
                 f"MLX cannot hold {format_names(unheld, 3)} ({packed[unheld[0]].scheme}): it needs integers in groups "
-                "that 32 divides. Ask to requantize, which writes them at 8 bits."
+                "that 32 divides, with no rotation. Ask to requantize, which writes them at 8 bits."
             )
         tensors = {key: weight for key, weight in weights.items() if isinstance(weight, Tensor)}
         settings: dict[str, dict[str, Any]] = {}
@@ -116,7 +116,7 @@ def _weights(model: PreTrainedModel) -> dict[str, Weight]:
 
 def _group_for(weight: QuantizedWeight) -> int | None:
     scheme = weight.scheme
-    if not scheme.is_integer or scheme.axis == 0 or scheme.reordered:
+    if not scheme.is_integer or scheme.axis == 0 or scheme.transforms_inputs:
         return None
     return next((size for size in _GROUPS if (scheme.group_size or weight.in_features) % size == 0), None)
 

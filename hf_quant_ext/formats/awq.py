@@ -97,8 +97,8 @@ class AwqCodec(Writer):
     @staticmethod
     def scheme_refusal(scheme: Scheme) -> str | None:
         fits = (scheme.bits, scheme.axis) == (4, 1) and scheme.is_weight_only_integer and scheme.zero_point != "float"
-        if scheme.reordered:
-            return "it holds no activation order"
+        if scheme.transforms_inputs:
+            return "it holds no activation order, and no rotation"
         return None if fits else "it holds only 4-bit weights with integer zeros"
 
     @classmethod

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from hf_quant_kernels import QuantizedWeight, Scheme
-from hf_quant_kernels.weight import FLOATS, Shape
+from hf_quant_kernels.scheme import Shape
+from hf_quant_kernels.weight import FLOATS
 
 from ..utils.errors import CheckpointError
 
@@ -127,6 +128,15 @@ class Codec:
     def schemes(self) -> set[Scheme]:
         """Those that the config names. Empty where only the tensors say."""
         return set()
+
+    @property
+    def rotates(self) -> bool:
+        """Whether some layers rotate their inputs, in a way that their tensors do not show."""
+        return any(scheme.rotation and not scheme.is_trellis for scheme in self.schemes())
+
+    def rotates_inputs_of(self, names: list[str]) -> bool:
+        """For a linear layer that is stored in floating point."""
+        return False
 
     def shape(self, weight_key: str, tensors: Mapping[str, Tensor]) -> Shape:
         """Of a matrix that no layer of the model stands for. Raises KeyError if a tensor is missing."""

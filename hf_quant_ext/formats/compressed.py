@@ -11,8 +11,9 @@ from torch import Tensor
 
 from hf_quant_kernels import QuantizedWeight, Scheme
 
-from . import fp4, group_index, unpacked
+from . import fp4, group_index, transform_config, unpacked
 from .base import (
+    FLOATS,
     GUARD,
     CheckpointError,
     Contents,
@@ -27,6 +28,7 @@ from .base import (
     sibling_key,
     whole_number,
 )
+from .targets import Targets, experts_pattern, ignored, patterns
 
 # Its names for the number formats that it holds.
 _TYPES = {"int": "int", "fp8": "float", "nvfp4": "float", "mxfp4": "float"}
@@ -37,6 +39,7 @@ _FP4 = {"nvfp4-pack-quantized": "nvfp4", "mxfp4-pack-quantized": "mxfp4"}
 _IN_ACTIVATION_ORDER = (True, "group", "dynamic")
 # vLLM's names for one interleaved expert's matrices. They have no `weight_shape`, which it would take for codes.
 _WHOLE_EXPERTS = ("w13_weight", "w2_weight")
+_LEAVES_OUT_ROTATION = "it would leave out the rotation of the inputs"
 _GROUP_KEYS = ("targets", "weights", "input_activations", "output_activations", "format", GUARD)
 _ARGUMENT_KEYS = (
     *("num_bits", "type", "symmetric", "group_size", "strategy", "block_structure", "dynamic", "actorder"),
@@ -87,23 +90,6 @@ def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
         inputs = _arguments(number, 8, "group" if size else "token", dynamic=True, group_size=size)
     weights["symmetric"] = scheme.zero_point == "none"
     return {"targets": targets, "weights": weights, "input_activations": inputs, "format": _format(scheme)}
-
-
-def _patterns(name: str, contents: Contents) -> list[str]:
-    """What still finds a layer in a reader that names the inside of its block otherwise."""
-    found = re.fullmatch(r"(?:model\.)?(.*\.\d+\.)(.+)", name) if contents.renamed_in_blocks else None
-    return [] if found is None else [rf"re:(.*\.)?{re.escape(found[1])}(.*\.)?{re.escape(found[2])}$"]
-
-
-def _ignored(contents: Contents) -> list[str]:
-    outside = [
-        names[0] for names in contents.kept if not any(f".{part}." in f".{names[0]}." for part in contents.kept_parts)
-    ]
-    return [
-        *dict.fromkeys(name for names in contents.kept for name in names),
-        *(rf"re:(.*\.)?{re.escape(part)}\..*" for part in contents.kept_parts),
-        *(pattern for name in outside for pattern in _patterns(name, contents)),
-    ]
 
 
 def _activations(inputs: dict[str, Any] | None, weights: dict[str, Any], block: int | None) -> Any:
@@ -177,37 +163,22 @@ def _parse_group(group: dict[str, Any], stored_as: str) -> Scheme:
     )
 
 
-class _Targets:
-    """Exact names come first, then patterns, then class names."""
-
-    def __init__(self, entries: dict[str, Any]) -> None:
-        self.entries = entries
-        try:
-            self.patterns = [(re.compile(key[3:]), value) for key, value in entries.items() if key.startswith("re:")]
-        except re.error as error:
-            raise UnsupportedCheckpoint(f"the pattern {error.pattern!r}, which is not valid") from error
-
-    def find(self, names: list[str], classes: list[str]) -> Any:
-        found = [self.entries[name] for name in names if name in self.entries]
-        found += [value for pattern, value in self.patterns if any(pattern.match(name) for name in names)]
-        found += [self.entries[name] for name in classes if name in self.entries]
-        return found[0] if found else None
-
-
 class CompressedCodec(Writer):
     name, aliases = "compressed-tensors", ("compressed_tensors", "sparseml")
     vllm_reader, stock_packages = "stock", ("compressed-tensors",)
     keys = (
         *("config_groups", "format", "ignore", "kv_cache_scheme", "sparsity_config", "quantization_status"),
         *("global_compression_ratio", "version", "provider", "run_compressed", "dequantize", "use_optimized_inference"),
+        transform_config.KEY,
     )
     marks = ("weight_packed", "weight_scale", "weight_zero_point", "weight_shape", "input_scale")
 
     def __init__(self, config: dict[str, Any]) -> None:
         if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
             raise UnsupportedCheckpoint("sparse storage (sparsity_config)")
-        if config.get("transform_config"):
-            raise UnsupportedCheckpoint("rotated weights (transform_config)")
+        self._rotations = transform_config.parse(config)
+        if self._rotations and _is_reordered(config):
+            raise UnsupportedCheckpoint("groups in activation order (actorder) beside a transform_config")
         cache = config.get("kv_cache_scheme")
         kind = cache and (cache["num_bits"], cache["type"], cache["strategy"], bool(cache.get("dynamic")))
         if cache and kind != (8, "float", "tensor", False):
@@ -219,11 +190,18 @@ class CompressedCodec(Writer):
         for group in config["config_groups"].values():
             stored_as = group.get("format") or config.get("format", "dense")
             targets.update(dict.fromkeys(group["targets"], (_parse_group(group, stored_as), stored_as == _PACKED)))
-        self._targets, self._ignore = _Targets(targets), _Targets(dict.fromkeys(config.get("ignore") or (), True))
+        self._targets, self._ignore = Targets(targets), Targets(dict.fromkeys(config.get("ignore") or (), True))
         self._packed = dict(targets.values())
 
     def schemes(self) -> set[Scheme]:
         return set(self._packed)
+
+    @property
+    def rotates(self) -> bool:
+        return bool(self._rotations)
+
+    def rotates_inputs_of(self, names: list[str]) -> bool:
+        return transform_config.rotation_of(self._rotations, names, ["Linear"]) is not None
 
     def scheme(
         self, weight_key: str, names: list[str], classes: list[str], shape: Shape, fetch: Fetch
@@ -232,6 +210,8 @@ class CompressedCodec(Writer):
         if found is None:
             return None
         scheme = per_row_group(found[0], shape)
+        if (rotation := transform_config.rotation_of(self._rotations, names, classes)) is not None:
+            scheme = scheme._replace(rotation=rotation.size or shape[-1])
         self._packed.setdefault(scheme, found[1])
         return scheme
 
@@ -248,6 +228,11 @@ class CompressedCodec(Writer):
         # Older writers also store zero points that must be 0, and a group index that must be in order.
         spare = (f"{weight_key}_zero_point", sibling_key(weight_key, "input_zero_point"), f"{weight_key}_g_idx")
         specs = dict.fromkeys(spare, Spec(None, None, required=False))
+        if scheme.rotation is not None:
+            scheme.check()
+            scheme.shapes(shape)  # raises unless its blocks divide the width
+            square = Spec([(scheme.rotation, scheme.rotation)], [*FLOATS, torch.float64], required=False)
+            specs |= dict.fromkeys(self._matrix_keys(weight_key), square)
         if scheme.has_block_scales:
             return specs | fp4.layout(_fp4_keys(weight_key), scheme, shape)
         if not self._packed[scheme]:
@@ -260,11 +245,16 @@ class CompressedCodec(Writer):
         keys = {field: weight_key + tail for field, tail in _TAILS.items()}
         return specs | packed_layout(keys, scheme._replace(reordered=False), shape)
 
+    def _matrix_keys(self, weight_key: str) -> list[str]:
+        return [sibling_key(weight_key, rotation.matrix_name) for rotation in self._rotations]
+
     def decode(self, weight_key: str, tensors: dict[str, Tensor], scheme: Scheme, shape: Shape) -> QuantizedWeight:
         zeros = tensors[f"{weight_key}_zero_point"] if scheme.zero_point == "int" else None
         for key in (f"{weight_key}_zero_point", sibling_key(weight_key, "input_zero_point")):
             if key in tensors and tensors[key] is not zeros and tensors[key].float().any():
                 raise CheckpointError(f"{key} is not zero, but quantization_config says that it is symmetric")
+        for key in tensors.keys() & self._matrix_keys(weight_key):
+            transform_config.check_matrix(key, tensors[key])
         index = tensors.get(index_key := f"{weight_key}_g_idx")
         if index is not None and not scheme.reordered and (index.diff() < 0).any():
             raise CheckpointError(
@@ -272,7 +262,7 @@ class CompressedCodec(Writer):
             )
         if scheme.has_block_scales:
             return fp4.decode(_fp4_keys(weight_key), tensors, scheme, shape)
-        if not self._packed[scheme]:
+        if f"{weight_key}_packed" not in tensors:
             return unpacked.decode(weight_key, f"{weight_key}_scale", tensors, scheme, shape)
         if (said := tensors.get(f"{weight_key}_shape")) is not None and tuple(said.tolist()) != shape:
             raise CheckpointError(f"{weight_key}_shape says {said.tolist()}, and the layer is {list(shape)}")
@@ -287,6 +277,8 @@ class CompressedCodec(Writer):
             return "it holds experts whose gate and up rows are interleaved only as symmetric weight-only integers"
         if len(interleaved) > 1:
             return "it needs one scheme for all experts whose gate and up rows are interleaved"
+        if any(matrix.scheme.rotation and matrix.role != "linear" for matrix in contents.matrices):
+            return "vLLM would leave out the rotation of experts or of a head"
         return cls.refusal_of_schemes(contents)
 
     @staticmethod
@@ -301,12 +293,15 @@ class CompressedCodec(Writer):
     def nearest_scheme(scheme: Scheme, width: int, common_group: int) -> Scheme:
         if CompressedCodec.scheme_refusal(scheme) is None:
             return scheme
+        if scheme.is_trellis:  # a second rounding to few bits would lose far more than the first
+            return Scheme(8, scheme.rotation, 1, "none")
         size = scheme.group_size if scheme.axis == 1 else math.gcd(scheme.group_size or 64, width)
         return Scheme(
             scheme.bits,
             size,
             1,
             "none" if scheme.bits == 8 or (scheme.reordered and scheme.zero_point == "none") else "int",
+            rotation=scheme.rotation,
         )
 
     @staticmethod
@@ -323,19 +318,19 @@ class CompressedCodec(Writer):
     @classmethod
     def describe(cls, contents: Contents) -> dict[str, Any]:
         roles = ("linear", "expert", "head", "embedding")
-        schemes = {role: {m.scheme for m in contents.matrices if m.role == role} for role in roles}
+        matrices = [matrix._replace(scheme=matrix.scheme._replace(rotation=None)) for matrix in contents.matrices]
+        schemes = {role: {m.scheme for m in matrices if m.role == role} for role in roles}
         by_class = len(schemes["linear"]) == 1
         targets: dict[Scheme, dict[str, None]] = {}
-        for names, scheme, role, *_ in sorted(contents.matrices, key=lambda matrix: roles.index(matrix.role)):
+        for names, scheme, role, *_ in sorted(matrices, key=lambda matrix: roles.index(matrix.role)):
             if role in ("linear", "expert") and by_class and scheme in schemes["linear"]:
                 names = ["Linear"]
             elif role == "expert" and len(schemes["expert"]) == 1:
-                # transformers finds the experts' group by such a pattern, and it survives vLLM's renaming of prefixes.
-                names = [rf"re:.*\.{re.escape(names[0].split('.')[-3])}\.\d+\.[^.]+$"]
+                names = [experts_pattern(names[0])]  # transformers finds the experts' group only so
             elif role == "head":  # in a model that sees, vLLM has it under another prefix
                 names = [*names, rf"re:(.*\.)?{re.escape(names[-1].rpartition('.')[2])}$"]
             else:
-                names = [*names, *_patterns(names[0], contents)]
+                names = [*names, *patterns(names[0], contents)]
             targets.setdefault(scheme, {}).update(dict.fromkeys(names))
         groups = [_group(scheme, list(names)) for scheme, names in targets.items()]
         if contents.stock_misreads:
@@ -346,9 +341,9 @@ class CompressedCodec(Writer):
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "quantization_status": "compressed",
             "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
-            "ignore": _ignored(contents),
+            "ignore": ignored(contents),
             "kv_cache_scheme": _arguments("fp8", 8, "tensor") if contents.kv_cache else None,
-        }
+        } | transform_config.describe(contents)
 
     @classmethod
     def stock_needs(cls, config: dict[str, Any]) -> str:
@@ -358,7 +353,7 @@ class CompressedCodec(Writer):
     @classmethod
     def stock_opens(cls, config: dict[str, Any]) -> bool:
         is_dense = (config["quant_method"], config.get("format", "dense")) == (cls.name, "dense")
-        is_read = is_dense or cls.stock_refusal(config) is None
+        is_read = (is_dense and not transform_config.is_online(config)) or cls.stock_refusal(config) is None
         return is_read and importlib.util.find_spec("compressed_tensors") is not None
 
     @classmethod
@@ -367,6 +362,8 @@ class CompressedCodec(Writer):
             return super().stock_refusal(config)
         if _is_reordered(config):
             return "compressed-tensors no longer reads groups in activation order"
+        if transform_config.is_online(config):
+            return _LEAVES_OUT_ROTATION
         is_marked = config.get("quantization_status") == "compressed"
         return None if is_marked else "it would take the codes for weights, as quantization_status is not compressed"
 
@@ -378,6 +375,8 @@ class CompressedCodec(Writer):
 
     @staticmethod
     def stock_misreads(contents: Contents) -> str | None:
+        if any(matrix.scheme.rotation for matrix in contents.matrices):
+            return _LEAVES_OUT_ROTATION
         is_lost = any(matrix.role == "expert" and matrix.scheme.number == "nvfp4" for matrix in contents.matrices)
         return "it leaves out the global scales of NVFP4 experts" if is_lost else None
 

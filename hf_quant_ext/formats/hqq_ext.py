@@ -20,7 +20,7 @@ _TAILS = {field: "_" + name.removeprefix("weight_") for field, name in PARAMETER
 def parse_scheme(fields: dict[str, Any]) -> Scheme:
     scheme = Scheme(**fields)
     whole_number(scheme.bits, "bits", 1, 8)
-    for name in ("group_size", "shared_rows"):
+    for name in ("group_size", "shared_rows", "rotation"):
         if getattr(scheme, name) is not None:
             whole_number(getattr(scheme, name), name, 1)
     try:
@@ -31,7 +31,7 @@ def parse_scheme(fields: dict[str, Any]) -> Scheme:
 
 
 class HqqExtCodec(Writer):
-    name, methods, vllm_reader, stacks_experts = "hqq_ext", ("hqq",), "plugin", True
+    name, methods, vllm_reader, stacks_experts = "hqq_ext", ("hqq", "trellis"), "plugin", True
     keys = ("groups", "ignore", "kv_cache")
 
     def __init__(self, config: dict[str, Any]) -> None:

@@ -53,7 +53,8 @@ class Mxfp4Codec(Writer):
 
     @staticmethod
     def scheme_refusal(scheme: Scheme) -> str | None:
-        return None if scheme.number == _SCHEME.number else "it holds only MXFP4 weights"
+        is_held = scheme.number == _SCHEME.number and not scheme.transforms_inputs
+        return None if is_held else "it holds only MXFP4 weights, with no rotation"
 
     @classmethod
     def refusal(cls, contents: Contents) -> str | None:

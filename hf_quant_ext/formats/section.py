@@ -5,7 +5,7 @@ from typing import Any
 from .base import CheckpointError
 
 OUR_KEY = "hf_quant_ext"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # In the config of a float model that was expanded from a quantized one.
 DEQUANTIZED = "hf_quant_ext_dequantized"
 # The figures that `eval` records, with their labels and how they are rounded.

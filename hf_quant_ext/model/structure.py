@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from hf_quant_kernels import QuantizedWeight, Scheme
+from hf_quant_kernels.transforms import rotate
 from hf_quant_kernels.weight import PARAMETERS
 
 from ..nn import Packed, QuantEmbedding, Slot, float_weight
@@ -119,7 +120,8 @@ def shared_absmax(layers: list[Layer], schemes: dict[str, Scheme]) -> dict[Layer
     """For float layers that get one scale each, which fused siblings must share."""
     found: dict[Layer, float] = {}
     for same in fused_sets([layer for layer in layers if schemes[layer.name].shared_rows is None]):
-        found |= dict.fromkeys(same, max(float(float_weight(layer.slot).abs().max()) for layer in same))
+        stored = (rotate(float_weight(layer.slot), schemes[layer.name].rotation) for layer in same)
+        found |= dict.fromkeys(same, max(float(weight.abs().max()) for weight in stored))
     return found
 
 

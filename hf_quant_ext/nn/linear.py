@@ -85,7 +85,7 @@ class _PackedLinear(PackedMatrix):
         kind = "cuda" if input.is_cuda else "cpu" if input.is_cpu or input.is_meta else input.device.type
         if torch.is_autocast_enabled(kind):
             input = input.to(torch.get_autocast_dtype(kind))
-        if torch.compiler.is_compiling() and PARAMETERS["order"] not in self._parameters:
+        if torch.compiler.is_compiling():
             held = self._parameters
             tensors: list[Any] = [held[name] for name in PARAMETERS.values() if name in held]
             return traced_linear(input, held.get("bias"), tensors, self.serialized)

@@ -70,13 +70,13 @@ class MemoryPlan:
                 count, each = batch_size(same, device)
                 steps.append(count * each // 4 + 3 * tokens * width)
                 continue
-            sizes = [self.selection.schemes[layer.name].group_size for layer in same]
-            panels = effort.panel_count(width, sizes)
+            schemes = [self.selection.schemes[layer.name] for layer in same]
+            panels = effort.panel_count(width, schemes)
             hessian = width**2 // panels
             # YAQA has a Hessian of each layer's outputs too.
             of_outputs = [layer.shape[0] ** 2 for layer in same] if effort.uses_gradients else []
             hessians += hessian + sum(of_outputs)
-            factoring = 2 * max([hessian, *of_outputs])
+            factoring = (3 if any(scheme.rotation for scheme in schemes) else 2) * max([hessian, *of_outputs])
             rounding = hessian + 4 * sum(layer.numel for layer in same)
             steps += [factoring, rounding]
         return 4 * (weights + hessians + max(steps)) + max(map(_solver_bytes, layers))

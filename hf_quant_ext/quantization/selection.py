@@ -239,5 +239,5 @@ def _warn_of_weak_choices(config: ExtConfig, selection: Selection) -> None:
     schemes = set(selection.schemes.values())
     if any(scheme.bits == 1 and scheme.zero_point == "int" for scheme in schemes):
         warn('At 1 bit an integer zero makes one of the two levels 0. zero_point="float" loses much less.')
-    if not config.needs_data and any(scheme.bits <= 2 for scheme in schemes):
-        warn("Most models lose their ability at 2 bits or fewer. Pass calibration_data, and measure the result.")
+    if not config.needs_data and any(scheme.bits <= 2 and not scheme.is_trellis for scheme in schemes):
+        warn("Most models lose their ability at 2 bits or fewer. TrellisExtConfig loses far less. Measure the result.")

@@ -161,8 +161,11 @@ def _exactly(weight: QuantizedWeight, wanted: Scheme) -> QuantizedWeight | None:
     if scheme == wanted:
         return weight
     if weight.order is not None:
-        return _exactly(weight.as_stored(), wanted) if (weight.order.diff() > 0).all() else None
+        unordered = weight.replace(order=None, scheme=scheme._replace(reordered=False))
+        return _exactly(unordered, wanted) if (weight.order.diff() > 0).all() else None
     if scheme.axis == 0 or not (scheme.is_weight_only_integer and wanted.is_integer) or scheme.bits > wanted.bits:
+        return None
+    if scheme.rotation != wanted.rotation:
         return None
     zeros = weight.plain_zeros().float()
     if not torch.equal(zeros, zeros.round().clamp(0, wanted.qmax)):

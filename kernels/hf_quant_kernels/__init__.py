@@ -5,4 +5,5 @@ from .faults import BackendError
 from .numbers import NUMBER_FORMATS, NumberFormat
 from .ops import bind, experts, is_recorded, linear, prepare, route
 from .reference import dequantize, dequantize_rows
-from .weight import QuantizedWeight, Scheme
+from .scheme import Scheme
+from .weight import QuantizedWeight

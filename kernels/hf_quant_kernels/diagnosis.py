@@ -12,10 +12,11 @@ from .dispatch import KERNELS, Kernel
 from .faults import WRONG_NUMBERS, failure_of, mismatch
 from .ops import bind, linear
 from .reference import REFERENCE
+from .scheme import Scheme
 from .selfcheck import disagreement, random_weight
 from .timing import eager_seconds, seconds
 from .triton import TritonKernel
-from .weight import QuantizedWeight, Scheme
+from .weight import QuantizedWeight
 
 _INT8, _FP8 = (Scheme(8, None, 1, "none", number, "dynamic") for number in ("int", "fp8"))
 SCHEMES = (

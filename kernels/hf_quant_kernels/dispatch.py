@@ -10,9 +10,10 @@ from torch import Tensor
 from .cpu import CpuKernel
 from .faults import BackendError, warn_once
 from .reference import REFERENCE
+from .scheme import Scheme
 from .selfcheck import disagreement
 from .triton import TritonKernel
-from .weight import QuantizedWeight, Scheme
+from .weight import QuantizedWeight
 
 
 class Bound(Protocol):
@@ -74,7 +75,7 @@ def check_backend(backend: str) -> None:
 def choose(backend: str, scheme: Scheme, in_features: int, dtype: torch.dtype, device: torch.device) -> Choice:
     """The first kernel that can run the layer. "auto" warns when it falls back; a named backend raises."""
     check_backend(backend)
-    reason, scheme = None, scheme._replace(reordered=False)  # inputs are put in order before a kernel sees them
+    reason = None
     for kernel in KERNELS:
         if not (kernel.serves(device) if backend == "auto" else kernel.name == backend):
             continue

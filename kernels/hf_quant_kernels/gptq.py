@@ -8,8 +8,8 @@ from torch import Tensor
 
 from .cpu import native
 from .reference import gptq_sweep
+from .scheme import Scheme
 from .triton import unsupported_reason
-from .weight import Scheme
 
 
 def round_block(targets: Tensor, weights: Tensor, ldl: Tensor, scales: Tensor, zeros: Tensor, scheme: Scheme) -> None:

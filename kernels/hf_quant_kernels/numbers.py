@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Callable, Container
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+
+from . import trellis
 
 
 class BlockScale(NamedTuple):
@@ -30,6 +32,7 @@ class NumberFormat(NamedTuple):
     block_scale: BlockScale | None = None
     has_short_groups: bool = False  # a row's last group may be short
     is_symmetric: bool = True  # otherwise a negative scale gives another grid
+    is_trellis: bool = False  # a value depends on several codes, as trellis.py describes
 
 
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -96,6 +99,10 @@ def _e2m1(block_scale: BlockScale) -> NumberFormat:
     return NumberFormat((4,), 6.0, _nearest_e2m1, _encode_e2m1, decode, block_scale=block_scale)
 
 
+def _not_one_by_one(*_: object) -> NoReturn:
+    raise ValueError("trellis codes have values only together, in whole tiles")
+
+
 _E4M3_SCALES = BlockScale(
     group_size=16,
     encode=lambda scales: scales.clamp(2.0**-9, 448).to(torch.float8_e4m3fn).view(torch.uint8),
@@ -132,4 +139,12 @@ NUMBER_FORMATS = {
     "mxfp4": _e2m1(_E8M0_SCALES),
     "iq4_nl": _from_table(IQ4_NL)._replace(nearest=_nearest_iq4_nl),
     "nf4": _from_table(NF4),
+    "trellis": NumberFormat(
+        widths=tuple(trellis.MULTIPLIERS),
+        max_value=trellis.LARGEST_VALUE,
+        nearest=_not_one_by_one,
+        encode=_not_one_by_one,
+        decode=_not_one_by_one,
+        is_trellis=True,
+    ),
 }

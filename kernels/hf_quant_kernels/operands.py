@@ -21,8 +21,6 @@ def checked(
     signature = (weight.scheme, weight.in_features, device, ids is None, *layouts)
     if signature not in _checked:
         weight.check()
-        if weight.order is not None:
-            raise ValueError("a kernel takes a weight's columns in the order in which they lie")
         if codes.device != device:
             raise ValueError(f"the input is on {device} and the weight on {codes.device}")
         if codes.dim() != (2 if ids is None else 3):
@@ -65,8 +63,8 @@ def is_order_for(order: Tensor | None, ids: Tensor, weight: QuantizedWeight) -> 
 
 
 def paired(x: Tensor, weight: QuantizedWeight, ids: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """Where each expert rounds with its own scale, each (token, expert) pair is an input of its own."""
-    if weight.input_scale is None or ids is None:
+    """Where each expert rounds or transforms in its own way, each (token, expert) pair is an input of its own."""
+    if ids is None or (weight.input_scale is None and not weight.scheme.has_own_transform):
         return x, ids
     return x[:, None].expand(*ids.shape, -1).contiguous().flatten(0, 1), ids.view(-1, 1)
 

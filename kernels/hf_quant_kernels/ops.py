@@ -11,14 +11,13 @@ from torch import Tensor
 from . import routing
 from .dispatch import Bound, Kernel, choose, reject
 from .faults import KernelFault
+from .scheme import Scheme
 from .triton import unsupported_reason
-from .weight import PARAMETERS, QuantizedWeight, Scheme
+from .weight import PARAMETERS, QuantizedWeight
 
 
 def linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None, backend: str = "auto") -> Tensor:
     """`F.linear` of x [..., K] on a packed weight [N, K]. Gradients reach `x` and `bias`."""
-    if weight.order is not None:
-        x, weight = x.index_select(-1, weight.order), weight.as_stored()
     if _traced(x) or (bias is not None and _traced(bias)):
         return traced_linear(x, bias, *_flatten(weight, backend))
     return _run(x, weight, bias, None, backend)
@@ -31,10 +30,6 @@ def experts(
 
     Projections with the same pairs can share an `order` from `route`.
     """
-    if weight.order is not None:  # each expert has its own, so each pair is an input of its own
-        columns = weight.order[ids.clamp(0, len(weight.order) - 1)].long()
-        pairs = x[:, None].expand(columns.shape).gather(2, columns).flatten(0, 1)
-        return experts(pairs, weight.as_stored(), ids.reshape(-1, 1), backend, order).view(*ids.shape, weight.shape[1])
     if _traced(x):
         return _op(x, None)(x, None, ids, order, *_flatten(weight, backend))
     return _run(x, weight, None, ids, backend, order)
@@ -63,7 +58,7 @@ _route.register_fake(lambda ids, count: ids.new_empty(routing.order_length(ids.n
 
 def prepare(weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype, backend: str) -> None:
     """Choose a layer's kernel, and have one that checks itself at first launch do so for one row."""
-    device, weight = weight.codes.device, weight.as_stored()
+    device = weight.codes.device
     kernel = choose(backend, weight.scheme, weight.in_features, dtype, device).kernel
     # Which binary experts run depends on how they are called.
     if kernel.checks_at_launch and weight.codes.dim() == 2:
@@ -72,8 +67,6 @@ def prepare(weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype, ba
 
 def bind(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, backend: str) -> Bound | None:
     """A quicker way to repeat a call that has just succeeded, without gradients, where the kernel has one."""
-    if weight.order is not None:
-        return None
     return choose(backend, weight.scheme, weight.in_features, x.dtype, x.device).kernel.bind(x, weight, bias)
 
 

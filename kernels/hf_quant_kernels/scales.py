@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from .weight import Scheme
+from .scheme import Scheme
 
 _TINY = 1e-30
 

@@ -1,20 +1,18 @@
 """The one weight type that passes between algorithms, checkpoint formats and kernels."""
 
 import dataclasses
+import math
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .numbers import NUMBER_FORMATS, NumberFormat
-from .packing import pack, packed_length, unpack
+from .packing import pack, unpack
+from .scheme import Scheme, Shape
+from .trellis import TILE, codes_of, tiles_of
 
-ZeroPoint = Literal["none", "int", "float"]
-ZERO_POINTS = get_args(ZeroPoint)
-ACTIVATIONS: tuple[Literal["dynamic", "static"] | None, ...] = (None, "dynamic", "static")
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-Shape = tuple[int, ...]
 # The tensors that a `QuantizedWeight` may have, and the parameter that holds each in a module.
 PARAMETERS = {
     "codes": "weight_packed",
@@ -23,130 +21,9 @@ PARAMETERS = {
     "input_scale": "input_scale",
     "block_scales": "weight_block_scale",
     "order": "weight_order",
+    "tile_scales": "weight_tile_scale",
+    "column_scales": "weight_column_scale",
 }
-
-
-class Scheme(NamedTuple):
-    """How a matrix is quantized: weight = (code - zero) * scale, with one scale and zero a group.
-
-    On axis 1 a group is `group_size` neighbours in a row. On axis 0 it is `group_size` evenly spaced entries of
-    a column, as in the hqq library. `group_size=None` is the whole row or column. With `zero_point="none"` the
-    zero is 2 ** (bits - 1) and is not stored.
-
-    `number` is a key of `NUMBER_FORMATS`. Only integers have a zero.
-    `activations` rounds the inputs to the same format: "dynamic" with a scale for each token and group, "static" with
-    a stored one. `shared_rows` rows have equal scales (None: all of them), which only a checkpoint stores once.
-
-    The FP4 formats have two levels: a float scale for each row, times a one-byte block scale for each group. Our
-    kernels run them weight-only, so their `activations` are for other readers. A `reordered` matrix holds its columns
-    in another order than its inputs, as GPTQ's activation order needs.
-
-    Checkpoints store these fields by name.
-    """
-
-    bits: int
-    group_size: int | None
-    axis: int = 1
-    zero_point: ZeroPoint = "int"
-    number: str = "int"
-    activations: Literal["dynamic", "static"] | None = None
-    shared_rows: int | None = 1
-    reordered: bool = False
-
-    @property
-    def number_format(self) -> NumberFormat:
-        return NUMBER_FORMATS[self.number]
-
-    @property
-    def is_integer(self) -> bool:
-        return self.number_format.is_integer
-
-    @property
-    def is_weight_only_integer(self) -> bool:
-        return self.is_integer and not self.activations
-
-    @property
-    def has_block_scales(self) -> bool:
-        return self.number_format.block_scale is not None
-
-    @property
-    def has_short_groups(self) -> bool:
-        return self.number_format.has_short_groups
-
-    @property
-    def rounds_inputs(self) -> bool:
-        """On our own kernels."""
-        return self.activations is not None and not self.has_block_scales
-
-    @property
-    def qmax(self) -> int:
-        """The largest code."""
-        return (1 << self.bits) - 1
-
-    @property
-    def fixed_zero(self) -> int:
-        """The zero where none is stored."""
-        return 1 << (self.bits - 1) if self.is_integer else 0
-
-    def check(self) -> None:
-        allowed = {"axis": (0, 1), "zero_point": ZERO_POINTS, "number": (*NUMBER_FORMATS,), "activations": ACTIVATIONS}
-        for name, choices in allowed.items():
-            if getattr(self, name) not in choices:
-                raise ValueError(f"{name} is {getattr(self, name)!r}, not one of {choices}")
-        if self.bits not in self.number_format.widths or (self.rounds_inputs and self.bits != 8):
-            raise ValueError(f"{self} cannot have codes of {self.bits} bits")
-        if not self.is_weight_only_integer and (self.axis, self.zero_point) != (1, "none"):
-            raise ValueError(f"{self} needs symmetric codes on axis 1")
-        if self.activations and self.is_integer and self.group_size:
-            raise ValueError(f"{self} needs one scale a row")
-        if (block := self.number_format.block_scale) and self.group_size != block.group_size:
-            raise ValueError(f"{self.number} needs groups of {block.group_size}")
-        if self.reordered and not (self.is_weight_only_integer and self.axis == 1):
-            raise ValueError(f"{self} needs weight-only integers on axis 1")
-
-    def __str__(self) -> str:
-        parts = [f"{self.bits}-bit" if self.is_integer else self.number]
-        if self.shared_rows == 1 or self.has_block_scales:
-            parts.append(f"group {self.group_size}" if self.group_size else "per channel")
-        else:
-            parts.append(f"blocks of {self.shared_rows}x{self.group_size}" if self.shared_rows else "per tensor")
-        if self.activations:
-            parts.append(f"{self.activations} activations")
-        elif self.is_integer:
-            parts.append("symmetric" if self.zero_point == "none" else f"{self.zero_point} zeros")
-        if self.reordered:
-            parts.append("activation order")
-        return ", ".join(parts) + (", axis 0" if self.axis == 0 else "")
-
-    def grid(self, rows: int, columns: int) -> tuple[int, int]:
-        """The shape of the scales of a [rows, columns] matrix."""
-        length = columns if self.axis == 1 else rows
-        groups, rest = divmod(length, self.group_size or length)
-        if rest and not self.has_short_groups:
-            raise ValueError(f"group size {self.group_size} does not divide the width {length}")
-        groups += rest > 0
-        return (rows, groups) if self.axis == 1 else (groups, columns)
-
-    def shapes(self, shape: Shape) -> dict[str, Shape]:
-        """The tensors that a weight of `shape` has, by field name."""
-        *stack, rows, columns = shape
-        height, width = self.grid(rows, columns)
-        shapes = {"codes": (*stack, rows, packed_length(columns, self.bits)), "scales": (*stack, height, width)}
-        if self.zero_point != "none":
-            shapes["zeros"] = (*stack, packed_length(height, self.bits) if self.zero_point == "int" else height, width)
-        if self.activations == "static":
-            shapes["input_scale"] = (*stack, 1)
-        if self.has_block_scales:
-            shapes |= {"block_scales": shapes["scales"], "scales": (*stack, rows, 1)}
-        if self.reordered:
-            shapes["order"] = (*stack, columns)
-        return shapes
-
-    def integer_dtype(self, field: str) -> torch.dtype | None:
-        """None for a tensor that holds floats."""
-        if field in ("codes", "order") or (field == "zeros" and self.zero_point == "int"):
-            return torch.int32
-        return torch.uint8 if field == "block_scales" else None
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -154,7 +31,8 @@ class QuantizedWeight:
     """A packed [N, K] matrix, or a stack [E, N, K] of them.
 
     The layout is compressed-tensors' `pack-quantized`: codes are packed along K and integer zeros along N.
-    Every kernel reads it as it is, so a layer holds one copy and saves without repacking.
+    Every kernel reads it as it is, so a layer holds one copy and saves without repacking. A trellis has codes of the
+    same shape, in which the words of each TILE rows are their tiles, one after another.
     """
 
     codes: Tensor
@@ -163,6 +41,8 @@ class QuantizedWeight:
     input_scale: Tensor | None = None  # [1], or [E, 1], for static activations
     block_scales: Tensor | None = None
     order: Tensor | None = None  # [K], or [E, K]: the input that each column meets
+    tile_scales: Tensor | None = None
+    column_scales: Tensor | None = None  # [K], or [E, K]
     scheme: Scheme
     in_features: int
 
@@ -191,8 +71,9 @@ class QuantizedWeight:
         return {field: value for field, value in vars(self).items() if isinstance(value, Tensor)}
 
     def operands(self) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The three tensors that native kernels read. Block scales take the place of the zeros, which FP4 lacks."""
-        return self.codes, self.scales, self.zeros if self.block_scales is None else self.block_scales
+        """The three tensors that native matmuls read. Block or tile scales take the place of the zeros."""
+        third = self.zeros if self.block_scales is None else self.block_scales
+        return self.codes, self.scales, third if self.tile_scales is None else self.tile_scales
 
     def replace(self, **fields: Any) -> "QuantizedWeight":
         return QuantizedWeight(**vars(self) | fields)
@@ -220,10 +101,14 @@ class QuantizedWeight:
         group = self.scheme.group_size if dim == self.scheme.axis else 1
         if dim == 0 and self.scheme.axis == 0:
             raise ValueError(f"the rows of a {self.scheme} weight cannot be split")
-        if group and (start % group or (end % group and end != self.shape[dim])):
-            raise ValueError(f"columns {start} to {end} split a group of a {self.scheme} weight")
+        whole = math.lcm(group or 1, (self.scheme.rotation or 1) if dim else self.scheme.row_unit)
+        if start % whole or (end % whole and end != self.shape[dim]):
+            what = "columns" if dim else "rows"
+            raise ValueError(f"{what} {start} to {end} split a group or a block of a {self.scheme} weight")
         if dim == 1 and self.order is not None:
             raise ValueError(f"the columns of a {self.scheme} weight cannot be split")
+        if self.scheme.is_trellis:
+            return self._tiles(dim, start, end)
         groups = slice(start // group, -(-end // group)) if group else slice(None)
         at = (groups,) if dim == 0 else (slice(None), groups)
         if self.block_scales is None:
@@ -236,8 +121,21 @@ class QuantizedWeight:
             return part.replace(codes=self.codes[start:end])
         return part.replace(codes=pack(self.plain_codes()[:, start:end], self.scheme.bits), in_features=end - start)
 
+    def _tiles(self, dim: int, start: int, end: int) -> "QuantizedWeight":
+        """`part`, for a trellis."""
+        assert self.tile_scales is not None and self.column_scales is not None
+        first, count = start // TILE, (end - start) // TILE
+        codes = codes_of(tiles_of(self.codes, self.scheme.bits).narrow(dim, first, count).contiguous())
+        part = self.replace(codes=codes, tile_scales=self.tile_scales.narrow(dim, first, count).contiguous())
+        if dim == 0:
+            return part.replace(scales=self.scales[start:end])
+        return part.replace(column_scales=self.column_scales[start:end], in_features=end - start)
+
     def rows(self, chosen: Tensor) -> "QuantizedWeight":
-        """The rows with these numbers, of a matrix whose groups lie along axis 1."""
+        """The rows with these numbers, of a matrix whose groups lie along axis 1. They come in whole `row_unit`s."""
+        if self.tile_scales is not None:
+            tile_scales = self.tile_scales[chosen[::TILE] // TILE]
+            return self.replace(codes=self.codes[chosen], scales=self.scales[chosen], tile_scales=tile_scales)
         zeros = _stored_zeros(self.plain_zeros()[chosen], self.scheme)
         blocks = None if self.block_scales is None else self.block_scales[chosen]
         return self.replace(codes=self.codes[chosen], scales=self.scales[chosen], zeros=zeros, block_scales=blocks)
@@ -250,11 +148,12 @@ class QuantizedWeight:
             return first
         static = [part.input_scale for part in parts if part.input_scale is not None]
         blocks = [part.block_scales for part in parts if part.block_scales is not None]
-        orders = [part.order for part in parts if part.order is not None]
-        if not all(torch.equal(order, orders[0]) for order in orders):
-            raise ValueError("matrices that run as one have their columns in different orders")
+        tiles = [part.tile_scales for part in parts if part.tile_scales is not None]
+        if not all(map(first.transforms_like, parts)):
+            raise ValueError("matrices that run as one have their columns in different orders, or scale them otherwise")
         return first.replace(
             block_scales=torch.cat(blocks) if blocks else None,
+            tile_scales=torch.cat(tiles) if tiles else None,
             codes=torch.cat([part.codes for part in parts]),
             scales=torch.cat([part.scales for part in parts]),
             zeros=_stored_zeros(torch.cat([part.plain_zeros() for part in parts]), first.scheme),
@@ -281,9 +180,10 @@ class QuantizedWeight:
         scales, block = self.scales[rows].float(), self.scheme.number_format.block_scale
         return scales if block is None or self.block_scales is None else scales * block.decode(self.block_scales[rows])
 
-    def as_stored(self) -> "QuantizedWeight":
-        """With its columns taken in the order in which they lie, as kernels take them."""
-        return self if self.order is None else self.replace(order=None, scheme=self.scheme._replace(reordered=False))
+    def transforms_like(self, other: "QuantizedWeight") -> bool:
+        """Whether a weight of the same scheme does the same to its inputs."""
+        pairs = (self.order, other.order), (self.column_scales, other.column_scales)
+        return all(ours is None or theirs is None or torch.equal(ours, theirs) for ours, theirs in pairs)
 
     def plain_zeros(self) -> Tensor:
         """The zeros, shaped like the scales."""

@@ -100,6 +100,6 @@ def test_a_truncated_file(folders, kept, tmp_path):
 @pytest.mark.parametrize("name", ["hqq_ext", "experts"])
 def test_a_newer_format_version(folders, name, tmp_path):
     refused(
-        edited(folders[name], tmp_path, lambda config: config["hf_quant_ext"].update(format_version=2)),
-        "format_version 2",
+        edited(folders[name], tmp_path, lambda config: config["hf_quant_ext"].update(format_version=3)),
+        "format_version 3",
     )

@@ -180,6 +180,20 @@ def test_advice_can_be_pasted_loses_less_and_is_served(run, tmp_path):
         assert json.loads(run("inspect", tmp_path / "out", "--json").out)["vllm"]["opens"]
 
 
+def test_rotation_and_the_trellis_are_offered_where_they_can_be_pasted(run, tmp_path):
+    source = tiny.source("mistral", num_key_value_heads=4)
+
+    def advice(*flags):
+        return advice_in(run("quantize", source, tmp_path / "out", "--overwrite", *flags).out)
+
+    offered = advice("--nbits", 3)[:2]
+    assert offered == [["--method", "trellis", "--nbits", "3"], ["--rotate"]]
+    for line in offered:
+        assert not any(again in offered for again in advice("--nbits", 3, *line))
+    assert advice("--nbits", 3, "--group-size", 32)[0] == ["--rotate"]
+    assert not any(line in offered for line in advice("--nbits", 3, "--effort", "fast"))
+
+
 def test_a_peak_is_widened_with_its_siblings_and_nothing_is_offered_that_would_be_refused():
     from hf_quant_ext.evaluation.advice import Adviser
 

@@ -19,7 +19,16 @@ from transformers.models.llama import modeling_llama
 
 import tiny
 from decoding import REPLAYED, as_written, block, decode, note, sharp
-from hf_quant_ext import Fp4ExtConfig, Fp8Cache, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig, set_backend, summary
+from hf_quant_ext import (
+    Fp4ExtConfig,
+    Fp8Cache,
+    Fp8ExtConfig,
+    HqqExtConfig,
+    TrellisExtConfig,
+    W8A8ExtConfig,
+    set_backend,
+    summary,
+)
 from hf_quant_kernels.replay.assembler import Assembler
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
@@ -78,6 +87,11 @@ def test_models_that_see(family):
             0.02,
         ),
         (Fp4ExtConfig("mxfp4"), "llama", torch.float32, 0.02),
+        (HqqExtConfig(rotate=True, overrides={"k_proj": {"rotate": False}}), "llama", torch.float32, 0.01),
+        (W8A8ExtConfig(rotate=True), "gpt2", torch.float32, 0.02),
+        (TrellisExtConfig(), "llama", torch.bfloat16, 0.05),
+        (TrellisExtConfig(4, effort="fast"), "llama", torch.float32, 0.01),  # siblings then scale in their own ways
+        (TrellisExtConfig(2), "mixtral", torch.float32, 0.01),
     ],
 )
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -85,6 +99,13 @@ def test_schemes_and_dtypes(config, family, dtype, tolerance):
     model = sharp(config, family, dtype)
     assert agrees(model, tolerance)
     assert note(model) == REPLAYED
+
+
+def test_siblings_stop_sharing_a_transform_that_is_edited_in_place():
+    model = sharp(TrellisExtConfig(), num_key_value_heads=4)
+    before = decode(model)
+    block(model).mlp.up_proj.weight_column_scale.neg_()
+    assert agrees(model, 1e-3) and note(model) == REPLAYED and tiny.distance(decode(model), before) > 0.1
 
 
 @pytest.mark.parametrize(("family", "changes"), [("llama", {}), ("mistral", {"sliding_window": 7})])

@@ -89,7 +89,7 @@ def correlated_inputs(width):
 def test_calibrated_stacks_lie_on_the_block_types_own_grid(name):
     weights = [awkward(random.Random(1)) for _ in range(2)]
     inputs = [correlated_inputs(weights[0].shape[1]) for _ in weights]
-    factors = [GGML_GPTQ.prepare(InputStatistics(x.T @ x, len(x))) for x in inputs]
+    factors = [GGML_GPTQ.prepare(InputStatistics(x.T @ x, len(x)), GGUF_TYPES[name], []) for x in inputs]
     together = GGML_GPTQ.solve(weights, GGUF_TYPES[name], torch.bfloat16, factors, None)
     for dense, factor, weight in zip(weights, factors, together, strict=True):
         (kind, found), (alone,) = (
@@ -108,7 +108,9 @@ def test_a_grid_that_is_searched_on_the_way_beats_one_found_before(name, share):
     weight, inputs, scheme = torch.randn(256, 512) * 0.02, correlated_inputs(512), GGUF_TYPES[name]
     statistics = InputStatistics(inputs.T @ inputs, len(inputs))
     on_the_way, before = (
-        dequantize(solver.solve([weight], scheme, torch.float32, [solver.prepare(statistics)], None)[0])
+        dequantize(
+            solver.solve([weight], scheme, torch.float32, [solver.prepare(statistics, scheme, [weight])], None)[0]
+        )
         for solver in (GGML_GPTQ, GPTQ)
     )
     errors = [float((inputs @ (found - weight).T).square().mean()) for found in (on_the_way, before)]

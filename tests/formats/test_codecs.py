@@ -12,6 +12,7 @@ from hf_quant_ext.formats.base import Matrix
 from hf_quant_ext.formats.fp4 import fp4_scheme
 from hf_quant_kernels import Scheme, dequantize
 from hf_quant_kernels.packing import pack, unpack
+from hf_quant_kernels.scheme import trellis_scheme
 from hf_quant_kernels.selfcheck import random_weight
 
 
@@ -36,6 +37,9 @@ def cases(bits, draw):
             yield from (Scheme(8, None, 1, "none", number, activations, rows) for rows in (1, None))
         yield Scheme(8, 32, 1, "none", "fp8", "dynamic", 16)
     yield Scheme(bits, 8, reordered=True)
+    yield from (Scheme(bits, 8, 1, zeros, rotation=draw.choice([2, 16, 64])) for zeros in ("int", "float"))
+    if bits in (2, 3, 4):
+        yield trellis_scheme(bits)
     for number in ("nvfp4", "mxfp4") if bits == 4 else ():
         yield from (fp4_scheme(number, rounds_inputs) for rounds_inputs in (False, True))
 
@@ -46,6 +50,7 @@ def test_round_trip(name, bits):
     writer, draw, held = writers()[name], random.Random(bits), 0
     for seed, scheme in enumerate(list(cases(bits, draw)) * 3):
         shape = (24 * draw.randint(1, 4), (32 if scheme.has_block_scales else 24) * draw.randint(1, 4))
+        shape = (64 * draw.randint(1, 3), 64 * draw.randint(1, 3)) if scheme.rotation else shape
         contents = Contents([Matrix(["layer"], scheme, "linear", shape[0])])
         if writer.refusal(contents):
             continue

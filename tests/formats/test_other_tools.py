@@ -19,6 +19,7 @@ TOLERANCES = {
     "autoawq": 2e-3,
     "ct-w4a16": 2e-3,
     "ct-w4a16-asym": 2e-3,
+    "ct-rotated": 2e-3,
     "hqq-v4": 2e-3,
     "hqq-v4-axis0": 2e-3,
     "ct-fp8": 0.02,

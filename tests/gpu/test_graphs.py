@@ -13,9 +13,10 @@ from transformers.generation.utils import DeferredStopCheck
 
 import tiny
 from graphs import CLOSE, GRAPH, error, filled_cache, generated, logits, note, pair, step_error, steps
-from hf_quant_ext import Fp4ExtConfig, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig, summary
+from hf_quant_ext import Fp4ExtConfig, Fp8ExtConfig, HqqExtConfig, TrellisExtConfig, W8A8ExtConfig, summary
 from hf_quant_ext.decode.cuda import CudaBackend
 from hf_quant_ext.decode.step import _MOST_RECORDINGS
+from hf_quant_ext.nn import packed_modules
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*Using .* instead", "error:.*decodes more slowly")]
 WARMUP = CudaBackend.warmup_steps
@@ -85,6 +86,40 @@ def test_a_llama_block_is_nine_launches(rows, gpu, graphs):
     names, matmul = gpu.cuda.captures[-1], "wide_gemv" if rows == 1 else "gemm"
     second, third = [at for at, name in enumerate(names) if name == "flash_decoding"][1:]
     assert names[second:third] == ["flash_decoding", *[matmul, "fused"] * 4]
+
+
+@pytest.mark.parametrize(
+    ("config", "matmul"),
+    [(HqqExtConfig(effort="fast", rotate=True), "wide_gemv"), (TrellisExtConfig(effort="fast"), "trellis_gemm")],
+    ids=["rotated", "trellis"],
+)
+@pytest.mark.filterwarnings("ignore:transformers runs this model")
+def test_layers_that_share_an_input_transform_it_in_one_launch(config, matmul, gpu, graphs):
+    assert step_error(*pair(config=config, num_key_value_heads=4), count=1) < CLOSE and graphs.replays == 1
+    if gpu is not None:
+        launches = [name for name in gpu.cuda.captures[-1] if name in ("transform_inputs", matmul)]
+        assert launches == ["transform_inputs", matmul] * 8
+
+
+def test_experts_on_a_trellis(graphs):
+    assert (
+        step_error(*pair("mixtral", TrellisExtConfig(effort="fast"), num_hidden_layers=1, num_key_value_heads=4))
+        < CLOSE
+    )
+    assert graphs.replays == 2
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_siblings_may_each_have_their_own_activation_order(rows, graphs):
+    model, oracle = pair(num_hidden_layers=1, num_key_value_heads=4)
+    for ours, theirs in zip(packed_modules(model), packed_modules(oracle), strict=True):
+        order = torch.randperm(theirs[1].packed_width).int()
+        for _, layer in (ours, theirs):
+            weight = layer.packed.replace(
+                order=order.to(layer.packed.codes.device), scheme=layer.scheme._replace(reordered=True)
+            )
+            layer.store(weight, layer.dtype, layer.backend)
+    assert step_error(model, oracle, count=1, rows=rows) < CLOSE and graphs.replays == 1
 
 
 def test_a_short_call_captures_nothing_and_a_graph_is_kept_between_calls(graphs, monkeypatch):

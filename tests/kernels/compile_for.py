@@ -19,7 +19,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import idle_driver
 import traced
 from hf_quant_kernels import Scheme
-from hf_quant_kernels.triton import attention, gptq, launcher, plans, programs, sorting
+from hf_quant_kernels.scheme import trellis_scheme
+from hf_quant_kernels.triton import attention, gptq, launcher, plans, programs, sorting, viterbi
 from hf_quant_kernels.triton.plans import Case, Routed
 
 HALF, BRAIN, SINGLE = torch.float16, torch.bfloat16, torch.float32
@@ -37,6 +38,10 @@ SCHEMES = [
     BLOCKS,
     NVFP4,
     MXFP4,
+    *map(trellis_scheme, (2, 3, 4)),
+    FOUR._replace(rotation=64),
+    INT8._replace(rotation=4096),
+    FOUR._replace(reordered=True),
 ]
 # For experts: the rows of a tile, and how they are called.
 ROUTES = [(1, Routed(64, 8, 8)), (16, Routed(64, 8, 0)), (32, Routed(64, 1, 0)), (64, Routed(64, 1, 0))]
@@ -63,6 +68,8 @@ def some_cases(gpu):
     yield case(gpu, Scheme(4, 64, 0, "float"), HALF, 16)
     yield from (case(gpu, scheme, BRAIN, rows) for scheme in (INT8, BLOCKS) for rows in (1, 256))
     yield case(gpu, FP8._replace(activations="static"), HALF, 16)
+    yield from (case(gpu, trellis_scheme(3), BRAIN, rows) for rows in (1, 16, 4096))
+    yield case(gpu, FOUR._replace(rotation=64), BRAIN, 1)
     yield from (case(gpu, Scheme(4, 64, 1, "none"), BRAIN, *route) for route in (ROUTES[0], ROUTES[3]))
 
 
@@ -153,7 +160,9 @@ def main():
     def report(plan, /, **labels):
         for built in (built for built in made if built.hash not in seen):
             seen.add(built.hash)
-            print(json.dumps(labels | describe(built, plan, "4-bit" in labels["case"])), flush=True)
+            print(
+                json.dumps(labels | describe(built, plan, bool(re.search("4-bit|trellis", labels["case"])))), flush=True
+            )
         made.clear()
 
     for one in (all_cases if given.all else some_cases)(gpu):
@@ -167,6 +176,7 @@ def main():
         sorting.build(cpu)
         gptq.build(cpu, Scheme(4, 64))
         gptq.build(cpu, FP8)
+        viterbi.build(cpu, 3)
         build_a_graphs_kernels(cpu)
         report(None, case="no layer", plan="", rows=0, in_registers=False)
 

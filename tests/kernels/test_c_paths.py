@@ -126,9 +126,9 @@ for rows in (1, 33):
     targets, weights, scales, zeros = torch.rand(4, 1, 64, rows)
     gptq.round_block(targets.clone(), weights.clone(), torch.rand(1, 64, 64), scales, zeros, Scheme(4, 64))
 calls = [(extension.unchanged, pair) for pair in itertools.product(junk, junk)]
-calls += [(function, [bad]) for function in (extension.sweep, extension.count_threads) for bad in junk]
+calls += [(function, [bad]) for function in (extension.sweep, extension.sweep_tiles, extension.count_threads) for bad in junk]
 run_one = lambda *call: extension.run((call,), 1, 0)
-sounds = {run_one: [b"", (), 0, ()], extension.run: [((b"", (), 0, ()),), 1, 0], extension.matmul: [0] * 22}
+sounds = {run_one: [b"", (), 0, ()], extension.run: [((b"", (), 0, ()),), 1, 0], extension.matmul: [0] * 25}
 for function, sound in sounds.items():
     calls += [(function, [*sound[:at], bad, *sound[at + 1 :]]) for at in range(len(sound) + 1) for bad in junk]
 for function, arguments in calls:

@@ -7,9 +7,11 @@ import pytest
 import torch
 
 import hf_quant_kernels as kernels
+import transformed
 from hf_quant_kernels import QuantizedWeight, Scheme
 from hf_quant_kernels.cpu import CpuKernel, instruction_sets
 from hf_quant_kernels.reference import REFERENCE
+from hf_quant_kernels.scheme import trellis_scheme
 from hf_quant_kernels.selfcheck import random_weight
 from hf_quant_kernels.triton import TritonKernel
 from hf_quant_kernels.triton.gpus import gpu_of
@@ -38,6 +40,15 @@ SCHEMES = [
     Scheme(4, 16, 1, "none", "nvfp4", "static", None),
     Scheme(4, 32, 1, "none", "mxfp4"),
 ]
+TRANSFORMING = [
+    *map(trellis_scheme, (2, 3, 4)),
+    Scheme(4, 64, rotation=64),
+    Scheme(3, 32, 1, "float", rotation=8),
+    Scheme(4, 32, reordered=True),
+    Scheme(8, None, 1, "none", "int", "dynamic", rotation=64),
+    Scheme(8, None, 1, "none", "int", "static", rotation=32),
+    Scheme(4, 16, 1, "none", "nvfp4", None, None, rotation=16),
+]
 
 
 @pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.gpu] * (name == "triton")) for name in KERNELS])
@@ -54,6 +65,9 @@ def runs(kernel, weight, dtype=torch.float32):
 
 
 def dense(weight):
+    """The stored matrix."""
+    if weight.scheme.is_trellis:
+        return transformed.trellis_matrix(weight)
     scheme, (n, k) = weight.scheme, weight.shape
     rows, columns = torch.arange(n)[:, None], torch.arange(k)[None]
     at = (rows, columns // (scheme.group_size or k)) if scheme.axis else (rows % len(weight.scales), columns)
@@ -69,6 +83,8 @@ def dense(weight):
 
 def rounded(x, weight):
     scheme, parts = weight.scheme, []
+    if scheme.transforms_inputs:
+        x = (x.double() @ transformed.input_transform(weight)).to(x.dtype)
     if not scheme.activations or scheme.bits == 4:
         return x.double()
     for part in x.float().split(scheme.group_size or weight.in_features, -1):
@@ -86,7 +102,9 @@ def tolerance(kernel, scheme, dtype):
         gpu = gpu_of(device_of(kernel))
         if not (gpu.has_fp8_units if scheme.number == "fp8" else gpu.has_tensor_cores):
             return 0.05  # weight-only
-    if kernel.name == "cpu" and scheme.number != "fp8" and not scheme.rounds_inputs:
+    if kernel.name == "cpu" and scheme.is_trellis and dtype == torch.float32:
+        return 1e-4  # int16 activations
+    if kernel.name == "cpu" and scheme.number not in ("fp8", "trellis") and not scheme.rounds_inputs:
         return 0.012  # int8 activations
     return {torch.float32: 2e-3 if scheme.rounds_inputs else 1e-5, torch.float16: 2e-3, torch.bfloat16: 0.01}[dtype]
 
@@ -141,6 +159,54 @@ def test_experts_run_only_their_tokens(kernel, scheme):
         out = kernel.experts(x.to(device), stack.to(device), ids.to(device)).cpu()
         assert out.shape == expected.shape
         assert (out - expected).norm() <= tolerance(kernel, scheme, torch.float32) * expected.norm()
+
+
+@pytest.mark.parametrize("scheme", TRANSFORMING, ids=str)
+def test_layers_that_transform_their_inputs(kernel, scheme):
+    for dtype, counts in ((torch.float32, (0, 1, 19)), (torch.float16, (1, 70)), (torch.bfloat16, (1, 3))):
+        weight = random_weight((128, 320), scheme, dtype)
+        for rows in counts:
+            assert_linear(kernel, weight, rows, dtype, with_bias=rows != 3)
+    expected = dense(weight) @ transformed.input_transform(weight).T
+    found = kernel.expand(weight.to(device_of(kernel)), torch.float32).cpu()
+    assert (found - expected).norm() < 1e-5 * expected.norm()
+
+
+def test_a_rotation_as_wide_as_the_layer_and_a_trellis_with_a_split_k(kernel):
+    assert_linear(kernel, random_weight((8, 1024), Scheme(4, 64, rotation=1024), torch.float32), 2, torch.float32)
+    for rows in (1, 2):
+        assert_linear(kernel, random_weight((64, 1024), trellis_scheme(3), torch.float32), rows, torch.float32)
+
+
+@pytest.mark.parametrize("scheme", [TRANSFORMING[at] for at in (1, 3, 5, 7)], ids=str)
+def test_each_expert_transforms_in_its_own_way(kernel, scheme):
+    stack, device = random_weight((3, 64, 128), scheme, torch.float32), device_of(kernel)
+    for tokens in (0, 1, 20):
+        x, ids = torch.randn(tokens, 128), torch.randint(4, (tokens, 2))  # 3 is outside the stack
+        parts = [rounded(x, weight) @ dense(weight).T for weight in map(stack.expert, range(3))]
+        expected = sum((ids == number)[..., None] * part[:, None] for number, part in enumerate(parts))
+        out = kernel.experts(x.to(device), stack.to(device), ids.to(device)).cpu()
+        assert out.shape == expected.shape
+        assert (out - expected).norm() <= tolerance(kernel, scheme, torch.float32) * expected.norm()
+
+
+@pytest.mark.parametrize("scheme", TRANSFORMING[1:4], ids=str)
+def test_a_transform_hides_no_nan(kernel, scheme):
+    weight, x, bias = random_weight((64, 128), scheme, torch.float32), torch.zeros(2, 128), torch.randn(64)
+    x[1, 5] = torch.nan
+    out = run_linear(kernel, x, weight, bias)
+    assert torch.equal(out[0], bias) and out[1].isnan().all()
+
+
+@pytest.mark.parametrize("scheme", [TRANSFORMING[at] for at in (1, 3, 5)], ids=str)
+def test_gradients_pass_back_through_a_transform(scheme):
+    weight, x, grad = (
+        random_weight((64, 128), scheme, torch.float32),
+        torch.randn(5, 128, requires_grad=True),
+        torch.randn(5, 64),
+    )
+    kernels.linear(x, weight).backward(grad)
+    torch.testing.assert_close(x.grad, (grad.double() @ dense(weight) @ transformed.input_transform(weight).T).float())
 
 
 def test_odd_shapes_agree_or_are_declined(kernel):

@@ -32,11 +32,13 @@ def test_default_plans_compile_well(target):
 
     eight_bit = {"gemm_8bit", "round_inputs"} if gpu.has_tensor_cores else set()
     everywhere = {"gemv", "wide_gemv", "gemm", "expand", "sort_pairs", "sweep", "flash_decoding", "fused"}
+    everywhere |= {"transform_inputs", "trellis_gemm", "expand_trellis", "search"}
     assert {build["kernel"] for build in builds} == everywhere | eight_bit
     assert not cases(lambda build: build["spilled"])
     matmuls = [build for build in builds if "gem" in build["kernel"]]
     if gpu.has_tensor_cores:
         tiled = [build for build in matmuls if "gemv" not in build["kernel"] and "float32" not in build["case"]]
+        tiled = [build for build in tiled if not build["plan"].startswith("trellis 1x")]
         assert not cases(lambda build: build in tiled and not build["tensor_cores"])
     # Under 4 bits, 16 bytes of codes a thread would not fit its registers once they are floats.
     # Codes of 5 or 6 bits straddle words, which the plain GEMV reads one by one.
@@ -46,6 +48,8 @@ def test_default_plans_compile_well(target):
         return
     unpacking = [*matmuls, *(build for build in builds if build["kernel"] == "expand")]
     assert not cases(lambda build: build in unpacking and build["converts_integers"] and "8bit" not in build["kernel"])
+    [trellis] = [build for build in matmuls if build["plan"].startswith("trellis 1x")]
+    assert trellis["instructions_a_weight"] < 7.5 and not trellis["stores_weights"]
     four = [b for b in matmuls if "4-bit" in b["case"] and "float32" not in b["case"] and "axis" not in b["case"]]
     decoding = [build for build in four if build["rows"] <= 16]
     assert len(decoding) > 3

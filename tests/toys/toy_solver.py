@@ -23,5 +23,5 @@ class ToyConfig(ExtConfig):
         return Scheme(4, 32, zero_point="none")
 
     def recipe(self):
-        clipped = CalibratedSolver("clipped absmax", lambda inputs: 0.875, solve_clipped)
+        clipped = CalibratedSolver("clipped absmax", lambda inputs, scheme, weights: 0.875, solve_clipped)
         return Recipe(Solver("absmax", solve), clipped)

@@ -7,6 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_quant_kernels import Scheme
+from hf_quant_kernels.transforms import rotate
 
 from ...algorithms.scale_search import tensor_scale
 from ...data.samples import Batch, last_logits_only
@@ -21,9 +22,9 @@ def calibrate(model: PreTrainedModel, batches: list[Batch], layers: list[Layer],
     holders: dict[Layer, Any] = {layer: layer.slot.holder for layer in static}
     peaks: dict[nn.Module, float] = {}
 
-    def note(module: nn.Module, inputs: list[Any]) -> None:
+    def note(module: Any, inputs: list[Any]) -> None:
         if inputs[0].numel():
-            peaks[module] = max(peaks.get(module, 0.0), float(inputs[0].abs().max()))
+            peaks[module] = max(peaks.get(module, 0.0), float(rotate(inputs[0], module.scheme.rotation).abs().max()))
 
     with watching(list(holders.values()), note):
         for batch in batches if static else ():

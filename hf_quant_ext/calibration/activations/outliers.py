@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from hf_quant_kernels.transforms import rotate
+
 from ...algorithms.divergence import kl_divergence
 from ...data import samples
 from ...data.builtin import BuiltinText
@@ -60,8 +62,8 @@ def _damaged_by_rounded_inputs(model: PreTrainedModel, download: dict[str, Any])
         batches = _batches(model, download)
         spikes: dict[nn.Module, float] = dict.fromkeys((layer.slot.module for layer in layers), 0.0)
 
-        def note_spike(module: nn.Module, inputs: list[Tensor]) -> None:
-            spikes[module] = max(spikes[module], _largest_spike(inputs[0]))
+        def note_spike(module: Any, inputs: list[Tensor]) -> None:
+            spikes[module] = max(spikes[module], _largest_spike(rotate(inputs[0], module.scheme.rotation)))
 
         with _float_inputs(layers), watching(spikes, note_spike):
             exact = [_output(model, batch) for batch in batches]

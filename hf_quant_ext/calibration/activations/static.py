@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from hf_quant_kernels import QuantizedWeight
+from hf_quant_kernels.transforms import rotate
 
 from ...algorithms.activations import Sample, rounding_error, static_scale
 from ...model.structure import Layer, fused_sets
@@ -22,7 +23,8 @@ def with_input_scales(
     ]
     found: dict[Layer, Tensor] = {}
     for layer, sample in ((layer, samples[layer]) for layer in static_layers if layer in samples):
-        weight, scheme = float_weight(layer.slot), weights[layer].scheme
+        scheme = weights[layer].scheme
+        weight, sample = rotate(float_weight(layer.slot), scheme.rotation), sample.rotated(scheme)
         scale = static_scale(sample, weight, scheme)
         static, dynamic = (rounding_error(sample, weight, scheme, tried) for tried in (scale, None))
         if is_forced or static <= max(_STATIC_DAMAGE, 2 * dynamic):

@@ -1,8 +1,6 @@
 """Quantizes one block from its inputs: folds the recipe's channel scales, and runs its solver."""
 
 import contextlib
-import functools
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,7 +24,8 @@ from ..effort import Effort
 from . import folding
 from .error_compensation import FloatStream, ResidualAdd, Targets, find_residual_add, residual_errors
 from .experts import capture_routing, solve_experts
-from .gradients import output_statistics
+from .gradients import output_statistics, row_costs
+from .shared_input import Matrix, solve_layers
 from .statistics import InputSums, Tokens, first_token_weights, real_rows, shrunk
 
 # Solving a block's inputs one after another runs it once for each. With more than this, as where each expert is a
@@ -98,6 +97,7 @@ class _Block:
         self.targets: Targets = solver.stream.advance(runner, calls, readers) if solver.stream else []
         self.reached: set[Layer] = set()
         self.outputs: dict[Layer, InputStatistics] = {}  # for a row solver
+        self.row_costs: dict[Layer, Tensor] = {}  # where rows are coded together
 
     def _observe(self, number: int, modules: list[nn.Module], compensates: bool) -> dict[nn.Module, Tokens]:
         """Runs the block on one of its calls, and gives what these modules receive."""
@@ -222,46 +222,29 @@ class _Block:
         """Each stage sees the rounding of those before it. Returns samples of the inputs, where those are rounded."""
         if (gradients := self.solver.gradients.pop(self.runner.block, None)) and self.is_sequential:
             self.outputs = output_statistics(self.runner, self.dense, self.calls, gradients)
+        if self.is_sequential and any(self.schemes[x].row_unit > 1 and x not in self.outputs for x in self.dense):
+            self.row_costs = row_costs(self.runner, self.dense, self.calls)
         samples = {}
         for stage in [[group] for group in self.groups] if self.is_sequential else [self.groups]:
             for group, panels in self._statistics(stage, to_solve=True):
                 panels = panels if self.solver.stream is None else list(map(shrunk, panels))
-                for layer, weight in self._solve_group(group, panels, absmax).items():
+                self.reached.update(group.layers)
+                matrices = [self._matrix(layer, absmax.get(layer)) for layer in group.layers]
+                for layer, weight in zip(group.layers, solve_layers(self.recipe, matrices, panels), strict=True):
                     solution.weights[layer] = weight
                     float_weight(layer.slot).copy_(dequantize(weight, torch.float32))
                     if panels[0].sample is not None:
                         samples[layer] = panels[0].sample
-                del panels  # before the next stage's are summed
+                del panels, matrices  # before the next stage's are summed
         return samples
 
     def _panel_count(self, group: SharedInput) -> int:
-        sizes = [self.schemes[layer].group_size for layer in group.layers]
-        return self.solver.effort.panel_count(group.layers[0].shape[1], sizes, self.recipe.super_block)
+        schemes = [self.schemes[layer] for layer in group.layers]
+        return self.solver.effort.panel_count(group.layers[0].shape[1], schemes, self.recipe.super_block)
 
-    def _solve_group(
-        self, group: SharedInput, panels: list[InputStatistics], absmax: dict[Layer, float]
-    ) -> dict[Layer, QuantizedWeight]:
-        """`panels` has the statistics of each run of columns that is solved by itself."""
-        solver, layers = self.recipe.calibrated_solver, group.layers
-        prepared = list(map(solver.prepare, panels))
-        self.reached.update(layers)
-
-        def solve(matrix: Tensor, like: Layer) -> QuantizedWeight:
-            parts = list(matrix.tensor_split(len(panels), 1))
-            solved = solver.solve(parts, self.schemes[like], self._dtype(like), prepared, absmax.get(like))
-            return QuantizedWeight.side_by_side(solved)
-
-        if (by_rows := self.recipe.row_solver) and all(layer in self.outputs for layer in layers):
-            return {
-                x: by_rows.solve(float_weight(x.slot), self.outputs.pop(x), functools.partial(solve, like=x))
-                for x in layers
-            }
-        if len({(self.schemes[x], self._dtype(x)) for x in layers}) > 1 or self.schemes[layers[0]].shared_rows != 1:
-            return {layer: solve(float_weight(layer.slot), layer) for layer in layers}
-        # Rows are independent, so one pass serves all the layers.
-        whole = solve(torch.cat([float_weight(layer.slot) for layer in layers]), layers[0])
-        ends = zip(layers, itertools.accumulate(layer.shape[0] for layer in layers), strict=True)
-        return {layer: whole.part(0, end - layer.shape[0], end).map(Tensor.clone) for layer, end in ends}
+    def _matrix(self, layer: Layer, absmax: float | None) -> Matrix:
+        outputs, costs = self.outputs.pop(layer, None), self.row_costs.get(layer)
+        return Matrix(float_weight(layer.slot), self.schemes[layer], self._dtype(layer), absmax, outputs, costs)
 
     def _solve_experts(self, solution: Solution) -> None:
         for pair in self.pairs:

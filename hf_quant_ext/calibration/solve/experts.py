@@ -149,9 +149,12 @@ def solve_experts(
         if scaling and up is not None:
             for expert in batch:
                 expert.fold(scaling.find, schemes[1], up)
-        prepared = [solver.prepare(expert.statistics(routed.inputs[expert.tokens])) for expert in batch]
+        prepared = [solver.prepare(e.statistics(routed.inputs[e.tokens]), schemes[0], [e.first]) for e in batch]
         firsts += solver.solve([expert.first for expert in batch], schemes[0], dtype, prepared, None)
-        prepared = [solver.prepare(e.second_inputs(first)) for e, first in zip(batch, firsts[start:], strict=True)]
+        prepared = [
+            solver.prepare(e.second_inputs(first), schemes[1], [e.second])
+            for e, first in zip(batch, firsts[start:], strict=True)
+        ]
         seconds += solver.solve([expert.second for expert in batch], schemes[1], dtype, prepared, None)
         del batch, prepared  # before the next are made
     idle = count - len(routed.ids[routed.ids < count].unique())

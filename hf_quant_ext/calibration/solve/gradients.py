@@ -1,7 +1,8 @@
 """What an error in each layer's output costs at the model's output, from probes of the Fisher information."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from ...model.structure import Layer
 from ..capture.block_inputs import BlockInputs, first_tensor
 from ..capture.runner import BlockRunner, watching
 from .statistics import HessianSum, real_rows, shrunk
+
+_COST_TOKENS = 512
 
 
 def fisher_probe(output: Any, generator: torch.Generator) -> Tensor:
@@ -31,14 +34,29 @@ def fisher_probe(output: Any, generator: torch.Generator) -> Tensor:
 @contextlib.contextmanager
 def frozen(module: nn.Module) -> Iterator[None]:
     """Gradients are on, and no parameter has one."""
-    trainable = {parameter: parameter.requires_grad for parameter in module.parameters()}
-    module.requires_grad_(False)
-    try:
-        with torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad(), _with_ordinary_tensors(module):
+        trainable = {parameter: parameter.requires_grad for parameter in module.parameters()}
+        module.requires_grad_(False)
+        try:
             yield
+        finally:
+            for parameter, wanted in trainable.items():
+                parameter.requires_grad_(wanted)
+
+
+@contextlib.contextmanager
+def _with_ordinary_tensors(root: nn.Module) -> Iterator[None]:
+    """Copies stand in for those that were loaded in inference mode, which no backward pass can use."""
+    tables: list[Any] = [table for module in root.modules() for table in (module._parameters, module._buffers)]
+    places = [(table, name, x) for table in tables for name, x in table.items() if x is not None and x.is_inference()]
+    for table, name, tensor in places:
+        copy = tensor.detach().clone()
+        table[name] = nn.Parameter(copy, False) if isinstance(tensor, nn.Parameter) else copy
+    try:
+        yield
     finally:
-        for parameter, wanted in trainable.items():
-            parameter.requires_grad_(wanted)
+        for table, name, tensor in places:
+            table[name] = tensor
 
 
 def _single_samples(batch: Batch) -> list[Batch]:
@@ -74,27 +92,58 @@ def block_gradients(
     return found
 
 
-def output_statistics(
-    runner: BlockRunner, layers: list[Layer], calls: list[BlockInputs], gradients: dict[int, Tensor]
-) -> dict[Layer, InputStatistics]:
-    """Carries the block's gradients back to its layers, and sums each one's Hessian [N, N]."""
-    hessians = {layer.slot.module: HessianSum() for layer in layers}
+def _output_gradients(
+    runner: BlockRunner, layers: list[Layer], call: BlockInputs, at_output: Callable[[Tensor], Tensor | None]
+) -> dict[Layer, Tensor]:
+    """Carries a gradient from the block's output, which `at_output` is shown, back to its layers' outputs [T, N]."""
+    by_module = {layer.slot.module: layer for layer in layers}
     outputs: dict[nn.Module, Tensor] = {}
 
     def keep(module: nn.Module, output: Tensor) -> Tensor:
         return outputs.setdefault(module, output.requires_grad_()).clone() if module not in outputs else output
 
-    with frozen(runner.block), watching([layer.slot.module for layer in layers], after=keep):
-        for call in (call for call in calls if call.batch in gradients):
-            hidden, given = runner.read(call, [None]).get(None), gradients[call.batch]
-            if hidden is not None and hidden.requires_grad and hidden.numel() == given.numel():
-                found = torch.autograd.grad(
-                    hidden, list(outputs.values()), given.to(hidden).view_as(hidden), materialize_grads=True
-                )
-                for module, gradient in zip(outputs, found, strict=True):
-                    rows = real_rows(gradient.detach(), call.mask)
-                    # By the root of its size, or a few tokens would be all that counts.
-                    hessians[module].add(rows * rows.norm(dim=1, keepdim=True).clamp(min=1e-20).rsqrt())
-            outputs.clear()
-    sums = {layer: hessians[layer.slot.module] for layer in layers}
+    with frozen(runner.block), watching(by_module, after=keep):
+        hidden = runner.read(call, [None]).get(None)
+        if hidden is None or not hidden.requires_grad or (given := at_output(hidden.detach())) is None:
+            return {}
+        found = torch.autograd.grad(hidden, list(outputs.values()), given, materialize_grads=True)
+    gradients = {by_module[module]: real_rows(x, call.mask) for module, x in zip(outputs, found, strict=True)}
+    # By the root of its size, or a few tokens would be all that counts.
+    return {layer: x * x.norm(dim=1, keepdim=True).clamp(min=1e-20).rsqrt() for layer, x in gradients.items()}
+
+
+def _shaped(gradient: Tensor, hidden: Tensor) -> Tensor | None:
+    return gradient.to(hidden).view_as(hidden) if gradient.numel() == hidden.numel() else None
+
+
+def output_statistics(
+    runner: BlockRunner, layers: list[Layer], calls: list[BlockInputs], gradients: dict[int, Tensor]
+) -> dict[Layer, InputStatistics]:
+    """Each layer's Hessian [N, N], from the block's gradients."""
+    sums = {layer: HessianSum() for layer in layers}
+    for call in (call for call in calls if call.batch in gradients):
+        given = functools.partial(_shaped, gradients[call.batch])
+        for layer, rows in _output_gradients(runner, layers, call, given).items():
+            sums[layer].add(rows)
     return {layer: shrunk(summed.total()) for layer, summed in sums.items() if summed.tokens and summed.is_finite}
+
+
+def row_costs(runner: BlockRunner, layers: list[Layer], calls: list[BlockInputs]) -> dict[Layer, Tensor]:
+    """What a squared error in each of a layer's outputs [N] costs at the block's own output.
+
+    That takes no pass through the whole model, and only a few tokens.
+    """
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(hidden: Tensor) -> Tensor:  # the next norm divides an error by the size of its token
+        sizes = hidden.square().mean(-1, keepdim=True).clamp(min=1e-30).sqrt()
+        return torch.randn(hidden.shape, generator=generator, device="cpu").to(hidden) / sizes
+
+    costs: dict[Layer, Tensor] = {}
+    tokens = 0
+    for call in sorted(calls, key=lambda call: call.hidden.numel()):
+        for layer, rows in _output_gradients(runner, layers, call, noise).items():
+            costs[layer] = rows.square().sum(0) + costs.get(layer, 0)
+        if (tokens := tokens + call.hidden.shape[:-1].numel()) >= _COST_TOKENS:
+            break
+    return {layer: found for layer, found in costs.items() if found.isfinite().all()}

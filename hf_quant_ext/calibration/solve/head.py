@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from hf_quant_kernels import QuantizedWeight, Scheme
+from hf_quant_kernels.transforms import rotate
 
 from ...algorithms.recipe import CalibratedSolver, InputStatistics
 from ..capture.block_inputs import BlockInputs
@@ -25,7 +26,9 @@ def input_statistics(calls: list[BlockInputs], device: torch.device, is_tied: bo
 
 def solve(solver: CalibratedSolver, inputs: InputStatistics, weight: Tensor, scheme: Scheme) -> QuantizedWeight:
     """`weight` [vocabulary, K], some rows at a time."""
-    prepared = solver.prepare(inputs)
-    parts = weight.split(max(1, _WEIGHTS_AT_ONCE // weight.shape[1]))
-    absmax = max(float(weight.max()), -float(weight.min()))  # for a scale that all the parts share
+    prepared = solver.prepare(inputs, scheme, [weight])
+    parts = weight.split(max(1, _WEIGHTS_AT_ONCE // weight.shape[1] // scheme.row_unit) * scheme.row_unit)
+    absmax = max(
+        float(rotate(rows, scheme.rotation).abs().max()) for rows in parts
+    )  # for a scale that all the parts share
     return QuantizedWeight.join([solver.solve([rows], scheme, weight.dtype, [prepared], absmax)[0] for rows in parts])

@@ -68,8 +68,11 @@ def choose_widths(
     sensitivities = [sum(found[layer] for layer in same) for same in sets]
     sizes = [sum(layer.numel for layer in same) for same in sets]
     budget = target * sum(layer.numel for layer in layers) - fixed
-    widths = allocate(sensitivities, sizes, budget)
+    widths = allocate(sensitivities, sizes, budget, config.recipe().width_errors)
     for same, width in zip(sets, widths, strict=True):
         for layer in same:
+            # Zeros follow the width, and all else stays as it was fitted to the layer.
             scheme = config.scheme(selection.changes[layer.name] | {"nbits": width}, layer.is_experts)
-            selection.schemes[layer.name] = scheme._replace(group_size=selection.schemes[layer.name].group_size)
+            fitted = selection.schemes[layer.name]
+            zeros = scheme.zero_point if scheme.number == fitted.number else fitted.zero_point
+            selection.schemes[layer.name] = fitted._replace(bits=width, zero_point=zeros)

@@ -50,6 +50,9 @@ def _split_sets(layers: list[Layer], schemes: dict[str, Scheme]) -> list[list[La
 
 def _misfit(layers: list[Layer], schemes: dict[str, Scheme]) -> str | None:
     """Why vLLM's kernels do not take these shapes. It is known before any work is done."""
+    for layer in (layer for layer in layers if layer.name in schemes and schemes[layer.name].rotation):
+        if getattr(layer.slot.module, "bias", None) is not None:
+            return f"it rotates the inputs of no layer that has a bias, as {family(layer.name)} has"
     for same in fused_sets(layers):
         # vLLM joins the scales of fused parts, so each but the last must end with a whole block.
         for layer in same[:-1] or same:
@@ -114,7 +117,9 @@ def _format_refusal(
     if unsupported_reason := codec.vllm_refusal(config, set(schemes.values())):
         return unsupported_reason
     if codec.vllm_reader == "plugin":
-        if any(not scheme.is_weight_only_integer for _, scheme in packed):
+        if any(scheme.rotation and not scheme.is_trellis for _, scheme in packed):
+            return "our plugin, which this format needs, runs no rotation"
+        if any(not (scheme.is_weight_only_integer or scheme.is_trellis) for _, scheme in packed):
             return "our plugin, which this format needs, runs only weight-only layers"
         return "our plugin, which this format needs, does not run experts" if experts else None
     if codec.vllm_reader is None or config["quant_method"] != codec.name:
@@ -174,6 +179,8 @@ def vllm(
         note = "with FP4 activations only on Blackwell GPUs"
     else:
         note = "as it is"
+    if any(scheme.rotation and not scheme.is_trellis for scheme in used):
+        note += "; on one NVIDIA GPU, as it cannot shard a rotation"
     if architectures is None:
         note += "; only the format was checked, and not that it has this model"
     return Verdict(True, note)

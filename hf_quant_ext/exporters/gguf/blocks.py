@@ -17,8 +17,12 @@ _TOLERANCE = 1e-6  # float32's, since a minimum is held as a scale times a zero
 
 class BlockType(NamedTuple):
     name: str  # in gguf.GGMLQuantizationType
-    holds: Callable[[QuantizedWeight], bool]  # its codes as they are; a scale or a minimum may round to float16
+    fits: Callable[[QuantizedWeight], bool]  # its stored matrix
     fields: Callable[[QuantizedWeight], list[Tensor]]  # a block's parts in order, each [N, blocks, ...]
+
+    def holds(self, weight: QuantizedWeight) -> bool:
+        """Its codes as they are; a scale or a minimum may round to float16. llama.cpp transforms no inputs."""
+        return not weight.scheme.transforms_inputs and self.fits(weight)
 
     def encode(self, weight: QuantizedWeight) -> Tensor:
         """uint8 [N, bytes] for a matrix."""
@@ -51,7 +55,7 @@ def _code_bytes(codes: Tensor, bits: int) -> list[Tensor]:
 
 def _has_whole_blocks(weight: QuantizedWeight) -> bool:
     scheme = weight.scheme
-    is_plain = scheme.is_integer and scheme.axis == 1 and not scheme.reordered
+    is_plain = scheme.is_integer and scheme.axis == 1
     return is_plain and (scheme.group_size or weight.in_features) % BLOCK == 0
 
 
@@ -59,7 +63,7 @@ def _symmetric(name: str, bits: int) -> BlockType:
     """A value is d * (code - 2 ** (bits - 1))."""
     middle = 1 << (bits - 1)
 
-    def holds(weight: QuantizedWeight) -> bool:
+    def fits(weight: QuantizedWeight) -> bool:
         if not _has_whole_blocks(weight):
             return False
         zeros = weight.plain_zeros().float()
@@ -71,7 +75,7 @@ def _symmetric(name: str, bits: int) -> BlockType:
         codes = [steps.to(torch.int8)] if bits == 8 else _code_bytes((steps + middle).to(torch.uint8), bits)
         return [_for_blocks(weight.scales, weight).half(), *codes]
 
-    return BlockType(name, holds, fields)
+    return BlockType(name, fits, fields)
 
 
 def _with_minimum(name: str, bits: int) -> BlockType:
@@ -110,7 +114,7 @@ def _factors(weight: QuantizedWeight) -> list[tuple[Tensor, Tensor, Tensor]]:
 
 
 def _k_type(name: str, scheme: object, fields: Callable[[QuantizedWeight], list[Tensor]]) -> BlockType:
-    def holds(weight: QuantizedWeight) -> bool:
+    def fits(weight: QuantizedWeight) -> bool:
         if weight.scheme != scheme or weight.in_features % SUPER_BLOCK:
             return False
         return all(
@@ -119,7 +123,7 @@ def _k_type(name: str, scheme: object, fields: Callable[[QuantizedWeight], list[
             for values, unit, integers in _factors(weight)
         )
 
-    return BlockType(name, holds, fields)
+    return BlockType(name, fits, fields)
 
 
 def _q4_k_or_q5_k(weight: QuantizedWeight) -> list[Tensor]:

@@ -118,7 +118,8 @@ class Encoder:
 
 
 def _slabs(matrix: QuantizedWeight) -> Iterator[QuantizedWeight]:
-    rows, step = matrix.shape[0], max(1, _SLAB // matrix.in_features)
+    rows, unit = matrix.shape[0], matrix.scheme.row_unit
+    step = max(1, _SLAB // matrix.in_features // unit) * unit
     if matrix.scheme.axis == 0:  # whose groups run through all the rows
         return iter([matrix])
     return (matrix.part(0, start, min(start + step, rows)) for start in range(0, rows, step))

@@ -1,5 +1,6 @@
 """Tensor parallelism for packed layers. They leave transformers' plan, and are cut as they load."""
 
+import math
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -74,8 +75,9 @@ def plan_shards(model: PreTrainedModel, entries: list[Entry]) -> Shards:
         layer, style = entry.layer, plan.get(_pattern(name), "").removeprefix("unit_")
         if layer.is_experts or style not in _DIMENSIONS:
             continue
-        dim, group = _DIMENSIONS[style], entry.scheme.group_size
-        if entry.scheme.axis == 0 or layer.shape[dim] % (shards.ranks * ((group or 1) if dim else 1)):
+        dim, scheme = _DIMENSIONS[style], entry.scheme
+        unit = math.lcm(scheme.group_size or 1, scheme.rotation or 1) if dim else scheme.row_unit
+        if scheme.axis == 0 or layer.shape[dim] % (shards.ranks * unit):
             raise UnsupportedCheckpoint(
                 f"{name} ({entry.scheme}) cannot be split among {shards.ranks} ranks without cutting a group."
             )

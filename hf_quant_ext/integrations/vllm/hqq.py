@@ -31,8 +31,9 @@ _PLACES: dict[Any, int] = {"q": 0, "k": 1, "v": 2}
 class HqqConfig(QuantizationConfig):
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
-        schemes = reader_for(config).schemes()
-        if not all(scheme.is_weight_only_integer for scheme in schemes):
+        reader = reader_for(config)
+        schemes = reader.schemes()
+        if not all(scheme.is_weight_only_integer or scheme.is_trellis for scheme in schemes):
             raise UnsupportedCheckpoint(
                 'quantization="hqq" serves weight-only checkpoints. Leave the argument out for this one.'
             )
@@ -40,6 +41,8 @@ class HqqConfig(QuantizationConfig):
             raise UnsupportedCheckpoint(
                 'quantization="hqq" runs no groups in activation order. Convert this checkpoint.'
             )
+        if reader.rotates:  # vLLM's names are no guide to the config, and the tensors do not show a rotation
+            raise UnsupportedCheckpoint('quantization="hqq" runs nothing that was made with rotate=True.')
         self.names = shards.HQQ_NAMES if config["quant_method"] == HqqCodec.name else shards.PACKED_NAMES
         self.asymmetric = all(scheme.zero_point != "none" for scheme in schemes)
         self.packs_head = bool(config.get(OUR_KEY, {}).get("packed_head"))

@@ -10,11 +10,14 @@ from torch import Tensor
 
 from hf_quant_kernels import QuantizedWeight, Scheme
 from hf_quant_kernels.packing import packed_length
+from hf_quant_kernels.scheme import trellis_scheme
+from hf_quant_kernels.weight import PARAMETERS
 
 from ...formats import CheckpointError
 from ...formats.hqq import SETTINGS, HqqCodec
 
-PACKED_NAMES = ("weight", "weight_packed", "weight_scale", "weight_zero_point", "weight_shape")
+_OF_A_TRELLIS = {field: PARAMETERS[field] for field in ("tile_scales", "column_scales")}
+PACKED_NAMES = ("weight", "weight_packed", "weight_scale", "weight_zero_point", "weight_shape", *_OF_A_TRELLIS.values())
 HQQ_NAMES = ("weight", "W_q", "scale", "zero", *SETTINGS)
 
 Weight = QuantizedWeight | Tensor
@@ -49,7 +52,9 @@ def decode(name: str, tensors: dict[str, Tensor], shape: tuple[int, int], asymme
     axis = int(len(scales) == shape[0])
     size = shape[axis] // scales.shape[axis] if scales.shape[axis] > 1 else None
     scheme = Scheme(bits, size, axis, "none" if zeros is None else "float" if zeros.is_floating_point() else "int")
-    weight = QuantizedWeight(codes=codes, scales=scales, zeros=zeros, scheme=scheme, in_features=shape[1])
+    if more := {field: tensors[stored] for field, stored in _OF_A_TRELLIS.items() if stored in tensors}:
+        scheme = trellis_scheme(bits)
+    weight = QuantizedWeight(codes=codes, scales=scales, zeros=zeros, **more, scheme=scheme, in_features=shape[1])
     try:
         weight.check()
     except ValueError as error:
@@ -77,4 +82,4 @@ def local_weights(stored: list[tuple[Weight, list[Cut]]], columns: tuple[int, in
     if not packed:
         return [torch.cat([part for part in parts if isinstance(part, Tensor)])]
     alike = len(packed) == len(parts) and len({part.scheme for part in packed}) == 1 and packed[0].scheme.axis == 1
-    return [QuantizedWeight.join(packed)] if alike else parts
+    return [QuantizedWeight.join(packed)] if alike and all(map(packed[0].transforms_like, packed)) else parts

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ..operands import checked_for_c, extents, paired
 from ..reference import dequantize
-from ..weight import FLOATS, QuantizedWeight, Scheme
+from ..scheme import Scheme
+from ..weight import FLOATS, QuantizedWeight
 from . import native
 from .native import instruction_sets
 

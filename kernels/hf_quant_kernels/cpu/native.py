@@ -46,16 +46,18 @@ DTYPES = {torch.float32: extension.F32, torch.float16: extension.F16, torch.bflo
 # A program's small steps also compute on indices and masks.
 STEP_DTYPES = DTYPES | {torch.int64: extension.I64, torch.bool: extension.BOOL8} if OPS else {}
 # Weights can share a step if their descriptions agree from this word on.
-JOINED_FROM = 6
+JOINED_FROM = 8
 
 
 def describe(weight: QuantizedWeight) -> list[int]:
     """The words that `problem_for` in csrc/problem.h reads."""
     scheme, (*stack, rows, width) = weight.scheme, weight.shape
-    addresses = [0 if part is None else part.data_ptr() for part in weight.operands()]
+    addresses = [
+        0 if part is None else part.data_ptr() for part in (*weight.operands(), weight.order, weight.column_scales)
+    ]
     own = [*addresses, rows, ZEROS[scheme.zero_point], DTYPES[weight.scales.dtype]]
     shared = [stack[0] if stack else 1, width, scheme.bits, scheme.group_size or width, NUMBERS[scheme.number]]
-    return [*own, *shared, scheme.rounds_inputs]
+    return [*own, *shared, scheme.rounds_inputs, scheme.rotation or 0]
 
 
 def instruction_sets() -> tuple[str, ...]:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ..operands import checked, is_order_for
-from ..weight import FLOATS, QuantizedWeight, Scheme
+from ..scheme import Scheme
+from ..weight import FLOATS, QuantizedWeight
 
 if TYPE_CHECKING:
     from .bound import BoundMatmul
@@ -33,7 +34,7 @@ def unsupported_reason(device: torch.device) -> str | None:
 
 class TritonKernel:
     name = "triton"
-    numbers = ("int", "fp8", "nvfp4", "mxfp4")
+    numbers = ("int", "fp8", "nvfp4", "mxfp4", "trellis")
     checks_at_launch = True  # it has a binary for each shape
 
     def serves(self, device: torch.device) -> bool:

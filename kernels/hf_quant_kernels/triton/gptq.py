@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..faults import WRONG_NUMBERS
 from ..reference import GPTQ_BLOCK, gptq_sweep
-from ..weight import Scheme
+from ..scheme import Scheme
 from .eight_bit import nearest
 from .first_launch import FirstLaunch
 from .launcher import Launcher

@@ -50,7 +50,7 @@ def gemm(
     K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr, ZEROS: tl.constexpr, BN: tl.constexpr,
     BK: tl.constexpr, BM: tl.constexpr, SPLIT: tl.constexpr, PAIRS: tl.constexpr, RUN: tl.constexpr,
     WARPS: tl.constexpr, HELD: tl.constexpr, ASSEMBLY: tl.constexpr, CONSTRAINTS: tl.constexpr, WGMMA: tl.constexpr,
-    SIBLINGS: tl.constexpr,
+    SIBLINGS: tl.constexpr, OWN_INPUTS: tl.constexpr,
 ):  # fmt: skip
     """BM input rows times BN weight rows, over one of SPLIT parts of K.
 
@@ -66,6 +66,8 @@ def gemm(
     first = first.to(tl.int64)
     if SIBLINGS > 1:
         out += m.to(tl.int64) * before
+        if OWN_INPUTS:
+            x += m.to(tl.int64) * layer * K
         codes, scales, n = own(codes, layer, SIBLINGS), own(scales, layer, SIBLINGS), own(n, layer, SIBLINGS)
         scale_rows = n
         if zeros is not None:

@@ -12,8 +12,10 @@ from torch import Tensor
 from .. import routing
 from ..faults import mismatch, warn_once
 from ..reference import REFERENCE
+from ..scheme import Shape
 from ..selfcheck import random_weight, with_random_input_scale
-from ..weight import QuantizedWeight, Shape
+from ..transforms import restore_columns
+from ..weight import QuantizedWeight
 from . import plans, programs, sorting, tuned
 from .first_launch import FirstLaunch
 from .plans import Case
@@ -136,15 +138,16 @@ def multiply_siblings(x: Tensor, weights: tuple[QuantizedWeight, ...], biases: A
 
 
 @functools.cache
-def _expansion_for(case: Case, device: torch.device) -> FirstLaunch[programs.Expand]:
-    options = {"expansion": lambda: programs.Expand(case, plans.EXPAND, device)}
+def _expansion_for(case: Case, device: torch.device) -> FirstLaunch[Any]:
+    options = {"expansion": lambda: programs.build(case, plans.expansion(case), device)}
     return FirstLaunch(str(case), device, options, lambda program, weight: fault_of(program, case, weight, None))
 
 
 def expand(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     weight = _aligned_weight(weight)
     program = _expansion_for(programs.case_of(weight, None, dtype, plans.BUCKETS[-1:]), weight.codes.device).get(weight)
-    return program.bind_rows(weight)(0, weight.shape[0])
+    stored = program.stored if weight.scheme.transforms_inputs else program
+    return restore_columns(stored.bind_rows(weight)(0, weight.shape[0]), weight).to(dtype)
 
 
 def forget() -> None:

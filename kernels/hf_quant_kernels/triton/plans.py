@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from ..weight import Scheme
+from ..scheme import Scheme
+from ..trellis import TILE
 from .gpus import Gpu
 from .pair_assembly import codes_held
 
@@ -102,6 +103,11 @@ class LaunchPlan(NamedTuple):
 
 
 GEMV, EXPAND = LaunchPlan("gemv", bn=8, bk=512), LaunchPlan("expand")
+_TRELLIS_GEMV = LaunchPlan("trellis", bn=TILE, bk=256)  # a warp for each band of rows, and 16 bytes for a thread
+
+
+def expansion(case: Case) -> LaunchPlan:
+    return LaunchPlan("expand", bn=TILE, bk=TILE) if case.scheme.is_trellis else EXPAND
 
 
 def bucket(rows: int) -> int:
@@ -168,6 +174,13 @@ def _eight_bit(case: Case) -> LaunchPlan:
     return LaunchPlan("gemm_8bit" if inside else "round_8bit", min(bm, 32) if inside else bm, bn, bk, warps=bn // 16)
 
 
+def _trellis(case: Case) -> LaunchPlan:
+    if case.rows == 1:
+        return _TRELLIS_GEMV
+    is_narrow = case.dtype == torch.float32 or not case.gpu.has_tensor_cores or case.gpu.is_amd
+    return LaunchPlan("trellis", min(case.rows, 64), TILE, TILE if is_narrow else 2 * TILE, stages=2)
+
+
 def _split(case: Case, plan: LaunchPlan, occupancy: float) -> LaunchPlan:
     """With K split until each multiprocessor has about `occupancy` programs, as long as a part has two steps."""
     row_tiles = case.routed.lone_pairs if case.routed else -(-case.rows // plan.bm)
@@ -193,6 +206,8 @@ def register_limit(case: Case, plan: LaunchPlan) -> int | None:
 
 
 def _tiles(case: Case) -> LaunchPlan:
+    if case.scheme.is_trellis:
+        return _trellis(case)
     plan = _eight_bit(case) if case.rounds_inputs else _in_registers(case) or _through_shared_memory(case)
     # AMD's and the oldest copy through registers, so a third stage would only take shared memory.
     return plan._replace(stages=2) if case.gpu.capability < 80 else plan
@@ -207,7 +222,9 @@ def default(case: Case) -> LaunchPlan:
     tiles = _tiles(case)
     if not case.rounds_inputs:
         if case.routed is None and case.rows > _fused_rows(case):
-            return EXPAND
+            return expansion(case)
+        if case.scheme.is_trellis:  # decoding takes longer than loading, so it wants more warps than the others
+            return _split(case, tiles, 2 * _occupancy(case, tiles))
         if not case.gpu.has_tensor_cores and (case.routed is None or case.routed.lone_pairs):
             return _wide_gemv(case) or GEMV
         if case.rows == 1 and (wide := _wide_gemv(case)):
@@ -220,12 +237,18 @@ def default(case: Case) -> LaunchPlan:
 
 def serves_siblings(case: Case, plan: LaunchPlan) -> bool:
     is_whole_tiles = all(n % math.lcm(plan.bn, 8) == 0 for n in case.siblings)  # and each output starts on 16 bytes
-    return plan.kernel in ("wide_gemv", "gemm", "round_8bit") and is_whole_tiles and case.scheme.activations != "static"
+    return (
+        plan.kernel in ("wide_gemv", "gemm", "round_8bit", "trellis")
+        and is_whole_tiles
+        and case.scheme.activations != "static"
+    )
 
 
 def plainest(case: Case) -> LaunchPlan:
     """What runs if the chosen plan fails. It asks the least of the compiler and the GPU."""
-    return GEMV if case.routed else EXPAND
+    if case.routed is None:
+        return expansion(case)
+    return _TRELLIS_GEMV if case.scheme.is_trellis else GEMV
 
 
 def candidates(case: Case) -> list[LaunchPlan]:
@@ -240,8 +263,8 @@ def candidates(case: Case) -> list[LaunchPlan]:
         shapes.append(usual._replace(bn=128, warps=2 * usual.warps))
     others = [_split(case, plan, share * _occupancy(case, plan)) for plan in shapes for share in (0.5, 1, 2)]
     if not case.rounds_inputs:
-        if case.rows == 1:
+        if case.rows == 1 and not case.scheme.is_trellis:
             others += [*filter(None, (_wide_gemv(case, warps) for warps in (2, 4, 8))), GEMV]
         if case.rows >= min(_fused_rows(case), 128):
-            others.append(EXPAND)
+            others.append(expansion(case))
     return list(dict.fromkeys([default(case), *others]))

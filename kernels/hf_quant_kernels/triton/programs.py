@@ -12,13 +12,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import routing
-from ..weight import QuantizedWeight, Shape
+from .. import routing, trellis
+from ..scheme import Shape
+from ..weight import QuantizedWeight
 from . import eight_bit, kernels, tiles
 from .gpus import gpu_of
 from .launcher import ANY_SIZE, Launcher
 from .pair_assembly import assembly
 from .plans import Case, LaunchPlan, Routed, bucket, codes_in_a_thread, register_limit
+from .transformed import Transformed, stored_case
+from .trellis import expand_trellis, trellis_gemm
 from .wide_gemv import wide_gemv
 
 # Takes x, and for experts the ids and their order. x is contiguous and starts on 16 bytes.
@@ -59,9 +62,11 @@ def build(case: Case, plan: LaunchPlan, device: torch.device) -> Program:
         "gemm": Gemm,
         "gemm_8bit": Gemm8,
         "round_8bit": RoundedGemm8,
+        "trellis": TrellisGemm,
         "expand": Expand,
     }
-    return kinds[plan.kernel](case, plan, device)
+    stored = kinds[plan.kernel](stored_case(case), plan, device)
+    return Transformed(case, stored, device) if case.scheme.transforms_inputs else stored
 
 
 def _ceil(count: int, unit: int) -> int:
@@ -74,6 +79,7 @@ def _for_each(case: Case, *types: torch.dtype | None) -> tuple[Any, ...]:
 
 def _weight_types(case: Case) -> tuple[Any, ...]:
     zeros = {"int": torch.int32, "float": case.scale_dtype}.get(case.scheme.zero_point)
+    zeros = case.scale_dtype if case.scheme.is_trellis else zeros
     return _for_each(case, torch.int32, case.scale_dtype, torch.uint8 if case.scheme.has_block_scales else zeros)
 
 
@@ -108,11 +114,17 @@ def _weight_constants(case: Case, plan: LaunchPlan) -> dict[str, Any]:
         "ZEROS": tiles.GRIDS.index(case.scheme.zero_point if case.scheme.is_integer else case.scheme.number),
         "PAIRS": case.in_pairs and not plan.run,
         "SIBLINGS": len(case.siblings) or 1,
+        "OWN_INPUTS": case.scheme.has_own_transform,
         "BN": plan.bn,
         "BK": plan.bk,
         "warps": plan.warps,
         "stages": plan.stages,
     }
+
+
+def _trellis_constants(case: Case) -> dict[str, Any]:
+    multiplier = trellis.MULTIPLIERS[case.scheme.bits] << trellis.WORD_BITS - trellis.STATE_BITS
+    return {"K": case.k, "BITS": case.scheme.bits, "MULTIPLIER": multiplier, "DP4A": case.gpu.capability >= 61}
 
 
 def _fragment_constants(case: Case, plan: LaunchPlan) -> dict[str, Any]:
@@ -144,7 +156,7 @@ class Gemv:
 class Gemm:
     def __init__(self, case: Case, plan: LaunchPlan, device: torch.device) -> None:
         self.case, self.plan, self._device = case, plan, device
-        self._sorted = case.routed is not None and not case.routed.lone_pairs
+        self._sorted = case.routed is not None and not case.routed.lone_pairs and plan.bm > 1
         self._launcher = self._compile(device)
 
     def _varying_types(self, input_dtype: torch.dtype) -> tuple[torch.dtype | int | None, ...]:
@@ -175,14 +187,28 @@ class Gemm:
         scratch_words = _ceil(count, 16) * 16 + count * plan.split * plan.bm * plan.bn // 2 if plan.split > 1 else 0
         launch = self._launcher.bind(bias, *self._tensors(weight))
         out_shape, dtype, device, empty = (*shape, case.n), case.dtype, self._device, torch.empty
+        is_sorted = self._sorted
 
         def call(x: Tensor, ids: Tensor | None, order: Tensor | None) -> Tensor:
             out = empty(*out_shape, dtype=dtype, device=device)
             scratch = empty(scratch_words, dtype=torch.int64, device=device) if scratch_words else None
-            launch(grid, x, out, scratch, ids, order, m)
+            launch(grid, x, out, scratch, ids, order if is_sorted else None, m)
             return out
 
         return call
+
+
+class TrellisGemm(Gemm):
+    def _compile(self, device: torch.device) -> Launcher:
+        case, plan = self.case, self.plan
+        types, sizes = (
+            (*self._varying_types(case.dtype), *_layer_types(case)),
+            (case.siblings or case.n, *_routing_sizes(case)),
+        )
+        tiling = {"BK": plan.bk, "BM": plan.bm, "SPLIT": plan.split, "SIBLINGS": len(case.siblings) or 1}
+        return Launcher(
+            trellis_gemm, device, types, sizes, plan.warps, plan.stages, **_trellis_constants(case) | tiling
+        )
 
 
 class Gemm8(Gemm):
@@ -241,10 +267,15 @@ class Expand:
     def __init__(self, case: Case, plan: LaunchPlan, device: torch.device) -> None:
         self.case, self.plan = case, plan
         types = (case.dtype, ANY_SIZE, ANY_SIZE, *_weight_types(case))
-        self._launcher = Launcher(kernels.expand, device, types, _weight_sizes(case), **_weight_constants(case, plan))
+        if case.scheme.is_trellis:
+            self._launcher = Launcher(expand_trellis, device, types, BK=plan.bk, **_trellis_constants(case))
+        else:
+            self._launcher = Launcher(
+                kernels.expand, device, types, _weight_sizes(case), **_weight_constants(case, plan)
+            )
 
     def bind_rows(self, weight: QuantizedWeight) -> Callable[[int, int], Tensor]:
-        """A function that gives the dense rows [start, end)."""
+        """A function that gives the stored matrix's rows [start, end)."""
         case, plan, device = self.case, self.plan, weight.codes.device
         launch = self._launcher.bind(*weight.operands())
 
@@ -256,7 +287,11 @@ class Expand:
         return dense_rows
 
     def bind(self, weight: Any, bias: Any, shape: Shape) -> BoundCall:
-        dense_rows, n, height = self.bind_rows(weight), self.case.n, max(16, _SLAB // self.case.k // 16 * 16)
+        dense_rows, n, height = (
+            self.bind_rows(weight),
+            self.case.n,
+            max(1, _SLAB // self.case.k // self.plan.bn) * self.plan.bn,
+        )
 
         def call(x: Tensor, ids: Tensor | None, order: Tensor | None) -> Tensor:
             outputs = []

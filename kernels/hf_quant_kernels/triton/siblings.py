@@ -1,7 +1,7 @@
 """Device code for layers that read one input and share a launch, such as q, k and v. Each keeps its own tensors.
 
 With SIBLINGS above 1, each of a layer's arguments is a tuple. The tiles of weight rows run through one layer after
-another, and so does `out`, which holds a whole [m, n] for each.
+another, and so does `out`, which holds a whole [m, n] for each. With OWN_INPUTS, `x` likewise holds an [m, K] for each.
 """
 
 import triton

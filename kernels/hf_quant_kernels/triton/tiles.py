@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..weight import ZERO_POINTS
+from ..scheme import ZERO_POINTS
 
 # Values of ZEROS. Float codes have no zero, and take the next ones.
 GRIDS = (*ZERO_POINTS, "fp8", "nvfp4", "mxfp4")

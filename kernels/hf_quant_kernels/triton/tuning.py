@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
+from ..scheme import Scheme
 from ..selfcheck import random_weight
 from ..timing import seconds
-from ..weight import QuantizedWeight, Scheme
+from ..weight import QuantizedWeight
 from . import matmul, plans, programs, tuned
 from .launcher import on
 from .plans import Case, LaunchPlan

@@ -11,9 +11,9 @@ import triton.language as tl
 from .siblings import own, own_layer
 from .tiles import FLOAT_ZEROS, INT_ZEROS, int_to_float_biased, load_by_word, load_within
 
-# Inputs are raised by 2 ** _BOOST, so that magnitudes from 1e-15 to 1e15 keep float32's precision.
-_BOOST = tl.constexpr(75)
-_REST = tl.constexpr(2.0 ** (149 - 75))
+# Inputs are raised by 2 ** BOOST, so that magnitudes from 1e-15 to 1e15 keep float32's precision.
+BOOST = tl.constexpr(75)
+REST = tl.constexpr(2.0 ** (149 - 75))
 
 
 @triton.jit
@@ -43,12 +43,12 @@ def pick(values, INDEX: tl.constexpr):
 
 @triton.jit
 def add_code(sums, words, inputs, INDEX: tl.constexpr, BITS: tl.constexpr):
-    """Adds one code of each word times its input, over _REST."""
+    """Adds one code of each word times its input, over REST."""
     # A float32 is proportional to its bits up to the 24th, so the top byte must move down.
     SHIFT: tl.constexpr = 8 if INDEX * BITS >= 24 else 0
     PLACE: tl.constexpr = INDEX * BITS - SHIFT
     subnormals = ((words >> SHIFT) & (((1 << BITS) - 1) << PLACE)).to(tl.float32, bitcast=True)
-    return sums + subnormals * (pick(inputs, INDEX) * 2.0 ** (_BOOST - PLACE))[None, :, :]
+    return sums + subnormals * (pick(inputs, INDEX) * 2.0 ** (BOOST - PLACE))[None, :, :]
 
 
 @triton.jit(do_not_specialize=["ids"])
@@ -56,7 +56,7 @@ def wide_gemv(
     x, out, ids,
     bias, codes, scales, zeros, n, scale_rows, slots, experts,
     K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, ZEROS: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    SIBLINGS: tl.constexpr,
+    SIBLINGS: tl.constexpr, OWN_INPUTS: tl.constexpr,
 ):  # fmt: skip
     """One input row times BN weight rows, where BN divides n. With `ids`, each output row names its expert."""
     HELD: tl.constexpr = 128 // BITS  # codes in a thread's 16 bytes
@@ -69,6 +69,8 @@ def wide_gemv(
     layer, before, first = own_layer(n, BN, SIBLINGS)
     if SIBLINGS > 1:
         out += tl.num_programs(0) * before
+        if OWN_INPUTS:
+            x += tl.num_programs(0) * layer * K
         codes, scales, n = own(codes, layer, SIBLINGS), own(scales, layer, SIBLINGS), own(n, layer, SIBLINGS)
         scale_rows = n
         if zeros is not None:
@@ -108,7 +110,7 @@ def wide_gemv(
         products = tl.full((BN, THREADS, 4), -0.0, tl.float32)  # adding to this zero costs nothing
         for code in tl.static_range(32 // BITS):
             products = add_code(products, words, inputs, code, BITS)
-        sums += (tl.sum(products, 2) * _REST - zero * tl.sum(tl.sum(inputs, 2), 1)[None, :]) * scale
+        sums += (tl.sum(products, 2) * REST - zero * tl.sum(tl.sum(inputs, 2), 1)[None, :]) * scale
     total = tl.sum(sums, 1)
     if bias is not None:
         total += tl.load(bias + rows).to(tl.float32)

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import tiny
-from hf_quant_ext import AwqExtConfig, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig, set_backend
+from hf_quant_ext import AwqExtConfig, Fp8ExtConfig, HqqExtConfig, TrellisExtConfig, W8A8ExtConfig, set_backend
 
 pytestmark = [pytest.mark.vllm, pytest.mark.filterwarnings("ignore")]
 PROMPTS = tiny.token_ids(4, 10)
@@ -40,6 +40,7 @@ CASES = {
     "our cpu kernel, 4 and 8 bits": (HqqExtConfig(overrides={"mlp": {"nbits": 8}}), "", "float32", {}),
     "plugin, integer zeros": (HqqExtConfig(3, modules_to_not_convert=["k_proj"]), "hqq", "float32", {}),
     "plugin, float zeros": (HqqExtConfig(zero_point="float", lm_head_bits=8), "hqq", "float32", {}),
+    "plugin, trellis": (TrellisExtConfig(overrides={"v_proj": {"nbits": 4}}), "", "float32", {}),
     "plugin, transformers 4": (None, "hqq", "float32", {}),
     "plugin, two ranks": (HqqExtConfig(zero_point="float", lm_head_bits=8), "", "float32", {}),
 }

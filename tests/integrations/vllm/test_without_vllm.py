@@ -7,6 +7,7 @@ import torch
 from hf_quant_ext.formats import CheckpointError, CompressedCodec, HqqExtCodec
 from hf_quant_ext.integrations.vllm import register, shards
 from hf_quant_kernels import Scheme, dequantize
+from hf_quant_kernels.scheme import trellis_scheme
 from hf_quant_kernels.selfcheck import random_weight
 
 
@@ -40,6 +41,20 @@ def test_each_rank_gets_its_rows_and_columns_of_a_fused_layer(writer, scheme):
     else:
         with pytest.raises(ValueError, match="cannot be split"):
             local(halves, (0, 128))
+
+
+def test_a_trellis_is_cut_at_its_tiles_and_joined_only_where_its_transforms_agree():
+    first, second = (random_weight((128, 128), trellis_scheme(3), torch.float32, seed) for seed in (0, 1))
+    for other, count in ((second, 2), (second.replace(column_scales=first.column_scales), 1)):
+        decoded = [shards.decode("layer", HqqExtCodec.encode("weight", x), (128, 128), False) for x in (first, other)]
+        parts = shards.local_weights([(weight, [shards.Cut(128, 64, 128)]) for weight in decoded], (64, 128))
+        expected = torch.cat([dequantize(weight)[64:, 64:] for weight in (first, other)])
+        assert len(parts) == count
+        torch.testing.assert_close(torch.cat(list(map(dequantize, parts))), expected)
+    tensors = HqqExtCodec.encode("weight", first)
+    del tensors["weight_tile_scale"]
+    with pytest.raises(CheckpointError, match="needs tile_scales"):
+        shards.decode("layer", tensors, (128, 128), False)
 
 
 @pytest.mark.parametrize("name", ["weight", "weight_scale", "weight_zero_point"])

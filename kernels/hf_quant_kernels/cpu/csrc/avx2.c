@@ -97,11 +97,22 @@ static inline vi add_bytes(vi sum, vi codes, vi x) {
     return _mm256_add_epi32(sum, _mm256_add_epi32(even, odd));
 }
 
+/* On 16-bit lanes, for the trellis. */
+static inline vi high_product(vi a, vi b) { return _mm256_mulhi_epu16(a, b); }
+static inline vi sum_bytes(vi v) { return _mm256_maddubs_epi16(v, _mm256_set1_epi8(1)); }
+static inline vi add_products(vi sum, vi a, vi b) { return _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)); }
+static inline vi saturated_difference(vi a, vi b) { return _mm256_subs_epi16(a, b); }
+static inline vi rounded_square(vi v) { return _mm256_mulhrs_epi16(v, v); }
+static inline vi lesser(vi a, vi b) { return _mm256_min_epu16(a, b); }
+static inline vi pick_bytes(const void *sixteen, vi places) {
+    return shuffle_bytes(_mm256_broadcastsi128_si256(_mm_loadu_si128(sixteen)), places);
+}
+
 #include "vector.h"
 
 #ifdef __clang__
 #pragma clang attribute pop
 #endif
 
-const Isa hfq_avx2 = {"avx2", supported, TILE_ROWS, round_input, scratch_bytes, prepare, multiply, &steps};
+const Isa hfq_avx2 = {"avx2", supported, TILE_ROWS, round_input, scratch_bytes, prepare, multiply, &steps, &rotated};
 #endif

@@ -71,11 +71,22 @@ static inline vi add_bytes(vi sum, vi codes, vi x) { return _mm512_dpbusd_epi32(
 static inline vi add_nibbles(vi sum, vi codes, vi x) { return add_bytes(sum, codes, x); }
 static inline vi nibble_total(vi sum) { return sum; }
 
+/* On 16-bit lanes, for the trellis. */
+static inline vi high_product(vi a, vi b) { return _mm512_mulhi_epu16(a, b); }
+static inline vi sum_bytes(vi v) { return _mm512_maddubs_epi16(v, _mm512_set1_epi8(1)); }
+static inline vi add_products(vi sum, vi a, vi b) { return _mm512_dpwssd_epi32(sum, a, b); }
+static inline vi saturated_difference(vi a, vi b) { return _mm512_subs_epi16(a, b); }
+static inline vi rounded_square(vi v) { return _mm512_mulhrs_epi16(v, v); }
+static inline vi lesser(vi a, vi b) { return _mm512_min_epu16(a, b); }
+static inline vi pick_bytes(const void *sixteen, vi places) {
+    return shuffle_bytes(_mm512_broadcast_i32x4(_mm_loadu_si128(sixteen)), places);
+}
+
 #include "vector.h"
 
 #ifdef __clang__
 #pragma clang attribute pop
 #endif
 
-const Isa hfq_avx512_vnni = {"avx512-vnni", supported, TILE_ROWS, round_input, scratch_bytes, prepare, multiply, &steps};
+const Isa hfq_avx512_vnni = {"avx512-vnni", supported, TILE_ROWS, round_input, scratch_bytes, prepare, multiply, &steps, &rotated};
 #endif

@@ -38,7 +38,7 @@ int hfq_supported_isas(const Isa **isas) {
     return count;
 }
 
-static int64_t values_bytes(const Problem *p) { return round_up(is_fp8(p) ? 4 * p->k : p->k, 2 * SLACK); }
+static int64_t values_bytes(const Problem *p) { return round_up(is_fp8(p) ? 4 * p->k : is_trellis(p) ? 2 * p->k : p->k, 2 * SLACK); }
 static int64_t scales_bytes(const Problem *p) { return round_up(4 * (p->k / (is_fp4(p) ? FP4_GROUP : BLOCK)) + SLACK, 64); }
 static int64_t input_bytes(const Problem *p) { return values_bytes(p) + 2 * scales_bytes(p); }
 
@@ -75,6 +75,7 @@ static int64_t route(const Problem *p, char *inputs, RowTask *pairs, int64_t *en
 static int64_t grid_bytes(const Problem *p, int64_t rows) { return rows * (is_fp4(p) ? 1 : group_count(p)) * dtype_size(p->scale_dtype); }
 static int64_t zeros_bytes(const Problem *p, int64_t rows) {
     if (is_fp4(p)) return rows * block_scale_count(p);
+    if (is_trellis(p)) return rows / TILE * (p->k / TILE) * dtype_size(p->scale_dtype);
     return p->zero_kind == ZEROS_INT ? round_up(rows * p->bits, 32) / 8 * group_count(p) : grid_bytes(p, rows);
 }
 
@@ -95,24 +96,40 @@ typedef struct {
 } Job;
 
 static void round_token(const void *job, int64_t token, int thread) {
-    (void)thread;
     const Job *j = job;
     const Problem *p = j->problems;
     Input input = input_at(p, j->inputs, token);
     memset(input.values, 0, (size_t)input_bytes(p));
-    int64_t expert = p->ids ? p->ids[token] : 0;
-    float static_scale = p->input_scales && expert >= 0 && expert < p->experts ? p->input_scales[expert] : 1;
-    j->isa->round_input(p, (const char *)p->x + token * p->k * dtype_size(p->dtype), static_scale, input);
+    int64_t expert = p->ids && p->ids[token] >= 0 && p->ids[token] < p->experts ? p->ids[token] : 0;
+    const void *x = (const char *)p->x + token * p->k * dtype_size(p->dtype);
+    if (transforms_inputs(p)) {
+        float *spare = (float *)(j->scratches + (size_t)thread * j->scratch_bytes), *transformed = spare + 2 * p->k;
+        j->isa->rotated->transform_input(p, x, expert, spare, transformed);
+        x = transformed;
+    }
+    if (is_trellis(p))
+        j->isa->rotated->round_for_trellis(p, x, input);
+    else
+        j->isa->round_input(p, x, p->input_scales ? p->input_scales[expert] : 1, input);
 }
+
+/* A thread's own memory, which first serves to transform the inputs. */
+static size_t scratch_bytes(const Problem *p, const Isa *isa) {
+    size_t to_multiply = is_trellis(p) ? isa->rotated->trellis_scratch_bytes : isa->scratch_bytes(p);
+    size_t to_transform = transforms_inputs(p) ? 3 * (size_t)p->k * sizeof(float) : 0;
+    return (size_t)round_up((int64_t)(to_multiply > to_transform ? to_multiply : to_transform), 64);
+}
+
+static int64_t tile_rows(const Problem *p, const Isa *isa) { return is_trellis(p) ? TILE : isa->tile_rows; }
 
 /* Few inputs make a tile quick, so a task takes several. */
 static int64_t task_rows(const Problem *p, const Isa *isa) {
-    return isa->tile_rows * (1 + TASK_WORK / (isa->tile_rows * p->k * p->tokens));
+    return tile_rows(p, isa) * (1 + TASK_WORK / (tile_rows(p, isa) * p->k * p->tokens));
 }
 
 static void prepare_scratch(const void *job, int thread) {
     const Job *j = job;
-    j->isa->prepare(j->problems, j->scratches + (size_t)thread * j->scratch_bytes);
+    if (!is_trellis(j->problems)) j->isa->prepare(j->problems, j->scratches + (size_t)thread * j->scratch_bytes);
 }
 
 static void multiply_part(const void *job, int64_t task, int thread) {
@@ -120,8 +137,9 @@ static void multiply_part(const void *job, int64_t task, int thread) {
     int64_t expert = j->active[task / j->all_parts], start = expert ? j->ends[expert - 1] : 0, part = task % j->all_parts, i = 0;
     while (part >= j->parts[i]) part -= j->parts[i++];
     const Problem *p = j->problems + i;
-    j->isa->multiply(p, tile_at(p, expert, part * j->rows, j->rows), j->pairs + i * p->tokens * p->slots + start, j->ends[expert] - start,
-                     j->scratches + (size_t)thread * j->scratch_bytes);
+    (is_trellis(p) ? j->isa->rotated->multiply_trellis : j->isa->multiply)(
+        p, tile_at(p, expert, part * j->rows, j->rows), j->pairs + i * p->tokens * p->slots + start, j->ends[expert] - start,
+        j->scratches + (size_t)thread * j->scratch_bytes);
 }
 
 static Job divide(const Problem *p, int count, const Isa *isa) {
@@ -145,19 +163,35 @@ int hfq_fetch_weights(const Problem *p, int count, const Isa *isa, int threads, 
     if (row >= first_task(j.all_parts, thread + 1, threads) * j.rows) return 0;
     for (const int64_t *parts = j.parts; row >= *parts * j.rows; parts++, p++) row -= *parts * j.rows;
     /* A kernel reads a whole tile's scales before any of its codes, and then prefetches by itself. */
-    int64_t end = row + (turn ? rows : isa->tile_rows);
+    int64_t end = row + (turn ? rows : tile_rows(p, isa));
     fetch_bytes(p->scales, grid_bytes(p, row), grid_bytes(p, end));
     fetch_bytes(p->zeros, zeros_bytes(p, row), zeros_bytes(p, end));
     fetch_bytes(p->codes, row * row_bytes(p), row * row_bytes(p) + (turn ? rows * row_bytes(p) : FIRST_BYTES));
     return 1;
 }
 
+static int are_equal(const uint8_t *a, const uint8_t *b, int64_t count) {
+    if (!a || !b) return a == b;
+    uint8_t differences = 0;
+    for (int64_t i = 0; i < count; i++) differences |= a[i] ^ b[i];
+    return !differences;
+}
+
+/* Compared at each call, since a recording follows tensors that are edited in place. */
+static int transform_alike(const Problem *a, const Problem *b) {
+    if (a->column_scales && a->scale_dtype != b->scale_dtype) return 0;
+    return are_equal((const uint8_t *)a->order, (const uint8_t *)b->order, a->experts * a->k * 4) &&
+           are_equal(a->column_scales, b->column_scales, a->experts * a->k * dtype_size(a->scale_dtype));
+}
+
 int hfq_matmul(const Problem *p, int count, const Isa *isa, int threads, Team *team) {
+    for (int i = 1; i < count; i++)
+        if (!transform_alike(p, p + i)) return hfq_matmul(p, i, isa, threads, team) | hfq_matmul(p + i, count - i, isa, threads, team);
     int64_t total = p->tokens * p->slots;
     Job j = divide(p, count, isa);
     if (!total || !j.all_parts) return 0;
     threads = threads_for(multiplications(&j), threads);
-    j.scratch_bytes = (size_t)round_up((int64_t)isa->scratch_bytes(p), 64);
+    j.scratch_bytes = scratch_bytes(p, isa);
     size_t inputs_bytes = (size_t)(p->tokens * input_bytes(p)), scratches_bytes = (size_t)threads * j.scratch_bytes;
     void *memory =
         malloc(64 + inputs_bytes + scratches_bytes + (size_t)(count * total) * sizeof(RowTask) + 2 * (size_t)p->experts * sizeof(int64_t));

@@ -5,6 +5,7 @@
 
 #include "program.h"
 #include "sweep.h"
+#include "tile_sweep.h"
 
 static const Isa *isas[MOST_ISAS];
 static int isa_count;
@@ -53,6 +54,7 @@ enum { X, OUT, TOKENS, SLOTS, THREADS, INPUT_SCALES, BIAS, IDS, DTYPE, ISA, WEIG
 
 static int has_sound_grid(const int64_t *w) {
     if (!w[K] || w[K] % BLOCK || !w[GROUP]) return 0;
+    if (w[ROTATION] && (w[ROTATION] < 2 || w[ROTATION] & (w[ROTATION] - 1) || w[K] % w[ROTATION])) return 0;
     switch (w[NUMBER]) {
     case NUMBER_INT:
         return w[BITS] >= 1 && w[BITS] <= 8 && w[GROUP] % BLOCK == 0 && w[K] % w[GROUP] == 0 &&
@@ -62,6 +64,8 @@ static int has_sound_grid(const int64_t *w) {
     case NUMBER_NVFP4:
     case NUMBER_MXFP4:
         return w[BITS] == 4 && w[GROUP] == (w[NUMBER] == NUMBER_MXFP4 ? BLOCK : FP4_GROUP) && !w[ROUNDS] && w[ZERO_KIND] == ZEROS_NONE;
+    case NUMBER_TRELLIS:
+        return w[BITS] >= 2 && w[BITS] <= 4 && w[N] % TILE == 0 && w[ROTATION] == TILE && w[GROUP] == w[K] && !w[ROUNDS];
     default:
         return 0;
     }
@@ -74,8 +78,8 @@ static PyObject *matmul(PyObject *module, PyObject *const *args, Py_ssize_t coun
     int negative = 0;
     for (int i = 0; i < ARGUMENTS; i++) negative |= (v[i] = PyLong_AsLongLong(args[i])) < 0;
     if (PyErr_Occurred()) return NULL;
-    if (negative || !has_sound_grid(w) || (v[INPUT_SCALES] && v[SLOTS] != 1) || w[ZERO_KIND] > ZEROS_FLOAT || v[DTYPE] > BF16 ||
-        w[SCALE_DTYPE] > BF16 || !v[THREADS] || v[ISA] >= isa_count)
+    if (negative || !has_sound_grid(w) || ((v[INPUT_SCALES] || w[ORDER] || w[COLUMN_SCALES]) && v[SLOTS] != 1) ||
+        w[ZERO_KIND] > ZEROS_FLOAT || v[DTYPE] > BF16 || w[SCALE_DTYPE] > BF16 || !v[THREADS] || v[ISA] >= isa_count)
         return PyErr_Format(PyExc_ValueError, "the CPU kernel cannot run %lld bits in groups of %lld on a width of %lld",
                             (long long)w[BITS], (long long)w[GROUP], (long long)w[K]);
     /* Tensor subclasses without storage report a null pointer. */
@@ -119,6 +123,25 @@ static PyObject *sweep(PyObject *module, PyObject *words) {
     hfq_sweep(&problem, (int)v[WORDS - 1]);
     Py_END_ALLOW_THREADS
     return Py_NewRef(Py_None);
+}
+
+/* sweep_tiles(words), with the fields of a TileSweep in their order, and then the instruction set and the number of threads. */
+static PyObject *sweep_tiles(PyObject *module, PyObject *words) {
+    (void)module;
+    enum { TARGETS, WEIGHTS, LDL, TILE_SCALES, BOOK, WORDS_OUT, ROWS, LDL_STRIDE, WIDTH, WHICH_ISA, THREAD_COUNT, WORDS };
+    int64_t v[WORDS] = {0};
+    if (read_integers(words, v, WORDS) < 0) return NULL;
+    int is_sound = v[ROWS] % TILE == 0 && v[WIDTH] >= 2 && v[WIDTH] <= 4 && v[WHICH_ISA] >= 0 && v[WHICH_ISA] < isa_count;
+    for (int i = 0; i < WORDS; i++) is_sound &= v[i] > 0 || i == WHICH_ISA;
+    if (!is_sound) return PyErr_Format(PyExc_ValueError, "bad settings for a sweep");
+    void *at[ROWS];
+    for (int i = 0; i < ROWS; i++) at[i] = (void *)(uintptr_t)v[i];
+    TileSweep problem = {at[TARGETS], at[WEIGHTS], at[LDL], at[TILE_SCALES], at[BOOK], at[WORDS_OUT], v[ROWS], v[LDL_STRIDE], v[WIDTH]};
+    int status;
+    Py_BEGIN_ALLOW_THREADS
+    status = hfq_sweep_tiles(&problem, isas[v[WHICH_ISA]], (int)smaller(v[THREAD_COUNT], MOST_THREADS));
+    Py_END_ALLOW_THREADS
+    return status ? PyErr_NoMemory() : Py_NewRef(Py_None);
 }
 
 static View view_of(const int64_t *v) { return (View){(char *)(uintptr_t)v[0], (Dtype)v[1], {v[2], v[3], v[4], v[5]}}; }
@@ -221,6 +244,7 @@ static PyMethodDef methods[] = {
     {"matmul", (PyCFunction)(void (*)(void))matmul, METH_FASTCALL, "Takes raw pointers: call it through CpuKernel."},
     {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL, "Takes raw pointers: call it through Program."},
     {"sweep", sweep, METH_O, "Takes raw pointers: call it through round_block."},
+    {"sweep_tiles", sweep_tiles, METH_O, "Takes raw pointers: call it through round_tiles."},
     {"unchanged", (PyCFunction)(void (*)(void))unchanged, METH_FASTCALL, "Whether dicts and lists still hold the same objects."},
     {NULL, NULL, 0, NULL},
 };
@@ -230,9 +254,9 @@ static PyMethodDef methods[] = {
 #define NAMED_OP(name) {"OP_" #name, name},
 static const struct { const char *name; int value; } constants[] = {
     FOR_EACH_OP(NAMED_OP) NAMED(ZEROS_NONE) NAMED(ZEROS_INT) NAMED(ZEROS_FLOAT) NAMED(NUMBER_INT) NAMED(NUMBER_FP8)
-    NAMED(NUMBER_NVFP4) NAMED(NUMBER_MXFP4)
+    NAMED(NUMBER_NVFP4) NAMED(NUMBER_MXFP4) NAMED(NUMBER_TRELLIS)
     NAMED(F32) NAMED(F16) NAMED(BF16) NAMED(BLOCK) NAMED(DIMS) NAMED(MOST_JOINED) NAMED(MOST_HEAD_SIZE) NAMED(MOST_BASES)
-    NAMED(I64) NAMED(BOOL8) NAMED(PREFETCH_L1) NAMED(PREFETCH_L2) NAMED(PREFETCH_ONCE)};
+    NAMED(SEARCH_UNIT) NAMED(I64) NAMED(BOOL8) NAMED(PREFETCH_L1) NAMED(PREFETCH_L2) NAMED(PREFETCH_ONCE)};
 // clang-format on
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, methods, NULL, NULL, NULL, NULL};

@@ -80,11 +80,25 @@ static inline vi add_bytes(vi sum, vi codes, vi x) {
     return add_nibbles(sum, codes ^ lowest, x) - add_nibbles(splat_i(0), lowest, x);
 }
 
+/* On 16-bit lanes, for the trellis. */
+static inline vi high_product(vi a, vi b) {
+    uint32x4_t low = vmull_u16(vget_low_u16((uint16x8_t)a), vget_low_u16((uint16x8_t)b));
+    return (vi)vuzp2q_u16((uint16x8_t)low, (uint16x8_t)vmull_high_u16((uint16x8_t)a, (uint16x8_t)b));
+}
+static inline vi sum_bytes(vi v) { return (vi)vpaddlq_u8((uint8x16_t)v); }
+static inline vi add_products(vi sum, vi a, vi b) {
+    return vmlal_high_s16(vmlal_s16(sum, vget_low_s16((int16x8_t)a), vget_low_s16((int16x8_t)b)), (int16x8_t)a, (int16x8_t)b);
+}
+static inline vi saturated_difference(vi a, vi b) { return (vi)vqsubq_s16((int16x8_t)a, (int16x8_t)b); }
+static inline vi rounded_square(vi v) { return (vi)vqrdmulhq_s16((int16x8_t)v, (int16x8_t)v); }
+static inline vi lesser(vi a, vi b) { return (vi)vminq_u16((uint16x8_t)a, (uint16x8_t)b); }
+static inline vi pick_bytes(const void *sixteen, vi places) { return shuffle_bytes(load_i(sixteen), places); }
+
 #include "vector.h"
 
 #ifdef __clang__
 #pragma clang attribute pop
 #endif
 
-const Isa hfq_neon_dot = {"neon-dot", supported, TILE_ROWS, round_input, scratch_bytes, prepare, multiply, &steps};
+const Isa hfq_neon_dot = {"neon-dot", supported, TILE_ROWS, round_input, scratch_bytes, prepare, multiply, &steps, &rotated};
 #endif

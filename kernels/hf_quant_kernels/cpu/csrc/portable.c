@@ -13,6 +13,33 @@ static inline void sum_four(const vf *v, float *to) {
     for (int i = 0; i < 4; i++) to[i] = sum_lanes(v[i]);
 }
 
+/* On 16-bit lanes, for the trellis. */
+typedef int32_t vi __attribute__((vector_size(4 * LANES)));
+typedef int16_t signed_halves __attribute__((vector_size(4 * LANES)));
+typedef uint16_t halves __attribute__((vector_size(4 * LANES)));
+
+#define EACH_HALF(type, result) \
+    type out; \
+    for (int i = 0; i < 2 * LANES; i++) out[i] = result; \
+    return (vi)out
+
+static inline vf to_float(vi v) { return __builtin_convertvector(v, vf); }
+static inline vi high_product(vi a, vi b) { EACH_HALF(halves, (uint16_t)((uint32_t)((halves)a)[i] * ((halves)b)[i] >> 16)); }
+static inline vi sum_bytes(vi v) { return (vi)(((halves)v >> 8) + ((halves)v & 255)); }
+static inline vi add_products(vi sum, vi a, vi b) {
+    signed_halves x = (signed_halves)a, y = (signed_halves)b;
+    for (int i = 0; i < LANES; i++) sum[i] += x[2 * i] * y[2 * i] + x[2 * i + 1] * y[2 * i + 1];
+    return sum;
+}
+static inline vi saturated_difference(vi a, vi b) { EACH_HALF(signed_halves, saturated(((signed_halves)a)[i] - ((signed_halves)b)[i])); }
+static inline vi rounded_square(vi v) { EACH_HALF(halves, (uint16_t)((((signed_halves)v)[i] * ((signed_halves)v)[i] + (1 << 14)) >> 15)); }
+static inline vi lesser(vi a, vi b) { EACH_HALF(halves, ((halves)a)[i] < ((halves)b)[i] ? ((halves)a)[i] : ((halves)b)[i]); }
+/* The places come in pairs. */
+static inline vi pick_bytes(const void *sixteen, vi places) {
+    EACH_HALF(halves, ((const uint16_t *)sixteen)[(((halves)places)[i] & 15) / 2]);
+}
+
+#include "rotated.h"
 #include "steps.h"
 
 static int supported(void) { return 1; }
@@ -134,4 +161,4 @@ static void multiply(const Problem *p, Tile all, const RowTask *pairs, int64_t c
     for (int64_t start = 0; start < all.rows; start += TILE_ROWS) multiply_tile(p, part_of(all, start, TILE_ROWS), pairs, count, scratch);
 }
 
-const Isa hfq_portable = {"portable", supported, TILE_ROWS, round_input, scratch_bytes, prepare, multiply, &steps};
+const Isa hfq_portable = {"portable", supported, TILE_ROWS, round_input, scratch_bytes, prepare, multiply, &steps, &rotated};

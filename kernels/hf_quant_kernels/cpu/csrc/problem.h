@@ -14,10 +14,12 @@
 #endif
 
 enum { BLOCK = 32 };                               /* activations that share one int8 scale */
+enum { TILE = 64, STATE_BITS = 12 };               /* of a trellis, as trellis.py describes it */
 enum { SLACK = 64 };                               /* spare elements after each buffer of ours, so that whole vectors may overrun its end */
 typedef enum { F32, F16, BF16, I64, BOOL8 } Dtype; /* only a program's small steps take the last two */
-/* With FP8, a row's last group may be short. With FP4, `scales` has one a row, and `zeros` holds the block scales. */
-typedef enum { NUMBER_INT, NUMBER_FP8, NUMBER_NVFP4, NUMBER_MXFP4 } Number;
+/* With FP8, a row's last group may be short. With FP4, `scales` has one a row, and `zeros` holds the block scales.
+ * A trellis has the tiles' scales there. */
+typedef enum { NUMBER_INT, NUMBER_FP8, NUMBER_NVFP4, NUMBER_MXFP4, NUMBER_TRELLIS } Number;
 enum { FP4_GROUP = BLOCK / 2 }; /* MXFP4 runs in these groups too, with each scale twice */
 typedef enum { ZEROS_NONE, ZEROS_INT, ZEROS_FLOAT } Zeros;
 
@@ -25,10 +27,12 @@ typedef enum { ZEROS_NONE, ZEROS_INT, ZEROS_FLOAT } Zeros;
 typedef struct {
     const void *x, *codes, *scales, *zeros;
     const float *input_scales; /* static activations: one for each matrix, and then there is one slot */
+    const int32_t *order;      /* this and the next transform the inputs. Each matrix has its own, and then there is one slot. */
+    const void *column_scales;
     const void *bias;
     const int64_t *ids;
     void *out;
-    int64_t tokens, slots, experts, n, k, bits, group;
+    int64_t tokens, slots, experts, n, k, bits, group, rotation;
     Zeros zero_kind;
     Number number;
     int rounds; /* the scheme rounds activations itself: with one scale a group, not one a block */
@@ -36,17 +40,39 @@ typedef struct {
 } Problem;
 
 /* The words by which Python describes a weight, as `native.describe` writes them. */
-enum { CODES, SCALES, ZEROS, N, ZERO_KIND, SCALE_DTYPE, EXPERTS, K, BITS, GROUP, NUMBER, ROUNDS, WEIGHT_WORDS };
+enum {
+    CODES,
+    SCALES,
+    ZEROS,
+    ORDER,
+    COLUMN_SCALES,
+    N,
+    ZERO_KIND,
+    SCALE_DTYPE,
+    EXPERTS,
+    K,
+    BITS,
+    GROUP,
+    NUMBER,
+    ROUNDS,
+    ROTATION,
+    WEIGHT_WORDS
+};
+
+static inline int has_block_scales(int64_t number) { return number == NUMBER_NVFP4 || number == NUMBER_MXFP4; }
 
 static inline Problem problem_for(const int64_t *w) {
     return (Problem){.codes = (void *)(uintptr_t)w[CODES],
                      .scales = (void *)(uintptr_t)w[SCALES],
                      .zeros = (void *)(uintptr_t)w[ZEROS],
+                     .order = (void *)(uintptr_t)w[ORDER],
+                     .column_scales = (void *)(uintptr_t)w[COLUMN_SCALES],
                      .experts = w[EXPERTS],
                      .n = w[N],
                      .k = w[K],
                      .bits = w[BITS],
-                     .group = w[NUMBER] >= NUMBER_NVFP4 ? FP4_GROUP : w[GROUP],
+                     .group = has_block_scales(w[NUMBER]) ? FP4_GROUP : w[GROUP],
+                     .rotation = w[ROTATION],
                      .rounds = w[ROUNDS] != 0,
                      .zero_kind = (Zeros)w[ZERO_KIND],
                      .number = (Number)w[NUMBER],
@@ -55,7 +81,7 @@ static inline Problem problem_for(const int64_t *w) {
 
 /* One input row, rounded. Each buffer is zero past its end. */
 typedef struct {
-    int8_t *values; /* [k], in the order that the instruction set wants; floats for FP8 weights */
+    int8_t *values; /* [k], in the order that the instruction set wants; floats for FP8 weights, and int16 for a trellis */
     float *scales;  /* [k / BLOCK] */
     float *sums;    /* [k / group]: each group's sum, which its zero point multiplies */
 } Input;
@@ -83,7 +109,19 @@ typedef struct {
     void (*prepare)(const Problem *, void *scratch);
     void (*multiply)(const Problem *, Tile, const RowTask *, int64_t count, void *scratch);
     const struct Steps *steps;
+    const struct Rotated *rotated;
 } Isa;
+
+/* What each instruction set compiles for layers that transform their inputs. */
+struct TileSweep;
+typedef struct Rotated {
+    /* Writes what a matrix sees of the row `x`, in its dtype. `spare` has room for 2 * k floats. */
+    void (*transform_input)(const Problem *, const void *x, int64_t expert, float *spare, void *out);
+    void (*round_for_trellis)(const Problem *, const void *x, Input);
+    void (*multiply_trellis)(const Problem *, Tile, const RowTask *, int64_t count, void *scratch); /* whole tiles */
+    size_t trellis_scratch_bytes;
+    void (*sweep_tile)(const struct TileSweep *, int64_t tile, uint16_t *costs);
+} Rotated;
 
 extern const Isa hfq_portable, hfq_avx2, hfq_avx512_vnni, hfq_neon_dot;
 const Isa *hfq_avx512_bf16(void); /* a copy of hfq_avx512_vnni, with a few parts of its own */
@@ -93,7 +131,7 @@ enum { MOST_ISAS = 4 };
 int hfq_supported_isas(const Isa **isas);
 
 /* Solves `count` problems that differ only in their weights' rows, zeros and biases, and in their outputs. They share
- * one rounding of the input. Returns 0, or -1 when memory ran out. */
+ * one transform and rounding of the input, if theirs are the same. Returns 0, or -1 when memory ran out. */
 enum { MOST_JOINED = 4 };
 int hfq_matmul(const Problem *, int count, const Isa *, int threads, Team *);
 
@@ -111,7 +149,9 @@ static inline int64_t dtype_size(Dtype dtype) { return dtype == F32 ? 4 : dtype 
 static inline int64_t round_up(int64_t value, int64_t step) { return (value + step - 1) / step * step; }
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int is_fp8(const Problem *p) { return p->number == NUMBER_FP8; }
-static inline int is_fp4(const Problem *p) { return p->number >= NUMBER_NVFP4; }
+static inline int is_fp4(const Problem *p) { return has_block_scales(p->number); }
+static inline int is_trellis(const Problem *p) { return p->number == NUMBER_TRELLIS; }
+static inline int transforms_inputs(const Problem *p) { return p->order || p->rotation; }
 static inline int64_t block_scale_count(const Problem *p) { return p->k / (p->number == NUMBER_MXFP4 ? BLOCK : FP4_GROUP); }
 static inline int64_t group_count(const Problem *p) { return (p->k + p->group - 1) / p->group; }
 static inline int64_t row_bytes(const Problem *p) { return p->k * p->bits / 8; }

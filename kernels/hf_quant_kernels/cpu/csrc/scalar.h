@@ -120,6 +120,10 @@ static inline float within(float value, float low, float high) {
     return value > low ? value : low;
 }
 
+static inline int16_t saturated(int32_t value) {
+    return (int16_t)(value > INT16_MAX ? INT16_MAX : value < -INT16_MAX ? -INT16_MAX : value);
+}
+
 /* Adding 1.5 * 2^23 leaves the nearest integer in the low bits. */
 static inline int32_t nearest_integer(float value) { return (int32_t)bits_of(value + 0x1.8p23f) - 0x4b400000; }
 

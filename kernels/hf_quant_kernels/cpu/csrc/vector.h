@@ -13,6 +13,7 @@ enum {
     GEMV_ROWS = 4, /* weight rows that share each load of the input */
 };
 
+#include "rotated.h"
 #include "steps.h"
 #include "vector_fp8.h"
 

@@ -1,0 +1,79 @@
+"""Runs a recipe's solvers on the layers that read one input."""
+
+import functools
+import itertools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hf_quant_kernels import QuantizedWeight, Scheme
+
+from ...algorithms.recipe import InputStatistics, Recipe
+
+# No row counts for less than this share of the usual one.
+_LEAST_COST = 0.02
+_COST_POWER = 0.5
+
+
+class Matrix(NamedTuple):
+    weight: Tensor  # [N, K]
+    scheme: Scheme
+    dtype: torch.dtype
+    absmax: float | None  # which siblings share
+    outputs: InputStatistics | None  # for a row solver
+    row_costs: Tensor | None  # [N]: the diagonal of such a Hessian, where there is no more
+
+
+def solve_layers(recipe: Recipe, matrices: list[Matrix], panels: list[InputStatistics]) -> list[QuantizedWeight]:
+    """`panels` has the statistics of each run of columns that is solved by itself."""
+    factors = list(map(_row_factors, matrices))
+    solved = _solve(recipe, list(map(_weighted, matrices, factors)), panels)
+    return list(map(_unweighted, solved, factors))
+
+
+def _row_factors(matrix: Matrix) -> Tensor | None:
+    """Rows that are coded together share their error, so a row that goes in larger comes out better."""
+    costs = matrix.row_costs if matrix.outputs is None else matrix.outputs.hessian.diagonal()
+    if costs is None or matrix.scheme.row_unit == 1 or not costs.any():
+        return None
+    return ((costs / costs[costs > 0].median()).clamp(max=1e4) + _LEAST_COST)[:, None] ** _COST_POWER
+
+
+def _weighted(matrix: Matrix, factors: Tensor | None) -> Matrix:
+    if factors is None:
+        return matrix
+    if matrix.outputs is not None:
+        matrix.outputs.hessian.div_(factors).div_(factors.T)
+    return matrix._replace(weight=matrix.weight * factors)
+
+
+def _unweighted(weight: QuantizedWeight, factors: Tensor | None) -> QuantizedWeight:
+    return weight if factors is None else weight.replace(scales=(weight.scales / factors).to(weight.scales.dtype))
+
+
+def _solve(recipe: Recipe, matrices: list[Matrix], panels: list[InputStatistics]) -> list[QuantizedWeight]:
+    solver, first = recipe.calibrated_solver, matrices[0]
+    parts = [matrix.weight.tensor_split(len(panels), 1) for matrix in matrices]
+    by_transform = {(matrix.scheme.rotation, matrix.scheme.is_trellis): matrix.scheme for matrix in matrices}
+    prepared = {
+        transform: [solver.prepare(panel, scheme, weights) for panel, *weights in zip(panels, *parts, strict=True)]
+        for transform, scheme in by_transform.items()
+    }
+
+    def solve(like: Matrix, weight: Tensor) -> QuantizedWeight:
+        own = prepared[like.scheme.rotation, like.scheme.is_trellis]
+        return solver.in_panels(weight, like.scheme, like.dtype, own, like.absmax)
+
+    outputs = [matrix.outputs for matrix in matrices if matrix.outputs is not None]
+    if recipe.row_solver is not None and len(outputs) == len(matrices):
+        return [
+            recipe.row_solver.solve(matrix.weight, matrix.scheme, own, functools.partial(solve, matrix))
+            for matrix, own in zip(matrices, outputs, strict=True)
+        ]
+    if len({(matrix.scheme, matrix.dtype) for matrix in matrices}) > 1 or first.scheme.shared_rows != 1:
+        return [solve(matrix, matrix.weight) for matrix in matrices]
+    # Rows are independent, so one pass serves all the layers.
+    whole = solve(first, torch.cat([matrix.weight for matrix in matrices]))
+    ends = itertools.accumulate((len(matrix.weight) for matrix in matrices), initial=0)
+    return [whole.part(0, start, end).map(Tensor.clone) for start, end in itertools.pairwise(ends)]
