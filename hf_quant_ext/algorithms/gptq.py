@@ -31,27 +31,34 @@ class HessianFactor(NamedTuple):
     cost: Tensor  # [K] in the weight's own order: what a squared error costs once later columns have adapted
 
 
-def rotated_statistics(inputs: InputStatistics, size: int | None, scales: Tensor | None = None) -> InputStatistics:
-    """Those of the inputs once they are multiplied by `scales` [K], and rotated in blocks of `size`."""
-    if size is None:
-        return inputs
-    hessian = torch.empty_like(inputs.hessian)
+def _usual(diagonal: Tensor) -> Tensor | float:
+    live = diagonal[diagonal > 0]
+    return live.median() if len(live) else 1.0
+
+
+def factor_rotated(inputs: InputStatistics, size: int, scales: Tensor | None = None, run: int = 1) -> HessianFactor:
+    """For the inputs once they are multiplied by `scales` [K], and rotated in blocks of `size`."""
+    hessian, diagonal = torch.empty_like(inputs.hessian), inputs.hessian.diagonal()
     for start in range(0, len(hessian), size):  # a band at a time, so that one more matrix is enough
         band = inputs.hessian[start : start + size]
         band = band if scales is None else band * scales * scales[start : start + size, None]
         hessian[start : start + size] = rotate(rotate(band, size).T, size).T
-    return inputs._replace(hessian=hessian)
+    # A rotation spreads each outlier over its block, which would raise the median, and with it the damping.
+    usual = _usual(diagonal if scales is None else diagonal * scales.square())
+    return factor_hessian(inputs._replace(hessian=hessian), run, keeps_order=True, usual=usual)
 
 
-def factor_hessian(inputs: InputStatistics, run: int = 1, keeps_order: bool = False) -> HessianFactor:
+def factor_hessian(
+    inputs: InputStatistics, run: int = 1, keeps_order: bool = False, usual: Tensor | float | None = None
+) -> HessianFactor:
     """In activation order: columns with large inputs go first.
 
     Each `run` of neighbouring columns stays together, and with `keeps_order` is rounded from its first to its last.
+    The damping is a share of the `usual` entry of the diagonal, by default its median.
     """
     hessian = inputs.hessian
     diagonal = hessian.diagonal()
-    live = diagonal[diagonal > 0]
-    usual = live.median() if len(live) else 1.0
+    usual = _usual(diagonal) if usual is None else usual
     runs = diagonal.reshape(-1, run)
     starts = runs.amax(1).argsort(stable=True)
     within = torch.arange(run - 1, -1, -1, device=runs.device) if keeps_order else runs.argsort(stable=True)[starts]
@@ -119,7 +126,7 @@ def gptq_solve(
 
 
 def _prepare(inputs: InputStatistics, scheme: Scheme, weights: list[Tensor]) -> HessianFactor:
-    return factor_hessian(rotated_statistics(inputs, scheme.rotation))
+    return factor_hessian(inputs) if scheme.rotation is None else factor_rotated(inputs, scheme.rotation)
 
 
 GPTQ = CalibratedSolver("GPTQ on searched ranges", _prepare, gptq_solve)

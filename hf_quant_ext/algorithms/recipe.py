@@ -74,6 +74,7 @@ class Recipe(NamedTuple):
     row_solver: RowSolver | None = None  # for effort="best"
     super_block: int | None = None  # so many columns' scales are found together, where that divides the width
     max_token_energy: float | None = None  # as a multiple of the median's; limits how little a huge token counts
+    least_tokens: int = 0  # of the built-in text, where more than a narrow model's usual share pays
     width_errors: Mapping[int, float] = GRID_ERRORS  # the widths that `target_bits` chooses among
 
     def algorithms(self, calibrated: bool) -> list[str]:

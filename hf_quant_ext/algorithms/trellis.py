@@ -10,7 +10,7 @@ from hf_quant_kernels.tile_sweep import round_tiles
 from hf_quant_kernels.transforms import rotate
 from hf_quant_kernels.trellis import TILE
 
-from .gptq import GPTQ, HessianFactor, factor_hessian, rotated_statistics, stacked
+from .gptq import GPTQ, HessianFactor, factor_rotated, stacked
 from .importance import column_importance
 from .range_search import smallest_scale
 from .recipe import CalibratedSolver, InputStatistics, Solver
@@ -21,7 +21,7 @@ _GAINS = {2: 1.04, 3: 1.1, 4: 1.15}
 # The squared error that is left of Gaussian noise, as a share of its variance.
 TRELLIS_ERRORS = {2: 0.075, 3: 0.019, 4: 0.005}
 # A column is divided by the root of its weights' size, and multiplied by its inputs' energy to this power.
-_INPUT_POWER = 0.2
+_INPUT_POWER = 0.15
 # A row is divided by its size to this power. At 1 all rows have the same relative error, and at 0 the same error.
 _ROW_POWER = 0.5
 # Column scales stay within this factor of 1, which keeps the scaled inputs inside float16.
@@ -141,7 +141,7 @@ def _prepare(inputs: InputStatistics, scheme: Scheme, weights: list[Tensor]) -> 
     if not scheme.is_trellis:
         return GPTQ.prepare(inputs, scheme, weights)
     scales = _column_scales(weights, inputs.hessian.diagonal())
-    return Columns(scales, factor_hessian(rotated_statistics(inputs, TILE, scales), TILE, keeps_order=True))
+    return Columns(scales, factor_rotated(inputs, TILE, scales, run=TILE))
 
 
 def _solve_each(

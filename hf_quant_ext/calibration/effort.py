@@ -63,12 +63,13 @@ def _balanced_tokens(layers: list[Layer]) -> int:
 
 def effort_of(config: ExtConfig, layers: list[Layer]) -> Effort:
     is_best, is_fast = config.effort == "best", config.effort == "fast"
+    recipe = config.recipe()
     return Effort(
-        builtin_tokens=None if is_best else 0 if is_fast else _balanced_tokens(layers),
+        builtin_tokens=None if is_best else 0 if is_fast else max(_balanced_tokens(layers), recipe.least_tokens),
         writes=is_best and config.calibration_data is None,
         folds=config.needs_data if config.fold_scales is None else config.fold_scales,
         compensates_errors=not is_fast,
-        uses_gradients=is_best and config.recipe().row_solver is not None,
+        uses_gradients=is_best and recipe.row_solver is not None,
         widest_hessian=None if is_best or config.needs_data else _BALANCED_WIDTH,
     )
 

@@ -112,10 +112,9 @@ def test_experts_are_rotated_only_by_name_and_then_leave_the_standard_format(tmp
         model = tiny.load(HqqExtConfig(rotate=True), "mixtral")
     assert {"experts" in name for name, scheme in tiny.schemes(model).items() if scheme.rotation} == {False}
     assert tiny.schemes(tiny.reload(model, tmp_path / "some", "mixtral")) == tiny.schemes(model)
+    config = HqqExtConfig(overrides={"experts": {"rotate": True}}, modules_to_not_convert="self_attn")
     with pytest.warns(UserWarning, match="saved as hqq_ext.*rotation of experts"):
-        model = tiny.load(
-            HqqExtConfig(overrides={"experts": {"rotate": True}}, modules_to_not_convert="self_attn"), "mixtral"
-        )
+        model = tiny.load(config, "mixtral")
     assert tiny.share_lost(model, tiny.load(None, "mixtral"), "experts") < 0.3
     assert torch.equal(tiny.output(tiny.reload(model, tmp_path / "all", "mixtral")), tiny.output(model))
 

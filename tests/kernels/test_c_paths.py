@@ -126,7 +126,8 @@ for rows in (1, 33):
     targets, weights, scales, zeros = torch.rand(4, 1, 64, rows)
     gptq.round_block(targets.clone(), weights.clone(), torch.rand(1, 64, 64), scales, zeros, Scheme(4, 64))
 calls = [(extension.unchanged, pair) for pair in itertools.product(junk, junk)]
-calls += [(function, [bad]) for function in (extension.sweep, extension.sweep_tiles, extension.count_threads) for bad in junk]
+take_one = extension.sweep, extension.sweep_tiles, extension.count_threads
+calls += [(function, [bad]) for function in take_one for bad in junk]
 run_one = lambda *call: extension.run((call,), 1, 0)
 sounds = {run_one: [b"", (), 0, ()], extension.run: [((b"", (), 0, ()),), 1, 0], extension.matmul: [0] * 25}
 for function, sound in sounds.items():

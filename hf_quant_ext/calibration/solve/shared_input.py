@@ -13,7 +13,8 @@ from ...algorithms.recipe import InputStatistics, Recipe
 
 # No row counts for less than this share of the usual one.
 _LEAST_COST = 0.02
-_COST_POWER = 0.5
+# Theory asks for the root. A little less allows for the noise in costs that few tokens have measured.
+_COST_POWER = 0.4
 
 
 class Matrix(NamedTuple):

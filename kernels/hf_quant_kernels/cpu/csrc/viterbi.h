@@ -10,7 +10,7 @@ static inline int edge_count(int bits) { return 1 << (STATE_BITS - bits); }
 ALWAYS_INLINE uint16_t step_up(const int16_t *book, int16_t target, const uint16_t *after, uint16_t least, uint16_t *costs, int bits) {
     vh places, lowest = splat_h(MOST_COST); /* neighbouring states lead to one edge, so each cost is read into several lanes */
     for (int lane = 0; lane < HALVES; lane++) places[lane] = (uint16_t)((lane >> bits) * 0x0202 + 0x0100);
-    for (int edge = 0; edge < edge_count(bits); edge += HALVES) {
+    for (int64_t edge = 0; edge < edge_count(bits); edge += HALVES) {
         vi best = (vi)splat_h(MOST_COST);
         UNROLL for (int branch = 0; branch < 1 << bits; branch++) {
             int first = branch * edge_count(bits);
