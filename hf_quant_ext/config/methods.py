@@ -165,7 +165,7 @@ class AwqExtConfig(ExtConfig):
 
 
 class _EightBitConfig(ExtConfig):
-    per_layer = ("activation_scheme", "weight_granularity")
+    per_layer: ClassVar[tuple[str, ...]] = ("activation_scheme", "weight_granularity")
     number: ClassVar[str]
     granularities: ClassVar[tuple[str, ...]]
 
