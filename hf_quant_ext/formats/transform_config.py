@@ -33,9 +33,12 @@ def _listed(names: Any) -> Targets:
     return Targets(dict.fromkeys([names] if isinstance(names, str) else names or (), True))
 
 
+def _groups(config: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    return (config.get(KEY) or {}).get("config_groups") or {}
+
+
 def _steps(config: dict[str, Any]) -> list[tuple[str, dict[str, Any], dict[str, Any]]]:
-    groups = (config.get(KEY) or {}).get("config_groups") or {}
-    return [(name, group, step) for name, group in groups.items() for step in group.get("apply") or ()]
+    return [(name, group, step) for name, group in _groups(config).items() for step in group.get("apply") or ()]
 
 
 def is_online(config: dict[str, Any]) -> bool:
@@ -45,9 +48,12 @@ def is_online(config: dict[str, Any]) -> bool:
 
 def parse(config: dict[str, Any]) -> list[Rotation]:
     refuse_unknown(config.get(KEY) or {}, ("config_groups",))
+    for name, group in _groups(config).items():
+        refuse_unknown(group, _GROUP_KEYS)
+        if not group.get("apply"):
+            raise UnsupportedCheckpoint(f"a transform, {name!r}, that does not say where it applies ({KEY})")
     rotations = []
     for name, group, step in _steps(config):
-        refuse_unknown(group, _GROUP_KEYS)
         refuse_unknown(step, ("targets", "ignore", "location", "inverse"))
         if step["location"] in _FOLDED and not group.get("requires_grad"):
             continue

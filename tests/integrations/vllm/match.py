@@ -1,7 +1,8 @@
 """Runs in vLLM's environment, on a folder of checkpoints. Prints where vLLM's idea of each differs from its files.
 
 It builds vLLM's own model, asks vLLM's own config which layers are quantized, and has vLLM's own loader fill the layers
-with marks: the bits of a quantized matrix, and 0 for a float one. No kernel is needed, so any build will do.
+with marks: the bits of a quantized matrix, 16 more if it is rotated, and 0 for a float one. No kernel is needed, so any
+build will do.
 """
 
 import json
@@ -17,6 +18,7 @@ from vllm.distributed import destroy_model_parallel, ensure_model_parallel_initi
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import get_linear_transform_schemes
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.utils import initialize_model
@@ -40,6 +42,13 @@ def bits_of(config, layer, prefix):
     return 0 if is_layer_skipped(prefix, config.modules_to_not_convert, fused, match_mode="substring") else 4
 
 
+def is_rotated(config, layer, prefix):
+    if not (isinstance(layer, LinearBase) and getattr(config, "transform_config", None)):
+        return False
+    parts, _ = get_linear_transform_schemes(layer, prefix, config.transform_config, config.packed_modules_mapping)
+    return bool(parts)
+
+
 def differences(folder, rendezvous):
     settings = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 32, "dtype": "bfloat16"}
     settings["model_impl"] = "transformers" if folder.name.endswith("transformers backend") else "auto"
@@ -48,7 +57,7 @@ def differences(folder, rendezvous):
 
     def get_quant_method(self, layer, prefix):
         if isinstance(layer, LinearBase | ParallelLMHead) or is_experts(layer):
-            expected[layer] = bits_of(self, layer, prefix)
+            expected[layer] = bits_of(self, layer, prefix) + 16 * is_rotated(self, layer, prefix)
         if is_experts(layer):
             return UnquantizedFusedMoEMethod(layer.moe_config)
         return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
@@ -68,6 +77,8 @@ def differences(folder, rendezvous):
             marked = float((layer.w2_weight if is_experts(layer) else layer.weight).max())
             if marked != expected.get(layer, 0):
                 found.append(f"{name} has {marked:.0f} bits in the files, and {expected.get(layer, 0)} for vLLM")
+            if marked > 16 and layer.bias is not None:  # vLLM asserts this once the layer runs
+                found.append(f"{name} is rotated, and has a bias")
     if config.model_config.hf_config.quantization_config["hf_quant_ext"]["packed_head"]:
         heads = [layer for layer in expected if isinstance(layer, ParallelLMHead) and layer.weight.any()]
         found += ["no layer takes the quantized head"] * (not heads)

@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.vllm, pytest.mark.filterwarnings("ignore"), pytest.mar
 LOCAL = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
 # These let the official wheel build models with no GPU.
 LOCAL |= {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""}
-WAYS = ["default", "awq", "head", "skip", "awq skip", "mixed"]
+WAYS = ["default", "awq", "head", "skip", "awq skip", "mixed", "rotated head", "rotated skip"]
 # vLLM has no float form of gpt-oss's per-expert tensors, so those cannot be marked.
 CASES = [f"{family}, {way}" for family in tiny.FAMILIES if family != "gpt_oss" for way in WAYS]
 # vLLM runs a family that it has no model for on transformers' own code, and newer releases some others too.
@@ -36,9 +36,9 @@ def quantized(family, way):
         "skip": {"modules_to_not_convert": [last]},
         "mixed": {"overrides": {last.rpartition(".")[0] if ".experts." in last else last: {"nbits": 8}}},
     }.get(way.split()[-1], {})
-    if way == "head" and model.get_output_embeddings() is None:
+    if way.endswith("head") and model.get_output_embeddings() is None:
         return None
-    model = tiny.load(HqqExtConfig(group_size=32, effort="fast", **options), family)
+    model = tiny.load(HqqExtConfig(group_size=32, effort="fast", rotate="rotated" in way, **options), family)
     if family == "deepseek_v3":
         model.config.topk_method = "noaux_tc"  # as on the Hub; only vLLM reads it
     model.hf_quantizer.format = "awq" if "awq" in way else "compressed-tensors"
@@ -46,13 +46,14 @@ def quantized(family, way):
 
 
 def write_marks(folder, transposed):
-    """The checkpoint in floating point, with each quantized matrix filled with its number of bits."""
+    """The checkpoint in floating point, with each quantized matrix filled with its bits, plus 16 if it is rotated."""
     config, tensors = json.loads((folder / "config.json").read_text())["quantization_config"], tiny.stored(folder)
     reader = reader_for(config)
     marks = {key: torch.zeros_like(tensor) for key, tensor in tensors.items() if not reader.weight_key(key)}
     for weight_key in set(map(reader.weight_key, tensors)) - {None}:
         shape, codes = reader.shape(weight_key, tensors), tensors.get(f"{weight_key}_packed")
         bits = 4.0 if codes is None else 32 * codes.shape[1] / shape[1]
+        bits += 16 * (codes is not None and reader.rotates_inputs_of([weight_key.removesuffix(".weight")]))
         marks[weight_key] = torch.full(shape[::-1] if transposed and "head" not in weight_key else shape, bits)
     # transformers builds these towers without a level that the Hub's checkpoints have, and vLLM expects.
     marks = {re.sub(r"^vision_tower\.(?!vision_model)", "vision_tower.vision_model.", k): v for k, v in marks.items()}
