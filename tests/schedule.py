@@ -45,6 +45,8 @@ AT_EVERY_PUSH = {
     "kernels/test_triton_builds.py::test_default_plans_compile_well": ["sm_90"],
     "kernels/test_tuning.py::test_every_candidate_for_every_gpu_gives_the_product": NONE,
     "model/test_families.py::test_lm_head_bits": ["*-4"],
+    "model/test_trellis.py::test_every_family_calibrates_saves_and_reloads": ["gpt*", "granitemoe", "llava", "t5"],
+    "model/test_trellis.py::test_it_beats_integers_of_more_bits_and_each_effort_gains": ["llama"],
     "nn/test_module.py::test_compile_has_no_graph_break": ["llama-config0", "mixtral-*"],
 }
 
@@ -60,6 +62,7 @@ ON_THE_OLDEST = {
     "integrations/test_pipelines.py": ALL,
     "kernels/test_triton_builds.py::test_compiled_launches_are_given_the_right_arguments": ["direct"],
     "model/test_families.py::test_quantize_run_save_and_reload": ["llama", "gpt*", "*moe", "llava", "whisper", "bert"],
+    "model/test_trellis.py::test_every_family_calibrates_saves_and_reloads": ["granitemoe"],
     "nn/test_module.py::test_compile_has_no_graph_break": ["llama-config0"],
     "utils/test_compat.py": ALL,
 }

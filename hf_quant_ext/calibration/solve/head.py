@@ -28,7 +28,6 @@ def solve(solver: CalibratedSolver, inputs: InputStatistics, weight: Tensor, sch
     """`weight` [vocabulary, K], some rows at a time."""
     prepared = solver.prepare(inputs, scheme, [weight])
     parts = weight.split(max(1, _WEIGHTS_AT_ONCE // weight.shape[1] // scheme.row_unit) * scheme.row_unit)
-    absmax = max(
-        float(rotate(rows, scheme.rotation).abs().max()) for rows in parts
-    )  # for a scale that all the parts share
+    # For a scale that all the parts share.
+    absmax = max(float(rotate(rows, scheme.rotation).abs().max()) for rows in parts)
     return QuantizedWeight.join([solver.solve([rows], scheme, weight.dtype, [prepared], absmax)[0] for rows in parts])
