@@ -27,6 +27,13 @@ static inline __m512i _mm512_maskz_loadu_epi32(__mmask16 mask, const void *from)
     return _mm512_loadu_si512(words);
 }
 
+static inline __m512i _mm512_mulhi_epu16(__m512i a, __m512i b) {
+    uint16_t left[32], right[32];
+    _mm512_storeu_si512(left, a), _mm512_storeu_si512(right, b);
+    for (int i = 0; i < 32; i++) left[i] = (uint16_t)((uint32_t)left[i] * right[i] >> 16);
+    return _mm512_loadu_si512(left);
+}
+
 static inline float _mm512_reduce_add_ps(__m512 v) {
     float sum = 0;
     for (int i = 0; i < 16; i++) sum += v[i];

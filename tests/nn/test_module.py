@@ -8,7 +8,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model, prepare_model_for_kbit_training
 
 import tiny
-from hf_quant_ext import Fp4ExtConfig, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig, summary
+from hf_quant_ext import Fp4ExtConfig, Fp8ExtConfig, HqqExtConfig, TrellisExtConfig, W8A8ExtConfig, summary
 
 GPU = torch.cuda.is_available()
 KINDS = [
@@ -17,6 +17,7 @@ KINDS = [
     ("mixtral", HqqExtConfig()),
     ("gpt2", W8A8ExtConfig()),
     ("llama4_text", Fp4ExtConfig()),
+    ("gpt_neox", TrellisExtConfig()),
 ]
 each_kind = pytest.mark.parametrize(("family", "config"), KINDS, ids=[family for family, _ in KINDS])
 
@@ -150,7 +151,10 @@ def test_an_automatic_device_map_counts_packed_sizes():
     assert not any(parameter.is_meta for parameter in model.parameters())
 
 
-@pytest.mark.parametrize(("family", "config"), [*KINDS[:3], ("llama", Fp8ExtConfig()), ("llama", Fp4ExtConfig())])
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [*KINDS[:3], KINDS[5], ("llama", Fp8ExtConfig()), ("llama", Fp4ExtConfig(rotate=True)), ("llama", Fp4ExtConfig())],
+)
 def test_compile_has_no_graph_break(family, config):
     from transformers import StaticCache
 
