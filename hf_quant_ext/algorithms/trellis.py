@@ -26,6 +26,8 @@ _INPUT_POWER = 0.15
 _ROW_POWER = 0.5
 # Column scales stay within this factor of 1, which keeps the scaled inputs inside float16.
 _LIMIT = 64.0
+# So many rows are rotated at a time, which spares several copies of the matrix.
+_BAND = 16 * TILE
 
 
 class Columns(NamedTuple):
@@ -62,14 +64,24 @@ def _column_scales(weights: list[Tensor], energies: Tensor) -> Tensor:
     return scales.clamp(1 / _LIMIT, _LIMIT).bfloat16().float() * _signs(len(scales), 0, scales.device)
 
 
-def _rotated(weight: Tensor, column_scales: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The values to code, as [K, N], and the rows' scales [N, 1]. A row of zeros has a scale of zero."""
-    values = weight.float() / column_scales
-    sizes = _sizes(values, 1)
+def _row_scales(weight: Tensor, column_scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """[N, 1]. A row of zeros has a scale of zero."""
+    sizes = torch.cat([_sizes(rows.float() / column_scales, 1) for rows in chunks(weight)])
     scales = sizes * _relative(sizes).clamp(min=1e-12) ** (_ROW_POWER - 1)
-    scales = (scales.clamp(max=torch.finfo(dtype).max) * _signs(len(values), 1, values.device)[:, None]).to(dtype)
-    values.div_(torch.where(scales == 0, torch.inf, scales.float()))
-    return rotate(rotate(values, TILE).T, TILE), scales
+    return (scales.clamp(max=torch.finfo(dtype).max) * _signs(len(weight), 1, weight.device)[:, None]).to(dtype)
+
+
+def _rotated(weight: Tensor, row_scales: Tensor, column_scales: Tensor) -> Tensor:
+    """The values to code, as [K, N]."""
+    values = (weight.float() / column_scales).div_(torch.where(row_scales == 0, torch.inf, row_scales.float()))
+    return rotate(rotate(values, TILE).T, TILE)
+
+
+def _order(panels: list[Columns]) -> Tensor:
+    """All of a matrix's columns, with each panel's in the order in which they are coded."""
+    width, device = len(panels[0].scales), panels[0].scales.device
+    within = [torch.arange(width, device=device) if panel.factor is None else panel.factor.order for panel in panels]
+    return torch.cat([order + number * width for number, order in enumerate(within)])
 
 
 def _code(columns: Tensor, factors: list[HessianFactor], bits: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -104,12 +116,13 @@ def _solve_panels(
     (rows, width), count = matrices[0].shape, len(inputs[0])
     columns = column_scales[0].new_empty(len(matrices) * count, width // count, rows)
     row_scales = []
-    for matrix, scales, own in zip(matrices, column_scales, columns.view(-1, width, rows), strict=True):
+    for matrix, scales, panels, own in zip(matrices, column_scales, inputs, columns.view(-1, width, rows), strict=True):
         check_finite(matrix)
-        own[:], found = _rotated(matrix, scales, dtype)
-        row_scales.append(found)
-    for own, factor in zip(columns, factors, strict=False):
-        own[:] = own[factor.order]
+        row_scales.append(_row_scales(matrix, scales, dtype))
+        order = _order(panels)
+        for start in range(0, rows, _BAND):
+            band = slice(start, start + _BAND)
+            own[:, band] = _rotated(matrix[band], row_scales[-1][band], scales)[order]
     words, tile_scales = _code(columns, factors, scheme.bits, dtype)
     for own_words, own_scales, factor in zip(words, tile_scales, factors, strict=False):
         places = (factor.order[::TILE] // TILE).argsort()

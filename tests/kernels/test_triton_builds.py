@@ -48,8 +48,9 @@ def test_default_plans_compile_well(target):
         return
     unpacking = [*matmuls, *(build for build in builds if build["kernel"] == "expand")]
     assert not cases(lambda build: build in unpacking and build["converts_integers"] and "8bit" not in build["kernel"])
-    [trellis] = [build for build in matmuls if build["plan"].startswith("trellis 1x")]
-    assert trellis["instructions_a_weight"] < 7.5 and not trellis["stores_weights"]
+    trellis = [build for build in matmuls if build["plan"].startswith("trellis 1x")]
+    assert max(build["instructions_a_weight"] for build in trellis) < 7.5
+    assert not cases(lambda build: build in trellis and build["stores_weights"])
     four = [b for b in matmuls if "4-bit" in b["case"] and "float32" not in b["case"] and "axis" not in b["case"]]
     decoding = [build for build in four if build["rows"] <= 16]
     assert len(decoding) > 3

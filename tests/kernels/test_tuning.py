@@ -9,6 +9,7 @@ import torch
 pytest.importorskip("triton")
 
 from hf_quant_kernels import Scheme, dequantize, faults
+from hf_quant_kernels.scheme import trellis_scheme
 from hf_quant_kernels.selfcheck import random_weight
 from hf_quant_kernels.triton import TritonKernel, matmul, plans, programs, tuned, tuning
 from hf_quant_kernels.triton.gpus import gpu_of
@@ -83,6 +84,7 @@ def test_k_is_split_to_fill_the_gpu(gpu, scheme):
         (Scheme(2, 32), (1, 1280), 9),
         (Scheme(8, 64), (20, 640), 17),
         (Scheme(8, None, 1, "none"), (9, 200), 130),
+        (trellis_scheme(3), (64, 1024), 3),
     ],
 )
 def test_every_candidate_for_every_gpu_gives_the_product(scheme, shape, rows):

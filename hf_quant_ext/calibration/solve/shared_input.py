@@ -28,9 +28,7 @@ class Matrix(NamedTuple):
 
 def solve_layers(recipe: Recipe, matrices: list[Matrix], panels: list[InputStatistics]) -> list[QuantizedWeight]:
     """`panels` has the statistics of each run of columns that is solved by itself."""
-    factors = list(map(_row_factors, matrices))
-    solved = _solve(recipe, list(map(_weighted, matrices, factors)), panels)
-    return list(map(_unweighted, solved, factors))
+    return list(map(_unweighted, _solve(recipe, matrices, panels), matrices))
 
 
 def _row_factors(matrix: Matrix) -> Tensor | None:
@@ -41,15 +39,24 @@ def _row_factors(matrix: Matrix) -> Tensor | None:
     return ((costs / costs[costs > 0].median()).clamp(max=1e4) + _LEAST_COST)[:, None] ** _COST_POWER
 
 
-def _weighted(matrix: Matrix, factors: Tensor | None) -> Matrix:
-    if factors is None:
-        return matrix
-    if matrix.outputs is not None:
-        matrix.outputs.hessian.div_(factors).div_(factors.T)
-    return matrix._replace(weight=matrix.weight * factors)
+def _weighted(*matrices: Matrix) -> Tensor:
+    """Their rows, one matrix after the other, each multiplied by its factor."""
+    whole = torch.cat([matrix.weight for matrix in matrices])
+    for rows, matrix in zip(whole.split([len(matrix.weight) for matrix in matrices]), matrices, strict=True):
+        if (factors := _row_factors(matrix)) is not None:
+            rows.mul_(factors)
+    return whole
 
 
-def _unweighted(weight: QuantizedWeight, factors: Tensor | None) -> QuantizedWeight:
+def _weighted_outputs(matrix: Matrix) -> InputStatistics:
+    assert matrix.outputs is not None
+    if (factors := _row_factors(matrix)) is None:
+        return matrix.outputs
+    return matrix.outputs._replace(hessian=(matrix.outputs.hessian / factors).div_(factors.T))
+
+
+def _unweighted(weight: QuantizedWeight, matrix: Matrix) -> QuantizedWeight:
+    factors = _row_factors(matrix)
     return weight if factors is None else weight.replace(scales=(weight.scales / factors).to(weight.scales.dtype))
 
 
@@ -66,15 +73,14 @@ def _solve(recipe: Recipe, matrices: list[Matrix], panels: list[InputStatistics]
         own = prepared[like.scheme.rotation, like.scheme.is_trellis]
         return solver.in_panels(weight, like.scheme, like.dtype, own, like.absmax)
 
-    outputs = [matrix.outputs for matrix in matrices if matrix.outputs is not None]
-    if recipe.row_solver is not None and len(outputs) == len(matrices):
+    if (by_rows := recipe.row_solver) and all(matrix.outputs is not None for matrix in matrices):
         return [
-            recipe.row_solver.solve(matrix.weight, matrix.scheme, own, functools.partial(solve, matrix))
-            for matrix, own in zip(matrices, outputs, strict=True)
+            by_rows.solve(_weighted(matrix), matrix.scheme, _weighted_outputs(matrix), functools.partial(solve, matrix))
+            for matrix in matrices
         ]
     if len({(matrix.scheme, matrix.dtype) for matrix in matrices}) > 1 or first.scheme.shared_rows != 1:
-        return [solve(matrix, matrix.weight) for matrix in matrices]
+        return [solve(matrix, _weighted(matrix)) for matrix in matrices]
     # Rows are independent, so one pass serves all the layers.
-    whole = solve(first, torch.cat([matrix.weight for matrix in matrices]))
+    whole = solve(first, _weighted(*matrices))
     ends = itertools.accumulate((len(matrix.weight) for matrix in matrices), initial=0)
     return [whole.part(0, start, end).map(Tensor.clone) for start, end in itertools.pairwise(ends)]

@@ -175,9 +175,9 @@ def _eight_bit(case: Case) -> LaunchPlan:
 
 
 def _trellis(case: Case) -> LaunchPlan:
-    if case.rows == 1:
+    if case.rows == 1 or not case.gpu.has_tensor_cores:
         return _TRELLIS_GEMV
-    is_narrow = case.dtype == torch.float32 or not case.gpu.has_tensor_cores or case.gpu.is_amd
+    is_narrow = case.dtype == torch.float32 or case.gpu.is_amd
     return LaunchPlan("trellis", min(case.rows, 64), TILE, TILE if is_narrow else 2 * TILE, stages=2)
 
 
