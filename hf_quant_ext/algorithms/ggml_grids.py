@@ -7,7 +7,8 @@ from torch import Tensor
 
 from hf_quant_kernels import QuantizedWeight, Scheme
 
-from .gptq import GPTQ, HessianFactor, factor_hessian, round_columns, stacked
+from .factors import HessianFactor, factor_hessian
+from .gptq import GPTQ, round_columns, stacked
 from .grid import Grid
 from .importance import column_importance
 from .solve import chunks, find_grid

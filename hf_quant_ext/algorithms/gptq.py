@@ -1,7 +1,6 @@
 """GPTQ, in LDL form: rounds one column at a time, and lets the columns still to come make up for its error."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,74 +9,14 @@ from hf_quant_kernels import QuantizedWeight, Scheme, gptq
 from hf_quant_kernels.reference import GPTQ_BLOCK
 from hf_quant_kernels.transforms import rotate
 
+from .factors import HessianFactor, factor_hessian, factor_rotated
 from .grid import Grid
 from .recipe import CalibratedSolver, InputStatistics
 from .solve import find_grid
 
-# Added to the Hessian's diagonal, as a share of its median. The mean would be all outlier.
-_DAMPING = 0.05
-# More is added where tokens are few beside the width, and most correlations are chance.
-_SCARCITY = 0.5
-
-
 # Called before each block of columns is rounded, with their values [E, B, N] and their places in the weight [E, B].
 # It may write new scales and zeros [E, groups, N] for them.
 RefitGrid = Callable[[Tensor, Tensor, Tensor, Tensor], None]
-
-
-class HessianFactor(NamedTuple):
-    order: Tensor  # [K] columns, first rounded first
-    ldl: Tensor  # [K, K] the LDL factor, in that order: column j takes ldl[j, i] of the error of each column i < j
-    cost: Tensor  # [K] in the weight's own order: what a squared error costs once later columns have adapted
-
-
-def _usual(diagonal: Tensor) -> Tensor | float:
-    live = diagonal[diagonal > 0]
-    return live.median() if len(live) else 1.0
-
-
-def factor_rotated(inputs: InputStatistics, size: int, scales: Tensor | None = None, run: int = 1) -> HessianFactor:
-    """For the inputs once they are multiplied by `scales` [K], and rotated in blocks of `size`."""
-    hessian, diagonal = torch.empty_like(inputs.hessian), inputs.hessian.diagonal()
-    for start in range(0, len(hessian), size):  # a band at a time, so that one more matrix is enough
-        band = inputs.hessian[start : start + size]
-        band = band if scales is None else band * scales * scales[start : start + size, None]
-        hessian[start : start + size] = rotate(rotate(band, size).T, size).T
-    # A rotation spreads each outlier over its block, which would raise the median, and with it the damping.
-    usual = _usual(diagonal if scales is None else diagonal * scales.square())
-    return factor_hessian(inputs._replace(hessian=hessian), run, keeps_order=True, usual=usual)
-
-
-def factor_hessian(
-    inputs: InputStatistics, run: int = 1, keeps_order: bool = False, usual: Tensor | float | None = None
-) -> HessianFactor:
-    """In activation order: columns with large inputs go first.
-
-    Each `run` of neighbouring columns stays together, and with `keeps_order` is rounded from its first to its last.
-    The damping is a share of the `usual` entry of the diagonal, by default its median.
-    """
-    hessian = inputs.hessian
-    diagonal = hessian.diagonal()
-    usual = _usual(diagonal) if usual is None else usual
-    runs = diagonal.reshape(-1, run)
-    starts = runs.amax(1).argsort(stable=True)
-    within = torch.arange(run - 1, -1, -1, device=runs.device) if keeps_order else runs.argsort(stable=True)[starts]
-    backwards = (starts[:, None] * run + within).flatten()
-    damping = _DAMPING + _SCARCITY * len(hessian) / inputs.tokens
-    while True:
-        ordered = hessian[backwards[:, None], backwards].div_(usual)
-        # The small share of each entry covers float32's error in the largest ones.
-        ordered.diagonal().mul_(1 + damping * 1e-3).add_(damping)
-        lower, failed = torch.linalg.cholesky_ex(ordered)
-        if not failed:
-            break
-        damping *= 10
-        if damping > 1e6:
-            raise ValueError("its calibration inputs are too large for float32")
-    del ordered
-    pivots = lower.diagonal().clone()
-    cost = torch.empty_like(pivots).index_copy_(0, backwards, pivots.square())
-    return HessianFactor(backwards.flip(0), lower.div_(pivots).T.flip(0, 1), cost)
 
 
 def stacked(tensors: list[Tensor]) -> Tensor:

@@ -8,11 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hf_quant_kernels import QuantizedWeight, Scheme
+from hf_quant_kernels.gptq import round_block
+from hf_quant_kernels.reference import GPTQ_BLOCK
 from hf_quant_kernels.scales import absmax as group_absmax
 from hf_quant_kernels.scales import in_groups, spread
 from hf_quant_kernels.transforms import rotate
 
 from . import range_search, scale_search
+from .factors import factor_guessed
 from .grid import FindGrid, Grid
 from .importance import column_importance
 from .recipe import Solver
@@ -63,9 +66,27 @@ def solve(
     weight: Tensor, scheme: Scheme, dtype: torch.dtype, absmax: float | None = None, find: FindGrid = find_grid
 ) -> QuantizedWeight:
     """`weight` [N, K], with scales in `dtype`. `absmax` lets siblings share a per-tensor scale."""
+    if scheme.rotation == GPTQ_BLOCK and scheme.axis == 1 and scheme.bits < 8:
+        return _solve_rotated(weight, scheme, dtype, absmax)
     weight = rotate(weight, scheme.rotation)
     grid = find(weight, scheme, dtype, absmax)
     return grid.pack(_round(weight, grid.scales, grid.zeros, scheme), scheme)
+
+
+def _solve_rotated(weight: Tensor, scheme: Scheme, dtype: torch.dtype, absmax: float | None) -> QuantizedWeight:
+    """Once rotated, all columns look alike, so plain rounding cannot spare the important ones. GPTQ's feedback can."""
+    check_finite(weight)
+    factor, width = factor_guessed(column_importance(weight), GPTQ_BLOCK), weight.shape[1]
+    weight = rotate(weight, GPTQ_BLOCK)
+    grid = find_grid(weight, scheme, dtype, absmax, factor.cost)
+    groups = (factor.order // (scheme.group_size or width)).view(-1, GPTQ_BLOCK)
+    ldl, codes, step = factor.ldl.view(-1, GPTQ_BLOCK, GPTQ_BLOCK), [], max(1, LARGE_CHUNK // 4 // width)
+    for rows, scales, zeros in zip(*(x.split(step) for x in (weight, grid.scales, grid.zeros)), strict=True):
+        blocks = rows.T.contiguous().view(-1, GPTQ_BLOCK, len(rows))
+        scales, zeros = scales.T[groups].contiguous(), zeros.T[groups].contiguous()
+        round_block(blocks, blocks.clone(), ldl, scales, zeros, scheme)
+        codes.append(scheme.number_format.encode(blocks.flatten(0, 1).T))
+    return grid.pack(torch.cat(codes), scheme)
 
 
 HQQ = Solver("HQQ on searched ranges", solve)

@@ -10,7 +10,8 @@ from hf_quant_kernels.tile_sweep import round_tiles
 from hf_quant_kernels.transforms import rotate
 from hf_quant_kernels.trellis import TILE
 
-from .gptq import GPTQ, HessianFactor, factor_rotated, stacked
+from .factors import HessianFactor, factor_guessed, factor_rotated
+from .gptq import GPTQ, stacked
 from .importance import column_importance
 from .range_search import smallest_scale
 from .recipe import CalibratedSolver, InputStatistics, Solver
@@ -20,6 +21,8 @@ from .solve import HQQ, LARGE_CHUNK, check_finite, chunks
 _GAINS = {2: 1.04, 3: 1.1, 4: 1.15}
 # The squared error that is left of Gaussian noise, as a share of its variance.
 TRELLIS_ERRORS = {2: 0.075, 3: 0.019, 4: 0.005}
+# The nearest codes are smaller than their values, by about that share. At 2 bits, that adds up over a model's layers.
+_STRETCHES = {2: 1.03, 3: 1.0, 4: 1.0}
 # A column is divided by the root of its weights' size, and multiplied by its inputs' energy to this power.
 _INPUT_POWER = 0.15
 # A row is divided by its size to this power. At 1 all rows have the same relative error, and at 0 the same error.
@@ -34,7 +37,7 @@ class Columns(NamedTuple):
     """Of one input, or one panel of it. Layers that read the same input share this, and so transform it once."""
 
     scales: Tensor  # [K]
-    factor: HessianFactor | None  # in the rotated coordinates; None without data
+    factor: HessianFactor  # in the rotated coordinates
 
 
 def _signs(count: int, seed: int, device: torch.device) -> Tensor:
@@ -77,25 +80,18 @@ def _rotated(weight: Tensor, row_scales: Tensor, column_scales: Tensor) -> Tenso
     return rotate(rotate(values, TILE).T, TILE)
 
 
-def _order(panels: list[Columns]) -> Tensor:
-    """All of a matrix's columns, with each panel's in the order in which they are coded."""
-    width, device = len(panels[0].scales), panels[0].scales.device
-    within = [torch.arange(width, device=device) if panel.factor is None else panel.factor.order for panel in panels]
-    return torch.cat([order + number * width for number, order in enumerate(within)])
-
-
 def _code(columns: Tensor, factors: list[HessianFactor], bits: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The words [E, N / TILE, K / TILE, ...] and the scales of the tiles of E matrices, which come as [E, K, N].
 
     Their columns are in the factors' order, and so are the results. A column that is done holds its error.
     """
     unit = _GAINS[bits] / float(trellis.codebook(bits).square().mean().sqrt())
-    ldl = stacked([factor.ldl for factor in factors]) if factors else None
+    ldl = stacked([factor.ldl for factor in factors])
     words, scales = [], []
     for first in range(0, columns.shape[1], TILE):
         block = slice(first, first + TILE)
-        if ldl is None:
-            targets, within = columns[:, block].clone(), columns.new_zeros(len(columns), TILE, TILE)
+        if ldl.shape[2] == TILE:  # only its diagonal blocks
+            targets, within = columns[:, block].clone(), ldl[:, block]
         else:
             targets = torch.baddbmm(columns[:, block], ldl[:, block, :first], columns[:, :first])
             within = ldl[:, block, block]
@@ -112,19 +108,20 @@ def _solve_panels(
 ) -> list[QuantizedWeight]:
     """Matrices of one shape, each with the `Columns` of each of its panels. All the panels are coded in one pass."""
     column_scales = [torch.cat([panel.scales for panel in panels]) for panels in inputs]
-    factors = [panel.factor for panels in inputs for panel in panels if panel.factor is not None]
+    factors = [panel.factor for panels in inputs for panel in panels]
     (rows, width), count = matrices[0].shape, len(inputs[0])
     columns = column_scales[0].new_empty(len(matrices) * count, width // count, rows)
     row_scales = []
     for matrix, scales, panels, own in zip(matrices, column_scales, inputs, columns.view(-1, width, rows), strict=True):
         check_finite(matrix)
         row_scales.append(_row_scales(matrix, scales, dtype))
-        order = _order(panels)
+        order = torch.cat([panel.factor.order + number * width // count for number, panel in enumerate(panels)])
         for start in range(0, rows, _BAND):
             band = slice(start, start + _BAND)
             own[:, band] = _rotated(matrix[band], row_scales[-1][band], scales)[order]
+    columns *= _STRETCHES[scheme.bits]
     words, tile_scales = _code(columns, factors, scheme.bits, dtype)
-    for own_words, own_scales, factor in zip(words, tile_scales, factors, strict=False):
+    for own_words, own_scales, factor in zip(words, tile_scales, factors, strict=True):
         places = (factor.order[::TILE] // TILE).argsort()
         own_words[:], own_scales[:] = own_words[:, places], own_scales[:, places]
     return [
@@ -145,7 +142,9 @@ def solve(weight: Tensor, scheme: Scheme, dtype: torch.dtype, absmax: float | No
     if not scheme.is_trellis:
         return HQQ.solve(weight, scheme, dtype, absmax)
     check_finite(weight)
-    columns = Columns(_column_scales([weight], column_importance(weight)), None)
+    energies = column_importance(weight)
+    scales = _column_scales([weight], energies)
+    columns = Columns(scales, factor_guessed(energies * scales.square(), TILE))
     parts = weight.split(max(1, LARGE_CHUNK // weight.shape[1] // TILE) * TILE)
     return QuantizedWeight.join([_solve_panels([rows], scheme, dtype, [[columns]])[0] for rows in parts])
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hf_quant_kernels import QuantizedWeight, Scheme, dequantize
 
-from .gptq import factor_hessian
+from .factors import factor_hessian
 from .recipe import InputStatistics, RowSolver
 
 # Rows are rounded in this many passes of GPTQ. Rows that are rounded together cannot compensate for each other.

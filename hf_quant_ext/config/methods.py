@@ -99,6 +99,7 @@ class HqqExtConfig(RotatingConfig):
             self.target_bits,
             gains_from_text=True,
             row_solver=YAQA,
+            least_tokens=self._least_tokens,
         )
 
 
@@ -308,7 +309,7 @@ class Fp4ExtConfig(RotatingConfig):
         return scheme._replace(rotation=self._rotation(changes, experts))
 
     def recipe(self) -> Recipe:
-        return Recipe(SCALE_SEARCH, GPTQ, AWQ, gains_from_text=True, row_solver=YAQA)
+        return Recipe(SCALE_SEARCH, GPTQ, AWQ, gains_from_text=True, row_solver=YAQA, least_tokens=self._least_tokens)
 
     def fit(self, selection: "Selection") -> None:
         """Servers read MXFP4 experts with interleaved rows only in gpt-oss's own format, which holds nothing else."""

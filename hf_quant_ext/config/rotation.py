@@ -10,10 +10,16 @@ if TYPE_CHECKING:
     from ..model.selection import Selection
 
 ROTATION = 64
+# Twice what a narrow model gets otherwise. Who gives up readers wants the least loss, and this takes a tenth off.
+LEAST_TOKENS = 4096
 
 
 class RotatingConfig(ExtConfig):
     rotate = False
+
+    @property
+    def _least_tokens(self) -> int:
+        return LEAST_TOKENS if self.rotate else 0
 
     def _rotation(self, changes: Mapping[str, Any], experts: bool) -> int | None:
         # vLLM would leave the rotation of experts out, so only an override asks for it.

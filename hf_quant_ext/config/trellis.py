@@ -13,13 +13,10 @@ from ..algorithms.yaqa import YAQA
 from ..formats import HqqExtCodec, Writer
 from ..utils.messages import format_names, warn
 from .base import ExtConfig, checked_target, one_of, register_method
+from .rotation import LEAST_TOKENS
 
 if TYPE_CHECKING:
     from ..model.selection import Selection
-
-
-# Twice what a narrow model gets otherwise. The search costs the same either way, and this takes a tenth off the loss.
-_TOKENS = 4096
 
 
 @register_method
@@ -56,7 +53,7 @@ class TrellisExtConfig(ExtConfig):
             target_bits=self.target_bits,
             gains_from_text=True,
             row_solver=YAQA,
-            least_tokens=_TOKENS,
+            least_tokens=LEAST_TOKENS,
             width_errors=TRELLIS_ERRORS,
         )
 

@@ -5,6 +5,7 @@ import tiny
 from hf_quant_ext import HqqExtConfig
 from hf_quant_ext.algorithms import gptq, hqq, regression, scaling, yaqa
 from hf_quant_ext.algorithms.allocation import allocate
+from hf_quant_ext.algorithms.factors import factor_hessian
 from hf_quant_ext.algorithms.recipe import InputStatistics
 from hf_quant_ext.algorithms.solve import round_to_nearest, solve
 from hf_quant_kernels import Scheme, dequantize
@@ -30,7 +31,7 @@ def solved(weight, scheme, dtype=torch.float32, known=None):
 
 
 def factor(x):
-    return gptq.factor_hessian(InputStatistics(x.T @ x, len(x)))
+    return factor_hessian(InputStatistics(x.T @ x, len(x)))
 
 
 @pytest.mark.parametrize("bits", WIDTHS)
@@ -147,7 +148,7 @@ def test_yaqa_moves_error_to_outputs_that_matter_less():
     gradients = torch.randn(4000, 12) @ torch.randn(12, 250) + 0.3 * torch.randn(4000, 250)
     outputs = InputStatistics(gradients.T @ gradients, 4000)
     alone = solve(weight, scheme, torch.float32)
-    together = yaqa.solve_rows(weight, outputs, lambda part: solve(part, scheme, torch.float32))
+    together = yaqa.solve_rows(weight, scheme, outputs, lambda part: solve(part, scheme, torch.float32))
     costs = [(gradients @ (dequantize(found, torch.float32) - weight)).square().sum() for found in (together, alone)]
     assert costs[0] < 0.2 * costs[1]
 

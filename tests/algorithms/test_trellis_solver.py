@@ -40,6 +40,20 @@ def test_its_error_on_gaussian_noise(bits, most):
     assert 4.0**-bits < loss(TRELLIS.solve(dense, trellis_scheme(bits), torch.bfloat16, None), dense) < most
 
 
+def test_two_bits_hardly_shrink_a_matrix():
+    dense = torch.randn(256, 256)
+    found = dequantize(TRELLIS.solve(dense, trellis_scheme(2), torch.float32, None))
+    assert 0.95 < (found * dense).sum() / dense.square().sum() < 1
+
+
+@pytest.mark.parametrize("scheme", [Scheme(4, 64, rotation=64), Scheme(3, 128, rotation=64), THREE], ids=str)
+def test_without_data_a_rotation_still_spares_unusual_columns(scheme):
+    dense = torch.randn(128, 256)
+    dense[:, 7::64] *= 0.3
+    errors = (dequantize(TRELLIS.solve(dense, scheme, torch.float32, None)) - dense).square().mean(0)
+    assert errors[7::64].mean() < 0.06 * errors.median()
+
+
 AWKWARD = {
     "heavy tails": lambda w: w**5,
     "sparse": lambda w: w * (torch.rand_like(w) < 0.02),
