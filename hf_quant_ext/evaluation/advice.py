@@ -87,13 +87,10 @@ class Adviser:
         # A flag that the trellis does not take would stand in the way.
         usual, others = type(self.config)(), set(own) - set(TrellisExtConfig.arguments())
         is_usual = "nbits" in own and others and all(self.settings[name] == getattr(usual, name) for name in others)
-        is_calibrated = "calibration" in self.facts
-        if is_usual and is_calibrated:
+        if is_usual and "calibration" in self.facts:
             effect = "about halves the loss in a smaller file, but is slower, and needs hf-quant-ext to run"
             yield Advice({"method": TrellisExtConfig.method, "nbits": self.settings["nbits"]}, effect)
-        # Without calibration, a rotation helps only where inputs are rounded.
-        gains = is_calibrated or any(scheme.rounds_inputs for scheme in today.schemes.values())
-        if self.settings.get("rotate") is False and gains:
+        if self.settings.get("rotate") is False:
             yield Advice({"rotate": True}, "loses less at the same size, but fewer readers open it")
 
     def _more_care(self) -> Iterator[Advice]:

@@ -191,7 +191,7 @@ def test_rotation_and_the_trellis_are_offered_where_they_can_be_pasted(run, tmp_
     for line in offered:
         assert not any(again in offered for again in advice("--nbits", 3, *line))
     assert advice("--nbits", 3, "--group-size", 32)[0] == ["--rotate"]
-    assert not any(line in offered for line in advice("--nbits", 3, "--effort", "fast"))
+    assert [line for line in advice("--nbits", 3, "--effort", "fast") if line in offered] == [["--rotate"]]
 
 
 def test_a_peak_is_widened_with_its_siblings_and_nothing_is_offered_that_would_be_refused():
