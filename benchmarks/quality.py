@@ -116,20 +116,20 @@ def our_cases(given: argparse.Namespace, data: Tensor) -> dict[str, Case]:
     cases = {
         key: Case(f"ours, {key}", lambda config=config: load(given.model, config)) for key, config in configs.items()
     }
-    return cases | {"saved": Case("ours, saved", lambda: load(given.saved))}
+    return cases | {folder: Case(f"ours, {folder}", lambda folder=folder: load(folder)) for folder in given.saved}
 
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("calibration", type=Path, help="the cases that take data get sixteen 512-token windows of this")
     parser.add_argument("texts", type=Path, nargs="+", help="to measure on; a .jsonl file holds chats")
-    parser.add_argument("--cases", nargs="+", default=["hqq", "nf4", "fast", "default"], help="see this file for all")
+    parser.add_argument("--cases", nargs="*", default=["hqq", "nf4", "fast", "default"], help="see this file for all")
     parser.add_argument("--model", default=SMALL)
     parser.add_argument("--windows", type=int, default=6, help="of 512 tokens, from each text")
     parser.add_argument("--llm-compressor", metavar="PYTHON", help="of an environment that has it")
     parser.add_argument("--auto-round", metavar="PYTHON", help="of an environment that has it")
     parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="with llama-imatrix and llama-quantize")
-    parser.add_argument("--saved", metavar="FOLDER", help="a checkpoint of the model, for the case `saved`")
+    parser.add_argument("--saved", nargs="+", default=[], metavar="FOLDER", help="checkpoints to measure too")
     parser.add_argument("--json", type=Path, help="add the results to this file, for plot_quality.py")
     return parser.parse_args()
 
@@ -149,7 +149,7 @@ def main() -> None:
     given = arguments()
     data = windows(given.model, given.calibration, 16)
     cases = peer_cases(given, data) | our_cases(given, data)
-    chosen = {key: cases[key] for key in given.cases}
+    chosen = {key: cases[key] for key in (*given.cases, *given.saved)}
     judges = [Judge(given.model, windows(given.model, path, given.windows)) for path in given.texts]
     print(f"{given.model} on {machine()}. Float32 perplexity on the first text: {judges[0].perplexity:.2f}")
     header("method", "bits a weight", "seconds", "perplexity", *(f"{path.name}: KL (share)" for path in given.texts))

@@ -6,7 +6,7 @@ from .config import HqqExtConfig as HqqExtConfig
 from .config import TrellisExtConfig as TrellisExtConfig
 from .config import W8A8ExtConfig as W8A8ExtConfig
 from .config.serving import config_from_options as config_from_options
-from .integrations.transformers.kv_cache import Fp8Cache as Fp8Cache
+from .decode.fp8_cache import Fp8Cache as Fp8Cache
 from .model.backends import BackendError as BackendError
 from .model.backends import set_backend as set_backend
 from .model.report import Summary as Summary

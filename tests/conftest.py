@@ -1,4 +1,5 @@
 import importlib.util
+import io
 import os
 import sys
 import warnings
@@ -54,3 +55,28 @@ def run(capsys, monkeypatch):
         return printed
 
     return command
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """Its `folder` is what it serves, and `sent` counts the bytes."""
+
+    class Hub:
+        folder, sent = None, 0
+
+        def ls(self, name):
+            return [
+                {"name": f"{name}/{p.name}", "size": p.stat().st_size, "type": "file"} for p in Hub.folder.iterdir()
+            ]
+
+        def open(self, path, cache_type):
+            return Counted((Hub.folder / path.split("/")[-1]).read_bytes())
+
+    class Counted(io.BytesIO):
+        def read(self, count):
+            Hub.sent += count
+            return super().read(count)
+
+    monkeypatch.setattr("hf_quant_ext.checkpoints.hub.HfFileSystem", Hub)
+    monkeypatch.setattr("huggingface_hub.is_offline_mode", lambda: False)
+    return Hub

@@ -13,7 +13,10 @@ AT_EVERY_PUSH = {
     "calibration/test_effort.py::test_best_needs_no_data_and_keeps_the_norms_in_bfloat16": ["llama", "bert", "mixtral"],
     "checkpoints/test_saving_over.py::test_random_interrupts": ["8"],
     "cli/test_processes.py::test_a_kill_never_leaves_a_wrong_output_and_the_next_run_finishes_it": ["1"],
-    "cli/test_processes.py::test_two_ranks_write_the_same_tensors": ["fast"],
+    "cli/test_ranks.py::test_a_killed_rank_ends_the_job_and_other_ranks_resume_it": ["0-*", "3-*"],
+    "cli/test_ranks.py::test_each_launcher": NONE,
+    "cli/test_ranks.py::test_ranks_give_what_one_process_does": ["default", "experts", "fast", "few samples"],
+    "cli/test_plan.py::test_its_sizes_are_those_of_the_files": ["gemma2-*", "mixtral-*", "*-mlx", "*-llama.cpp"],
     "cli/test_running.py::test_lm_eval_scores_the_packed_model": NONE,
     "decode/test_replay.py::test_a_compiled_model_runs_its_blocks_as_written": ["*aot_eager"],
     "decode/test_replay.py::test_a_growing_cache_passes_between_eager_and_compiled_steps": ["mistral*"],
@@ -48,6 +51,7 @@ AT_EVERY_PUSH = {
     "model/test_trellis.py::test_every_family_calibrates_saves_and_reloads": ["gpt*", "granitemoe", "llava", "t5"],
     "model/test_trellis.py::test_it_beats_integers_of_more_bits_and_each_effort_gains": ["llama"],
     "nn/test_module.py::test_compile_has_no_graph_break": ["llama-config0", "mixtral-*"],
+    "quantization/test_max_size.py::test_it_lands_just_under_its_limit": ["gemma", "mixtral"],
 }
 
 # These lean most on torch, Triton and transformers, and are marked `oldest`. A file's name stands for all its tests.
@@ -64,6 +68,7 @@ ON_THE_OLDEST = {
     "model/test_families.py::test_quantize_run_save_and_reload": ["llama", "gpt*", "*moe", "llava", "whisper", "bert"],
     "model/test_trellis.py::test_every_family_calibrates_saves_and_reloads": ["granitemoe"],
     "nn/test_module.py::test_compile_has_no_graph_break": ["llama-config0"],
+    "quantization/test_quantized_sources.py::test_every_way_in_gives_what_a_float_copy_does": ["fp8*", "mxfp4*"],
     "utils/test_compat.py": ALL,
 }
 

@@ -320,6 +320,10 @@ def stored(folder):
     }
 
 
+def weight_bytes(folder):
+    return sum(path.stat().st_size for path in Path(folder).glob("*.safetensors"))
+
+
 def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 

@@ -34,7 +34,7 @@ def round_columns(
 ) -> list[QuantizedWeight]:
     """Rounds E matrices [N, K] of one shape, such as experts, to their grids in one pass over the columns."""
     # [E, K, N]. A column that is done holds its error in place of its weights.
-    columns = stacked([weight.T[factor.order].float() for weight, factor in zip(weights, factors, strict=True)])
+    columns = stacked([w.index_select(1, factor.order).T.float() for w, factor in zip(weights, factors, strict=True)])
     scales, zeros = stacked([grid.scales.T for grid in grids]), stacked([grid.zeros.T for grid in grids])
     orders, ldl = stacked([factor.order for factor in factors]), stacked([factor.ldl for factor in factors])
     matrices = torch.arange(len(weights), device=columns.device)[:, None]

@@ -69,7 +69,6 @@ class Recipe(NamedTuple):
     scaling: Scaling | None = None
     target_bits: float | None = None  # widths are chosen by sensitivity, to this average
     force_static: bool = False  # no layer falls back to dynamic activations
-    cache_scales: bool = False
     gains_from_text: bool = False  # enough to calibrate on the built-in text by default
     row_solver: RowSolver | None = None  # for effort="best"
     super_block: int | None = None  # so many columns' scales are found together, where that divides the width

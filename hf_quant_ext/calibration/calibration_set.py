@@ -8,6 +8,7 @@ from ..data import samples
 from ..data.builtin import BuiltinText
 from ..data.preprocessing import Preprocessing
 from ..data.sources import BUILTIN, SELF, Records
+from ..utils import workspace
 from ..utils.errors import CalibrationPrevented, CannotCalibrate
 from ..utils.messages import cause
 from .effort import Effort
@@ -72,12 +73,15 @@ class CalibrationSet:
             raise CannotCalibrate(f"{type(self.model).__name__} does not run on text alone", cause(error)) from None
 
     def batches(self) -> tuple[list[samples.Batch], int]:
-        """Ready to run, and how many of their tokens were only mixed in."""
-        model, config = self.model, self.config
-        written = list(samples.generate_samples(model, config.calib_size, config.seed)) if self.writes else []
-        own = [samples.prepare_batch(model, batch) for batch in self.given or samples.batched(written)]
+        """This rank's, ready to run, and how many of their tokens were only mixed in."""
+        model, config, ranks = self.model, self.config, workspace.ranks()
+        count = config.calib_size or samples.SELF_SAMPLES
+        to_write = len(range(count)[ranks.share(count)]) if self.writes else 0
+        written = list(samples.generate_samples(model, to_write, config.seed + ranks.rank)) if to_write else []
+        given = ranks.deal(self.given, samples.count_tokens)
+        own = [samples.prepare_batch(model, batch) for batch in given or samples.batched(written)]
         # The smallest goes first, as the first batch is run many times for each block.
-        in_order = sorted(samples.batched(self.built_in), key=samples.count_tokens)
+        in_order = sorted(samples.batched(ranks.deal(self.built_in, len)), key=samples.count_tokens)
         built_in = [samples.prepare_batch(model, batch) for batch in in_order]
         return [*own, *built_in], 0 if self.source == BUILTIN else sum(map(samples.count_tokens, built_in))
 

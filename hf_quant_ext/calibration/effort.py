@@ -11,6 +11,7 @@ from hf_quant_kernels import Scheme
 from hf_quant_kernels.timing import eager_seconds
 
 from ..config import ExtConfig
+from ..data.samples import DEFAULT_TOKENS
 from ..model.structure import Layer
 
 # The default treats wider layers as several side by side, so that a weight costs no more in a larger model.
@@ -34,6 +35,10 @@ class Effort(NamedTuple):
     uses_gradients: bool
     widest_hessian: int | None
     is_reduced: bool = False  # to fit in memory
+    cheap_tokens: int = 0  # of the built-in text, where they cost little
+
+    def on_accelerator(self) -> "Effort":
+        return self._replace(builtin_tokens=self.builtin_tokens and max(self.builtin_tokens, self.cheap_tokens))
 
     def reduced(self) -> list["Effort"]:
         """What to try in turn where this does not fit in memory. Only the default may give way."""
@@ -61,6 +66,14 @@ def _balanced_tokens(layers: list[Layer]) -> int:
     return _FEWEST_TOKENS if width <= _NARROW else min(_TOKENS_A_COLUMN * width, _MOST_TOKENS)
 
 
+def _cheap_tokens(layers: list[Layer]) -> int:
+    """Each expert sees only a share of them, so experts get all that there are."""
+    width = statistics.median_low([layer.shape[-1] for layer in layers] or [0])
+    if width <= _NARROW:
+        return 0
+    return DEFAULT_TOKENS if any(x.is_experts for x in layers) else min(_TOKENS_A_COLUMN * width, DEFAULT_TOKENS)
+
+
 def effort_of(config: ExtConfig, layers: list[Layer]) -> Effort:
     is_best, is_fast = config.effort == "best", config.effort == "fast"
     recipe = config.recipe()
@@ -71,6 +84,7 @@ def effort_of(config: ExtConfig, layers: list[Layer]) -> Effort:
         compensates_errors=not is_fast,
         uses_gradients=is_best and recipe.row_solver is not None,
         widest_hessian=None if is_best or config.needs_data else _BALANCED_WIDTH,
+        cheap_tokens=_cheap_tokens(layers),
     )
 
 

@@ -11,7 +11,6 @@ from transformers import PreTrainedModel
 from transformers.utils import logging
 
 from hf_quant_kernels import QuantizedWeight
-from hf_quant_kernels.cpu import CpuKernel
 
 from ..algorithms.recipe import InputStatistics
 from ..config import ExtConfig
@@ -21,12 +20,13 @@ from ..model.selection import Selection
 from ..model.structure import Layer, by_block
 from ..nn import Packed
 from ..utils import workspace
-from ..utils.devices import CPU, ieee_float32, input_device
+from ..utils.devices import ieee_float32, input_device
 from ..utils.errors import CannotCalibrate
 from ..utils.messages import format_names, size, warn, with_layer_name
 from .activations import fp4, kv_cache
 from .calibration_set import CalibrationSet
 from .capture.block_inputs import BlockInputs, iter_block_inputs
+from .capture.runner import suits_c_kernels
 from .capture.streaming import Streaming
 from .capture.upcast import Float32Matmuls
 from .effort import Effort, estimated_seconds
@@ -34,8 +34,7 @@ from .solve import gradients, head, sensitivity
 from .solve.blocks import BlockSolver
 
 _log = getLogger("hf_quant_ext")
-# The C kernels round activations. Beside the error of wider codes, that would be noise for later blocks to fit.
-_MOST_BITS_IN_C = 4
+_SENSITIVITIES = "sensitivities"
 
 # Puts a solved weight into its layer.
 Pack = Callable[[Layer, QuantizedWeight], Packed]
@@ -58,11 +57,10 @@ class Calibration:
             self._check_optional()
         is_weight_only = not any(scheme.rounds_inputs for scheme in selection.schemes.values())
         self.data = CalibrationSet(Preprocessing(model, download), config, self.effort, is_weight_only)
-        if self.recipe.cache_scales:
-            kv_cache.attention_modules(model)
         self.solver = BlockSolver(selection.schemes, self.recipe, self.effort)
         self.unreached: list[str] = []
         self.idle_experts = 0
+        self._own: tuple[list[samples.Batch], int] | None = None  # what `CalibrationSet.batches` gave
         self.head_inputs: InputStatistics | None = None
 
     def _check_optional(self) -> None:
@@ -71,20 +69,74 @@ class Calibration:
         if any(scheme.axis == 0 for scheme in self.selection.schemes.values()):
             raise CannotCalibrate("calibration needs axis=1")
 
-    def run(self, devices: dict[Layer, torch.device], pack: Pack) -> dict[str, Any]:
-        """Solves each layer on its device, though its float weight may be on the CPU. Returns what to record.
+    @contextlib.contextmanager
+    def _running_floats(self, devices: dict[Layer, torch.device]) -> Iterator[Streaming]:
+        """For all that runs the whole float model. The first time, it gets the batches."""
+        model, layers = self.model, [layer for layer in devices if layer not in self.selection.tables]
+        upcasts = self.effort.compensates_errors and any(device.type == "cpu" for device in devices.values())
+        with (
+            ieee_float32(),
+            _without_hub_kernels(model),
+            Streaming(by_block(model, layers), devices) as streaming,
+            Float32Matmuls() if upcasts else contextlib.nullcontext(),
+        ):
+            if self._own is None:
+                if not self.config.needs_data:
+                    self.data.try_text()
+                self._announce({layer: devices[layer] for layer in layers})
+                if streaming.bytes and self.data.writes:
+                    warn(
+                        f"{size(streaming.bytes)} of float weights do not fit on the GPU, and are copied there for "
+                        "each token that the model writes to calibrate on. A file of text as calibration_data is much "
+                        "quicker."
+                    )
+                self._own = self.data.batches()
+            yield streaming
 
-        The layers are left on the backends that suit calibration.
+    @property
+    def _batches(self) -> list[samples.Batch]:
+        """This rank's."""
+        assert self._own is not None
+        return self._own[0]
+
+    def sensitivities(self, layers: list[Layer], devices: dict[Layer, torch.device]) -> dict[Layer, float]:
+        """A run that resumes takes the earlier ones, since its finished layers have the widths that those gave."""
+        space = workspace.current()
+        if (found := space.find(_SENSITIVITIES)) is None:
+            with self._running_floats(devices) as streaming, streaming.saving_for_backward(self.model):
+                measured = sensitivity.measure(self.model, layers, self._batches, self.config.seed)
+            found = space.spill(_SENSITIVITIES, {x.name: torch.tensor([measured[x]], device="cpu") for x in layers})
+        return {layer: float(found[layer.name]) for layer in layers}
+
+    def run(
+        self,
+        devices: dict[Layer, torch.device],
+        body: dict[Layer, torch.device],
+        pack: Pack,
+        work_device: torch.device | None,
+    ) -> dict[str, Any]:
+        """Solves the layers in `devices`, and returns what to record. They are left on backends that suit calibration.
+
+        Args:
+            devices: Where each layer belongs, though its float weight may be on the CPU.
+            body: Those, and any others whose float weights may be away from their devices.
+            work_device: Where they are solved, if not there.
         """
         model, blocks = self.model, by_block(self.model, devices)
-        with ieee_float32(), _without_hub_kernels(model):
-            batches, mixed_in = self._prepare(blocks, devices)
-            tokens = sum(map(samples.count_tokens, batches)) - mixed_in
-            title = f"Calibrating on {tokens} tokens{' (part of the data)' if self.data.left_over else ''}"
-            self._solve_blocks(blocks, batches, devices, pack, title)
-            if self.recipe.cache_scales:
-                kv_cache.calibrate(model, batches)
-            fp4.calibrate(model, batches, list(devices), self.selection.schemes)
+        with self._running_floats(body) as streaming, streaming.saving_for_backward(model):
+            if self.effort.uses_gradients and self.solver.stream:
+                self.solver.gradients = gradients.block_gradients(model, list(blocks), self._batches, self.config.seed)
+        assert self._own is not None
+        counts = workspace.ranks().gather((sum(map(samples.count_tokens, self._batches)), self._own[1]))
+        mixed_in = sum(mixed for _, mixed in counts)
+        tokens = sum(count for count, _ in counts) - mixed_in
+        title = f"Calibrating on {tokens} tokens{' (part of the data)' if self.data.left_over else ''}"
+        others = by_block(model, (layer for layer in body if layer not in devices))
+        with ieee_float32(), _without_hub_kernels(model), Streaming(others, body):
+            self._solve_blocks(blocks, devices, pack, title, work_device)
+            if self.config.kv_cache_quant_targets:
+                kv_cache.calibrate(model, self._batches)
+            fp4.calibrate(model, self._batches, list(devices), self.selection.schemes)
         return {
             "tokens": tokens,
             "data": self.data.source,
@@ -93,49 +145,27 @@ class Calibration:
             "algorithms": self._algorithms(),
         }
 
-    def _prepare(
-        self, blocks: dict[nn.Module, list[Layer]], devices: dict[Layer, torch.device]
-    ) -> tuple[list[samples.Batch], int]:
-        """All that runs the whole float model. Returns what `CalibrationSet.batches` does."""
-        model, config = self.model, self.config
-        upcasts = self.effort.compensates_errors and any(device.type == "cpu" for device in devices.values())
-        with Streaming(blocks, devices) as streaming, Float32Matmuls() if upcasts else contextlib.nullcontext():
-            if not config.needs_data:
-                self.data.try_text()
-            self._announce(devices)
-            if streaming.bytes and self.data.writes:
-                warn(
-                    f"{size(streaming.bytes)} of float weights do not fit on the GPU, and are copied there for each "
-                    "token that the model writes to calibrate on. A file of text as calibration_data is much quicker."
-                )
-            batches, mixed_in = self.data.batches()
-            with streaming.saving_for_backward(model):
-                if (target := self.recipe.target_bits) is not None:
-                    sensitivity.choose_widths(model, config, target, self.selection, list(devices), batches)
-                if self.effort.uses_gradients and self.solver.stream:
-                    self.solver.gradients = gradients.block_gradients(model, list(blocks), batches, config.seed)
-        return batches, mixed_in
-
     def _solve_blocks(
         self,
         blocks: dict[nn.Module, list[Layer]],
-        batches: list[samples.Batch],
         devices: dict[Layer, torch.device],
         pack: Pack,
         title: str,
+        work_device: torch.device | None,
     ) -> None:
         """The sequential pipeline: each block is solved on what the packed blocks before it give."""
         model, last = self.model, self.selection.head if self._solves_head else None
         stops = [*blocks, *([last.slot.module] if last else [])]
-        with contextlib.ExitStack() as hooks, contextlib.closing(iter_block_inputs(model, batches, stops)) as run:
+        with contextlib.ExitStack() as hooks, contextlib.closing(iter_block_inputs(model, self._batches, stops)) as run:
             for block, calls in logging.tqdm(run, total=len(stops), desc=title, unit="block"):
                 if layers := blocks.get(block):
-                    for layer, weight in self._solve_block(block, layers, calls, devices[layers[0]]).items():
+                    solved = self._solve_block(block, layers, calls, work_device or devices[layers[0]])
+                    for layer, weight in solved.items():
                         self._speed_up(pack(layer, weight.to(devices[layer])), hooks)
                 elif last is not None:
                     with with_layer_name(last.name):
-                        is_tied = last.key in model.all_tied_weights_keys
-                        self.head_inputs = head.input_statistics(calls, block.weight.device, is_tied)
+                        is_tied, device = last.key in model.all_tied_weights_keys, work_device or block.weight.device
+                        self.head_inputs = head.input_statistics(calls, last.shape[1], device, is_tied)
 
     @property
     def _solves_head(self) -> bool:
@@ -154,8 +184,8 @@ class Calibration:
         return names
 
     def _announce(self, devices: dict[Layer, torch.device]) -> None:
-        seconds = estimated_seconds(devices, self.data.expected_tokens, self.effort)
-        if seconds > 60 and self.config.effort != "fast":
+        seconds = estimated_seconds(devices, self.data.expected_tokens, self.effort) / workspace.ranks().count
+        if seconds > 60 and workspace.ranks().rank == 0 and self.config.effort != "fast":
             gain = "is quicker" if self.config.needs_data else "needs no calibration, and loses about twice as much"
             _log.warning(f'Calibrating will take roughly {seconds / 60:.0f} min. effort="fast" {gain}.')
 
@@ -191,8 +221,7 @@ class Calibration:
         weight, packed.backend = packed.packed, "reference"
         if not (self.effort.compensates_errors and weight.codes.is_cpu):
             return
-        is_refused = CpuKernel().refusal(weight.scheme, weight.in_features, packed.dtype, CPU)
-        if weight.scheme.bits <= _MOST_BITS_IN_C and not is_refused:
+        if suits_c_kernels(weight, packed.dtype):
             packed.backend = "auto"
         else:
             hooks.enter_context(packed.register_forward_pre_hook(lambda _, x: (x[0].float(), *x[1:])))

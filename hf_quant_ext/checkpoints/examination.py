@@ -43,7 +43,7 @@ def examine_files(
     locator, entries, scales = Locator(model, transforms), [], []
     if stored:
         reader = reader_for(stored)
-        entries = read_entries(model, files, reader, locator, OUR_KEY in stored)
+        entries = read_entries(model, files, reader, locator, stored.get(OUR_KEY))
         scales = cache_scales(model, files, reader, locator)
     inventory = Inventory(model, files, locator, entries)
     inventory.check_floats()

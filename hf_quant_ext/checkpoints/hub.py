@@ -1,10 +1,15 @@
 """A model on the Hub, read a few bytes at a time. Nothing here imports torch."""
 
+import contextlib
 import fnmatch
 import json
+import os
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 from huggingface_hub import HfFileSystem
 from huggingface_hub.utils import validate_repo_id
 
@@ -54,3 +59,22 @@ class HubModel:
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise CheckpointError(f"{self.name}/{file} is missing, truncated or damaged: {error}") from None
         return tensors
+
+
+@contextlib.contextmanager
+def without_weights(name: str, with_code: bool) -> Iterator[tuple[Path, HubModel | None]]:
+    """A local folder, or one that stands in for a model on the Hub."""
+    if (path := Path(name).expanduser()).is_dir():
+        yield path, None
+    elif os.path.lexists(path):
+        raise NotADirectoryError(f"{name} is not a folder; give the one that holds config.json")
+    elif huggingface_hub.is_offline_mode():
+        from .folders import find_folder
+
+        yield find_folder(name), None
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                yield Path(folder), HubModel(name, Path(folder), with_code)
+            except FileNotFoundError as error:  # the stand-in's path would mean nothing to the user
+                raise FileNotFoundError(str(error).replace(folder, name)) from None

@@ -13,7 +13,7 @@ from hf_quant_kernels import dequantize
 
 from ..formats import CheckpointError, UnsupportedCheckpoint, reader_for
 from ..formats.base import FLOATS
-from ..utils import compat
+from ..utils import compat, workspace
 from ..utils.messages import family, format_names, warn
 from .files import Files
 from .reading import Entry, Locator
@@ -45,8 +45,11 @@ class Carried:
         weights = {key for key, tensor in self.tensors.items() if key.endswith(".weight") and tensor.dim() == 2}
         return sorted(key.removesuffix(".weight") for key in weights | self._weight_keys())
 
-    def floats(self, dtype: torch.dtype) -> dict[str, Tensor]:
-        """As they were, but that quantized ones are expanded: the checkpoint that gets them may have another format."""
+    def floats(self, dtype: torch.dtype, device: str = "cpu") -> dict[str, Tensor]:
+        """As they were, but that quantized ones are expanded: the checkpoint that gets them may have another format.
+
+        On the meta device, nothing is read.
+        """
         tensors, fetch = dict(self.tensors), self.tensors.get
         for weight_key in sorted(self._weight_keys()):
             assert self.stored is not None
@@ -58,7 +61,11 @@ class Carried:
             scheme, keys = reader.examine(weight_key, [name], ["Linear"], shape, fetch)
             for key in keys:
                 del tensors[key]
-            tensors[weight_key] = dequantize(reader.decode(weight_key, self.tensors, scheme, shape), dtype)
+            if device == "meta":
+                tensors[weight_key] = torch.empty(shape, dtype=dtype, device=device)
+                continue
+            dense = dequantize(reader.decode(weight_key, self.tensors, scheme, shape), dtype)
+            tensors |= workspace.current().spill(f"carried.{weight_key}", {weight_key: dense})
         return {key: tensor.contiguous() for key, tensor in tensors.items()}
 
 

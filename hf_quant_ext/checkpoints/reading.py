@@ -13,7 +13,7 @@ from hf_quant_kernels import QuantizedWeight, Scheme
 
 from ..formats import CheckpointError, Codec, UnsupportedCheckpoint
 from ..formats.base import FLOATS, sibling_key
-from ..model.embeddings import can_stand_alone, input_embedding
+from ..model.embeddings import can_stand_alone, token_tables
 from ..model.naming import parts_of, split, stacks_experts
 from ..model.structure import CACHE_SCALES, Layer, find_layers
 from .files import Files
@@ -58,6 +58,10 @@ class Entry:
             return QuantizedWeight.stack([QuantizedWeight.join([decoded[e, p] for p in parts]) for e in range(count)])
         except ValueError as error:
             raise UnsupportedCheckpoint(f"In {self.layer.name}, {error}") from None
+
+    def stacked_biases(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """By the model's key."""
+        return {f"{self.key}_bias": torch.stack([tensors[key] for key in self.biases])} if self.biases else {}
 
 
 def _fault_in(weight: QuantizedWeight) -> str | None:
@@ -131,14 +135,17 @@ class Locator:
         return None
 
 
-def read_entries(model: PreTrainedModel, files: Files, reader: Codec, locator: Locator, ours: bool) -> list[Entry]:
+def read_entries(
+    model: PreTrainedModel, files: Files, reader: Codec, locator: Locator, section: dict[str, Any] | None
+) -> list[Entry]:
+    """`section` is our key in the checkpoint's config, if it has one."""
     layers = {layer.key: layer for layer in find_layers(model)}
     is_sharded = getattr(model.config, "distributed_config", None) is not None
-    if ours and not is_sharded and (embedding := input_embedding(model)) and can_stand_alone(model, embedding):
-        layers[embedding.key] = embedding
+    if section is not None and not is_sharded:
+        layers |= {x.key: x for x in token_tables(model) if section.get("stored_once") or can_stand_alone(model, x)}
     entries: dict[str, Entry] = {}
     for weight_key in _quantized_keys(files, reader, locator):
-        located = locator.weight_key(weight_key, ours)
+        located = locator.weight_key(weight_key, section is not None)
         if located is not None and locator.state[located[0]].dim() >= 2:
             entries.setdefault(located[0], Entry(located[0], layers.get(located[0]))).weight_keys[located[1]] = (
                 weight_key

@@ -19,7 +19,7 @@ def misreads(
     experts = [layer for layer in layers if layer.is_experts]
     dense, names = [layer for layer in packed if not layer.is_experts], StoredNames(transforms)
     if tied_to_packed:
-        return "this model's output head cannot be untied from its embedding"
+        return "it cannot tie a packed head to its embedding"
     if "embedding" in embedding_sources(model):
         return "it cannot tie one packed embedding to another"
     if of_format:

@@ -16,7 +16,7 @@ from hf_quant_kernels.weight import PARAMETERS
 
 from ..formats import CompressedCodec, Contents, HqqExtCodec, Mxfp4Codec, Writer
 from ..formats.base import Matrix, sibling_key
-from ..model.embeddings import embedding_sources, tie_flags
+from ..model.embeddings import embedding_sources, input_embedding, tie_flags
 from ..model.naming import StoredNames, parts_of, split, used_transforms
 from ..model.structure import ROUTER, Layer, cache_scale_owners, find_layers, kept_parts, output_head
 from ..nn import Packed, QuantEmbedding
@@ -39,8 +39,9 @@ class Layout:
 def choose_layout(model: PreTrainedModel, preferred: type[Writer]) -> Layout:
     """In the first format that can hold the model: the preferred one, the most widely read, or our own."""
     shared = "head" in embedding_sources(model)
-    untie = shared and _can_untie(model)
-    layers, passed_over = find_layers(model), None
+    is_once = _is_stored_once(model)
+    untie = shared and not is_once and _can_untie(model)
+    layers, passed_over = _stored_layers(model), None
     for writer in (preferred, CompressedCodec, Mxfp4Codec, HqqExtCodec):
         contents = _contents(model, layers, writer.stacks_experts)
         of_format = writer.stock_misreads(contents)
@@ -48,14 +49,28 @@ def choose_layout(model: PreTrainedModel, preferred: type[Writer]) -> Layout:
         refusal = writer.refusal(contents)
         if refusal is None:
             # No reader would take those experts in the format that was passed over.
-            return Layout(writer, contents, None if writer is Mxfp4Codec else passed_over, shared, untie)
+            return Layout(
+                writer, contents, None if writer is Mxfp4Codec else passed_over, shared and not is_once, untie
+            )
         passed_over = passed_over or f"the {writer.name} format does not fit, as {refusal}"
     raise AssertionError("our own format holds everything")
 
 
+def _is_stored_once(model: PreTrainedModel) -> bool:
+    return model.hf_quantizer.facts.get("stored_once", False) and "head" in embedding_sources(model)
+
+
+def _stored_layers(model: PreTrainedModel) -> list[Layer]:
+    """A tied head that is stored once has the embedding's name, as it has in a float checkpoint."""
+    layers, head = find_layers(model), output_head(model)
+    if not _is_stored_once(model) or (table := input_embedding(model)) is None:
+        return layers
+    return [table if layer.slot.module is head else layer for layer in layers]
+
+
 def refusal_for(model: PreTrainedModel, writer: type[Writer], schemes: dict[str, Scheme]) -> str | None:
     """Why the format could not hold the model, if its quantized layers had these schemes."""
-    return writer.refusal(_contents(model, find_layers(model), writer.stacks_experts, schemes))
+    return writer.refusal(_contents(model, _stored_layers(model), writer.stacks_experts, schemes))
 
 
 def _contents(
@@ -127,7 +142,7 @@ def _weight(model: PreTrainedModel, name: str, holder: Packed) -> QuantizedWeigh
 
 def encode(model: PreTrainedModel, writer: type[Writer]) -> dict[str, Tensor]:
     """Every tensor of the checkpoint, under its stored name."""
-    tensors = floats(model) | model.hf_quantizer.carried.floats(model.dtype)
+    tensors = floats(model, expands_shared=not _is_stored_once(model)) | model.hf_quantizer.carried.floats(model.dtype)
     names = StoredNames(used_transforms(model))
     for layer, parts in stored_weights(model, writer.stacks_experts):
         encoded = {key: tensor for weight_key, part in parts for key, tensor in writer.encode(weight_key, part).items()}
@@ -143,7 +158,7 @@ def stored_weights(
 ) -> Iterator[tuple[Layer, Iterator[tuple[str, QuantizedWeight]]]]:
     """Each quantized layer, with the matrices that are stored for it and their weight keys."""
     names = StoredNames(used_transforms(model))
-    for layer in find_layers(model):
+    for layer in _stored_layers(model):
         if (holder := layer.slot.holder) is not None:
             yield layer, _parts(layer, _weight(model, layer.name, holder), names, stacked)
 
@@ -160,15 +175,15 @@ def _parts(
         yield weight_key, weight.expert(number).part(0, part * rows, (part + 1) * rows)
 
 
-def floats(model: PreTrainedModel, leaving_out: Collection[str] = ()) -> dict[str, Tensor]:
-    """The model's tensors that are not packed, under their stored names."""
+def floats(model: PreTrainedModel, leaving_out: Collection[str] = (), expands_shared: bool = True) -> dict[str, Tensor]:
+    """The model's tensors that are not packed, under their stored names, and an embedding that shares the head's."""
     state, quantized = model.state_dict(), []
     expanded: dict[int, Tensor] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, Packed):
             for parameter in PARAMETERS.values():
                 state.pop(f"{name}.{parameter}", None)
-            if isinstance(module, QuantEmbedding) and module.source == "head":
+            if expands_shared and isinstance(module, QuantEmbedding) and module.source == "head":
                 if id(module.packed.codes) not in expanded:
                     expanded[id(module.packed.codes)] = dequantize(_weight(model, name, module), module.dtype)
                 state[f"{name}.weight"] = expanded[id(module.packed.codes)]

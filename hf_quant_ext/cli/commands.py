@@ -53,6 +53,7 @@ def quantize(
     zero_point: Annotated[str | None, Option(help="hqq: int, float or none. awq: true or false.")] = None,
     solver: Annotated[str | None, Option(help="hqq: auto, or reference for the hqq library.")] = None,
     target_bits: Annotated[float | None, Option(help="hqq, trellis: an average width, such as 3.5.")] = None,
+    max_size: Annotated[str | None, Option(help="hqq, trellis: the most that the weights take, such as 4.5GB.")] = None,
     rotate: Annotated[
         bool | None, Option("--rotate", help="hqq, w8a8, nvfp4, mxfp4: loses less, but fewer readers open it.")
     ] = None,
@@ -60,7 +61,7 @@ def quantize(
     activation_scheme: Annotated[str | None, Option(help="w8a8, fp8: dynamic (the default) or static.")] = None,
     weight_granularity: Annotated[str | None, Option(help="w8a8, fp8: channel or tensor. fp8: also block.")] = None,
     force_static: Annotated[bool | None, Option("--force-static", help="w8a8: keep no layer dynamic.")] = None,
-    kv_cache_quant_targets: Annotated[str | None, Option(help="fp8: k_proj,v_proj calibrates cache scales.")] = None,
+    kv_cache_quant_targets: Annotated[str | None, Option(help="k_proj,v_proj saves scales for an FP8 cache.")] = None,
     quantize_activations: Annotated[
         bool | None, Option("--quantize-activations", help="nvfp4, mxfp4: servers round the inputs too.")
     ] = None,
@@ -69,7 +70,7 @@ def quantize(
     ] = None,
     overrides: Annotated[str | None, Option(help="""JSON, such as '{"down_proj": {"nbits": 8}}'.""")] = None,
     lm_head_bits: Annotated[int | None, Option(help="4 or 8 quantizes the output head.")] = None,
-    embedding_bits: Annotated[int | None, Option(help="4 or 8 quantizes an embedding that no head shares.")] = None,
+    embedding_bits: Annotated[int | None, Option(help="4 or 8 quantizes the embeddings.")] = None,
     calibration_data: Annotated[str | None, Option(help="builtin, self, a file, a folder or a Hub data set.")] = None,
     effort: Annotated[str | None, Option(help="fast (no calibration), balanced (the default) or best.")] = None,
     fold_scales: Annotated[
@@ -79,7 +80,7 @@ def quantize(
     seed: Annotated[int | None, Option(help="Seeds calibration. Default 0.")] = None,
     options: Annotated[Path | None, Option(help="A DJL serving.properties file, in place of --method.")] = None,
     dtype: Annotated[str | None, Option(help="bfloat16, float16 or float32. Default: the model's.")] = None,
-    device: Annotated[str, Option(help="Where to solve. A GPU must hold the quantized model.")] = "cpu",
+    device: Annotated[str, Option(help="Where to solve. cuda gives each rank a GPU of its own.")] = "cpu",
     revision: Annotated[str | None, Option(help="A branch, tag or commit of a Hub model.")] = None,
     variant: Annotated[str | None, Option(help="Which weights to read, such as fp16, if MODEL has several.")] = None,
     base: Annotated[str | None, Option(help="An adapter's base model. Default: the one that it names.")] = None,
@@ -89,12 +90,27 @@ def quantize(
 ) -> None:
     """Quantize MODEL into OUT. The model need not fit in memory, and a stopped run resumes.
 
-    MODEL may be a PEFT adapter, which is merged into its base on the way.
+    MODEL may be quantized already, or be a PEFT adapter, which is merged into its base on the way.
     """
     flags: dict[str, Any] = dict(locals())
     from .quantize import run
 
     run(**{name: value for name, value in flags.items() if value is not None})
+
+
+@app.command()
+def plan(
+    model: Model,
+    memory: Annotated[str | None, Option(help="Such as 8GB. Default: all of this GPU's, or this machine's.")] = None,
+    context: Annotated[int | None, Option(help="Tokens. Default 8192, or the model's most.", min=1)] = None,
+    runtime: Annotated[str, Option(help="transformers, vllm, llama.cpp or mlx.")] = "transformers",
+    as_json: AsJson = False,
+    trust_remote_code: Trust = False,
+) -> None:
+    """List what fits in a memory, and the command that makes it. Only MODEL's headers are read."""
+    from .plan import run
+
+    run(model, memory, context, runtime, as_json, trust_remote_code)
 
 
 @app.command()

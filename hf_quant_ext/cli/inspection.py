@@ -1,23 +1,19 @@
 """`inspect`. Importing torch and transformers takes seconds, so what the settings alone say is printed first."""
 
 import json
-import os
-import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..checkpoints import modelfiles
+from ..checkpoints.hub import HubModel, without_weights
 from ..utils.errors import CheckpointError
 from ..utils.messages import format_names, size
 from ..utils.tables import print_table
 
-if TYPE_CHECKING:
-    from ..checkpoints.hub import HubModel
-
 Rows = list[tuple[str, object]]
 
 
-def _weight_bytes(folder: Path, hub: "HubModel | None") -> int:
+def _weight_bytes(folder: Path, hub: HubModel | None) -> int:
     """What is missing or damaged counts for nothing here. The checks report it."""
     try:
         paths = modelfiles.weight_files(folder)
@@ -62,7 +58,7 @@ def _checked_rows(facts: dict[str, Any]) -> Rows:
     return rows + [(label, Verdict(**facts[key])) for key, label in names.items() if key in facts]
 
 
-def _inspect(name: str, folder: Path, hub: "HubModel | None", as_json: bool, trust: bool) -> bool:
+def _inspect(name: str, folder: Path, hub: HubModel | None, as_json: bool, trust: bool) -> bool:
     modelfiles.check_model(name, folder)
     config, weight_bytes = modelfiles.config_in(folder), _weight_bytes(folder, hub)
     if config and not as_json:
@@ -80,20 +76,5 @@ def _inspect(name: str, folder: Path, hub: "HubModel | None", as_json: bool, tru
 
 def run(name: str, as_json: bool, trust: bool) -> bool:
     """Whether the checkpoint is sound."""
-    if (path := Path(name).expanduser()).is_dir():
-        return _inspect(name, path, None, as_json, trust)
-    if os.path.lexists(path):
-        raise NotADirectoryError(f"{name} is not a folder; give the one that holds config.json")
-    from huggingface_hub import is_offline_mode
-
-    from ..checkpoints.hub import HubModel
-
-    if is_offline_mode():
-        from ..checkpoints.folders import find_folder
-
-        return _inspect(name, find_folder(name), None, as_json, trust)
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            return _inspect(name, Path(folder), HubModel(name, Path(folder), trust), as_json, trust)
-        except FileNotFoundError as error:  # the stand-in's path would mean nothing to the user
-            raise FileNotFoundError(str(error).replace(folder, name)) from None
+    with without_weights(name, trust) as (folder, hub):
+        return _inspect(name, folder, hub, as_json, trust)

@@ -27,6 +27,7 @@ _WORDS = ("zero_point", "solver", "version", "activation_scheme", "weight_granul
 _INSTEAD_IN_GGUF = {
     "lm_head_bits": """--overrides '{"lm_head": {"gguf_type": "q8_0"}}' sets the head's type.""",
     "embedding_bits": "The embedding gets --gguf-type, or the head's type if they are tied.",
+    "kv_cache_quant_targets": "llama.cpp quantizes its cache without saved scales.",
 }
 
 
@@ -103,6 +104,7 @@ def run(
         config, properties = _gguf_config(_arguments("", flags | given)), None
     else:
         config, properties = _config(method, options, flags)
+    config.sets_only_backend = False  # the command always quantizes
     if dtype is not None and (dtype := dtype.lower()) not in _DTYPES:
         raise ValueError(f"--dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
     try:

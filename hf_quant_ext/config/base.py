@@ -23,7 +23,7 @@ from ..formats import (
     our_section,
 )
 from ..formats.section import saved_settings
-from ..utils.messages import suggestion
+from ..utils.messages import parse_size, suggestion
 from . import patterns
 
 _SHARED = (
@@ -37,6 +37,7 @@ _SHARED = (
     "effort",
     "fold_scales",
     "embedding_bits",
+    "kv_cache_quant_targets",
 )
 _NEVER_SAVED = ("calibration_data", "backend")
 ONLY_EXPERTS = "gpt-oss's mxfp4 format holds only experts"  # the reason for a skip that needs no warning
@@ -69,6 +70,16 @@ def checked_target(target_bits: Any, most: int) -> float | None:
     return target_bits
 
 
+def checked_size(max_size: Any, nbits: int, usual_bits: int, target_bits: float | None) -> int | None:
+    if max_size is None:
+        return None
+    if target_bits is not None or nbits != usual_bits:
+        raise ValueError(
+            f"max_size chooses the widths, so it does not go with {'target_bits' if target_bits else 'nbits'}"
+        )
+    return parse_size("max_size", max_size)
+
+
 def checked_patterns(argument: str, value: Any) -> list[str]:
     if isinstance(value, str):
         value = [value]
@@ -76,6 +87,16 @@ def checked_patterns(argument: str, value: Any) -> list[str]:
         raise ValueError(f"{argument} must be a list of names or patterns, not {value!r}")
     names = [patterns.check(pattern, argument) for pattern in value or ()]
     return sorted(names) if isinstance(value, set | frozenset) else names
+
+
+def _checked_cache_targets(value: Any) -> list[str] | None:
+    targets = checked_patterns("kv_cache_quant_targets", value)
+    if targets and set(targets) != {"k_proj", "v_proj"}:
+        raise ValueError(
+            'kv_cache_quant_targets must be ["k_proj", "v_proj"], as servers quantize keys and values together, '
+            f"not {targets}"
+        )
+    return targets or None
 
 
 class ExtConfig(QuantizationConfigMixin):
@@ -94,7 +115,9 @@ class ExtConfig(QuantizationConfigMixin):
         effort: `"fast"`, `"balanced"` or `"best"`. From `"balanced"` on, weight-only methods need no data to calibrate.
         fold_scales: Whether channel scales are folded into norms and earlier layers. That loses less, but adapters for
             the float model no longer fit. None folds where data is given or needed.
-        embedding_bits: 4 or 8 quantizes an input embedding that is not tied to a head.
+        embedding_bits: 4 or 8 quantizes the tables of token embeddings. One that is tied to the head needs
+            `lm_head_bits` too, and is then stored once, which only we read.
+        kv_cache_quant_targets: `["k_proj", "v_proj"]` calibrates the scales of an FP8 key-value cache.
     """
 
     method: ClassVar[str]
@@ -102,6 +125,15 @@ class ExtConfig(QuantizationConfigMixin):
     has_free_groups = True  # an integer group may shrink to a narrow layer's width
     may_be_served = True  # by vLLM, whose limits then deserve a warning
     only_overrides = False  # layers that no override names stay in floating point
+    max_size: int | None = None
+    sets_only_backend: bool
+    source: "ExtConfig | None" = None  # that of the checkpoint that it is applied to, if that is quantized
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        config = super().__new__(cls)
+        # Beside a checkpoint of its own method, such a config only loads. `nbits=4` asks for more, default or not.
+        config.sets_only_backend = not args and kwargs.keys() <= {"backend"}
+        return config
 
     def __init__(
         self,
@@ -116,6 +148,7 @@ class ExtConfig(QuantizationConfigMixin):
         effort: str = "balanced",
         fold_scales: bool | None = None,
         embedding_bits: int | None = None,
+        kv_cache_quant_targets: Iterable[str] | None = None,
         **unknown: Any,
     ) -> None:
         if unknown:
@@ -135,6 +168,7 @@ class ExtConfig(QuantizationConfigMixin):
         self.effort = one_of("effort", effort, ("fast", "balanced", "best"))
         self.fold_scales = one_of("fold_scales", fold_scales, (None, False, True))
         self.embedding_bits = one_of("embedding_bits", embedding_bits, (None, 4, 8))
+        self.kv_cache_quant_targets = _checked_cache_targets(kv_cache_quant_targets)
         self.stored: dict[str, Any] | None = None  # the checkpoint's `quantization_config`, once there is one
 
     @classmethod
@@ -179,6 +213,10 @@ class ExtConfig(QuantizationConfigMixin):
 
     def fit(self, selection: "Selection") -> None:
         """Adjusts the chosen layers and schemes to what the method allows."""
+
+    def holds_any_scales(self, scheme: Scheme) -> bool:
+        """Whether the output can store a weight of this scheme that another solver has made."""
+        return True
 
     @property
     def needs_data(self) -> bool:

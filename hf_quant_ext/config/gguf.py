@@ -75,6 +75,9 @@ class GgufConfig(ExtConfig):
     def writer(self) -> type[Writer]:
         return HqqExtCodec  # which holds anything, so nothing warns of a save that will not happen
 
+    def holds_any_scales(self, scheme: Scheme) -> bool:
+        return scheme not in _FALLBACKS  # a K type's are multiples of one unit
+
     def fit(self, selection: "Selection") -> None:
         for layer in selection.chosen():
             scheme = selection.schemes[layer.name]

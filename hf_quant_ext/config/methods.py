@@ -16,7 +16,16 @@ from ..data.sources import BUILTIN
 from ..formats import AwqCodec, Mxfp4Codec, Writer
 from ..formats.fp4 import fp4_scheme
 from ..utils.messages import format_names, warn
-from .base import ONLY_EXPERTS, ExtConfig, checked_group_size, checked_patterns, checked_target, one_of, register_method
+from .base import (
+    ONLY_EXPERTS,
+    ExtConfig,
+    checked_group_size,
+    checked_patterns,
+    checked_size,
+    checked_target,
+    one_of,
+    register_method,
+)
 from .rotation import RotatingConfig
 
 if TYPE_CHECKING:
@@ -40,6 +49,8 @@ class HqqExtConfig(RotatingConfig):
         target_bits: An average width such as 3.5. Each layer's width is then chosen by measured sensitivity.
         rotate: Puts each layer's inputs through a Hadamard transform, which loses about a quarter less. Stock
             transformers cannot open the result, and vLLM cannot shard it.
+        max_size: The most that the saved weights may take, such as `"4.5GB"`. Widths, groups, the head and the
+            embeddings are then chosen by measured sensitivity.
         **shared: See `ExtConfig`.
     """
 
@@ -56,6 +67,7 @@ class HqqExtConfig(RotatingConfig):
         *,
         target_bits: float | None = None,
         rotate: bool = False,
+        max_size: int | str | None = None,
         **shared: Any,
     ) -> None:
         self.nbits = one_of("nbits", nbits, (1, 2, 3, 4, 5, 6, 8))
@@ -64,6 +76,9 @@ class HqqExtConfig(RotatingConfig):
         self.zero_point = one_of("zero_point", zero_point, ZERO_POINTS)
         self.solver = one_of("solver", solver, ("auto", "reference"))
         self.target_bits = checked_target(target_bits, 8)
+        self.max_size = checked_size(max_size, self.nbits, 4, target_bits)
+        if self.max_size and axis == 0:
+            raise ValueError("max_size needs axis=1")
         self.rotate = one_of("rotate", rotate, (False, True))
         super().__init__(**shared)
         if solver == "reference":
@@ -240,7 +255,7 @@ class Fp8ExtConfig(_EightBitConfig):
     Args:
         activation_scheme: `"dynamic"` finds a scale for each token. `"static"` calibrates one for each layer.
         weight_granularity: One weight scale a `"channel"`, a `"tensor"` or a 128x128 `"block"`.
-        kv_cache_quant_targets: `["k_proj", "v_proj"]` calibrates the scales of an FP8 key-value cache.
+        kv_cache_quant_targets: See `ExtConfig`. Here it calibrates the weights too, on `"self"` by default.
         ignore_patterns: Another name for `modules_to_not_convert`.
         **shared: See `ExtConfig`.
     """
@@ -257,13 +272,7 @@ class Fp8ExtConfig(_EightBitConfig):
         **shared: Any,
     ) -> None:
         self._set(activation_scheme, weight_granularity)
-        self.kv_cache_quant_targets = checked_patterns("kv_cache_quant_targets", kv_cache_quant_targets) or None
-        if self.kv_cache_quant_targets and set(self.kv_cache_quant_targets) != {"k_proj", "v_proj"}:
-            raise ValueError(
-                'kv_cache_quant_targets must be ["k_proj", "v_proj"], as servers quantize keys and values together, '
-                f"not {self.kv_cache_quant_targets}"
-            )
-        super().__init__(**shared)
+        super().__init__(kv_cache_quant_targets=kv_cache_quant_targets, **shared)
         self.modules_to_not_convert += checked_patterns("ignore_patterns", ignore_patterns)
 
     @property
@@ -272,7 +281,7 @@ class Fp8ExtConfig(_EightBitConfig):
 
     def recipe(self) -> Recipe:
         # No scaling, and no static scale that does harm: a float's precision does not depend on its scale.
-        return Recipe(RTN, GPTQ, force_static=True, cache_scales=bool(self.kv_cache_quant_targets))
+        return Recipe(RTN, GPTQ, force_static=True)
 
 
 @register_method

@@ -110,9 +110,8 @@ def config_from_properties(properties: dict[str, str], **shared: Any) -> ExtConf
                 f"option.fp8_scheme has {activations} activations, and option.fp8_activation_scheme is {asked}"
             )
         shared.setdefault("calib_size", values.get("calib_size", 512))
-        return Fp8ExtConfig(
-            activations, granularity, values.get("fp8_kv_cache_quant_targets"), modules_to_not_convert=skips, **shared
-        )
+        shared.setdefault("kv_cache_quant_targets", values.get("fp8_kv_cache_quant_targets"))
+        return Fp8ExtConfig(activations, granularity, modules_to_not_convert=skips, **shared)
     except ValueError as error:
         keys = {
             "group_size": ["awq_block_size"],

@@ -12,7 +12,7 @@ from ..algorithms.trellis import TRELLIS, TRELLIS_ERRORS, TRELLIS_GPTQ
 from ..algorithms.yaqa import YAQA
 from ..formats import HqqExtCodec, Writer
 from ..utils.messages import format_names, warn
-from .base import ExtConfig, checked_target, one_of, register_method
+from .base import ExtConfig, checked_size, checked_target, one_of, register_method
 from .rotation import LEAST_TOKENS
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ class TrellisExtConfig(ExtConfig):
     Args:
         nbits: 2, 3 or 4.
         target_bits: An average width such as 2.5. Each layer's width is then chosen by measured sensitivity.
+        max_size: The most that the saved weights may take. See `HqqExtConfig`.
         **shared: See `ExtConfig`.
     """
 
@@ -33,9 +34,12 @@ class TrellisExtConfig(ExtConfig):
     per_layer = ("nbits",)
     may_be_served = False  # our plugin, which it needs, runs siblings that differ
 
-    def __init__(self, nbits: int = 3, *, target_bits: float | None = None, **shared: Any) -> None:
+    def __init__(
+        self, nbits: int = 3, *, target_bits: float | None = None, max_size: int | str | None = None, **shared: Any
+    ) -> None:
         self.nbits = one_of("nbits", nbits, tuple(TRELLIS_ERRORS))
         self.target_bits = checked_target(target_bits, max(TRELLIS_ERRORS))
+        self.max_size = checked_size(max_size, self.nbits, 3, target_bits)
         super().__init__(**shared)
 
     @property

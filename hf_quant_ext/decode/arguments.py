@@ -9,6 +9,7 @@ from torch.nn.modules import module as module_hooks
 from transformers.utils import output_capturing
 
 from ..utils import compat
+from .fp8_cache import Fp8Cache
 
 PLAIN_TYPES = frozenset((type(None), bool, int, float, str))
 CACHE_NAMES = ("cache", "past_key_values", "layer_past", "cache_params")
@@ -86,5 +87,5 @@ def take_apart(names: Sequence[str], args: tuple[Any, ...], kwargs: dict[str, An
         else:
             return Unfit(device, f"it is given a {type(value).__name__} as {name}")
     layouts = [(name, tensor.shape, tensor.dtype) for name, tensor in inputs.items()]
-    signature = (device, cache_name, *settings.items(), *layouts, *growing)
+    signature = (device, cache_name, type(cache) is Fp8Cache, *settings.items(), *layouts, *growing)
     return ModelCall(signature, settings, inputs, growing, cache_name, cache, mask, rows, device)

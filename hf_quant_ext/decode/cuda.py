@@ -16,6 +16,7 @@ from hf_quant_kernels.weight import FLOATS
 
 from ..utils import compat
 from .arguments import ModelCall
+from .fp8_cache import Fp8Storage
 from .guards import Guards
 from .proxies import CausalMask, TensorProxy, check_idle
 from .replicas import on_its_own_thread, replica_of
@@ -37,9 +38,10 @@ def _implementation(model: nn.Module) -> str:
 class _Proxy(CacheProxy):
     """The cache and the attention function. Each attention becomes one node, which also appends to the cache."""
 
-    def __init__(self, tracer: Tracer, state: Any, implementation: str, device: torch.device) -> None:
+    def __init__(self, tracer: Tracer, state: Any, implementation: str, call: ModelCall) -> None:
         super().__init__(state.length)
-        self._tracer, self._state, self._implementation, self._device = tracer, state, implementation, device
+        self._tracer, self._state, self._implementation = tracer, state, implementation
+        self.holds_fp8 = [isinstance(layer, Fp8Storage) for layer in call.cache.layers]
         self.is_eager = implementation == "eager"
         self.attentions: list[Attended] = []
         self.new: tuple[Tensor, Tensor, int] | None = None
@@ -84,6 +86,7 @@ class _Proxy(CacheProxy):
             float(softcap or 0),
             None if sinks is None else sinks.dtype,
             attention_mask.is_padded,
+            self.holds_fp8[layer],
         )
         with self._tracer.paused():
             out = query.new_zeros(rows, 1, count, heads.value_size)
@@ -105,14 +108,17 @@ def _narrower(window: int | None, layer: Any) -> int | None:
 
 
 class _GraphStep:
-    def __init__(self, traced: Trace, attentions: list[Attended], state: Any, pool: GraphPool) -> None:
+    def __init__(self, traced: Trace, proxy: _Proxy, state: Any, pool: GraphPool) -> None:
         from hf_quant_kernels.graph.compiling import for_gpu
 
-        self.attentions, self.result = attentions, traced.result
+        self.attentions, self.result = proxy.attentions, traced.result
+        self._holds_fp8 = [proxy.holds_fp8[attention.layer] for attention in proxy.attentions]
         self._graph, self._inputs, self._state, self._pool = for_gpu(traced.graph), traced.inputs, state, pool
         self._captured: Captured | None = None
 
     def run(self, call: ModelCall, pasts: list[KVBuffer], length: int) -> list[Tensor]:
+        if [past.scales is not None for past in pasts] != self._holds_fp8:
+            raise ValueError("This cache holds float8 in other layers than the one that the model last decoded with.")
         layers = call.cache.layers
         windows = [_narrower(attention.window, layers[attention.layer]) for attention in self.attentions]
         if (mask := call.mask) is not None:
@@ -153,8 +159,8 @@ class CudaBackend:
 
         with torch.cuda.device(call.device), torch.cuda.stream(stream):
             tracer, state = Tracer(call.device), AttentionState(len(call.cache.layers), call.device)
-            proxy = _Proxy(tracer, state, _implementation(model), call.device)
+            proxy = _Proxy(tracer, state, _implementation(model), call)
             traced = trace(model, replica_of(model), call, tracer, proxy, guards)
         if proxy.new is not None or not proxy.attentions:
             raise NotRecordable("it does not use transformers' attention interface")
-        return _GraphStep(traced, proxy.attentions, state, self._pool)
+        return _GraphStep(traced, proxy, state, self._pool)

@@ -11,6 +11,7 @@ from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLa
 
 from hf_quant_kernels.kv_buffer import Heads, KVBuffer
 
+from .fp8_cache import Fp8Layer, Fp8Storage, Fp8WindowLayer
 from .origins import is_known
 
 # Several threads may read one cache.
@@ -25,12 +26,12 @@ def _pair(buffer: KVBuffer | list[Tensor]) -> list[Tensor]:
 
 
 def _settle(layer: DynamicLayer) -> None:
-    """Makes it the stock layer again, with the same keys and values."""
+    """Gives it back its class, with the same keys and values."""
     with _settling_lock:
         if (buffer := vars(layer).get("buffer")) is not None:
             vars(layer).update(zip(("keys", "values"), _pair(buffer), strict=True))
             del layer.buffer
-            layer.__class__ = _stock_class(layer)
+            layer.__class__ = _SETTLED[type(layer)]
 
 
 def _stock_class(layer: DynamicLayer) -> Any:
@@ -62,12 +63,12 @@ class _Growing(DynamicLayer):
     keys, values = _settling("keys", 0), _settling("values", 1)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A copy is a stock layer, and this one stays as it is."""
+        """A copy has settled, and this one stays as it is."""
         with _settling_lock:
-            state = dict(vars(self))
+            kind, state = _SETTLED.get(type(self), type(self)), dict(vars(self))
         if (buffer := state.pop("buffer", None)) is not None:
             state.update(zip(("keys", "values"), _pair(buffer), strict=True))
-        return object.__new__, (_stock_class(self),), state
+        return object.__new__, (kind,), state
 
 
 class GrowingLayer(_Growing):
@@ -80,7 +81,21 @@ class GrowingWindowLayer(_Growing, DynamicSlidingWindowLayer):
     pass
 
 
-_GROWING = {DynamicLayer: GrowingLayer, DynamicSlidingWindowLayer: GrowingWindowLayer}
+class GrowingFp8Layer(Fp8Storage, GrowingLayer):
+    pass
+
+
+class GrowingFp8WindowLayer(Fp8Storage, GrowingWindowLayer):
+    pass
+
+
+_GROWING: dict[type, type] = {
+    DynamicLayer: GrowingLayer,
+    DynamicSlidingWindowLayer: GrowingWindowLayer,
+    Fp8Layer: GrowingFp8Layer,
+    Fp8WindowLayer: GrowingFp8WindowLayer,
+}
+_SETTLED = {growing: settled for settled, growing in _GROWING.items()}
 
 
 @functools.lru_cache(maxsize=64)
@@ -112,11 +127,13 @@ def buffer_of(layer: Any, heads: Heads) -> KVBuffer | None:
     """A stock layer's keys and values move into one. None if the layer is of another kind, or has other heads."""
     if isinstance(layer, _Growing) and type(layer.buffer) is list:
         _settle(layer)
-    if (kind := type(layer)) in _GROWING and _may_grow(layer) and Heads.of(layer.keys, layer.values) == heads:
-        layer.buffer = KVBuffer(heads, layer.keys, layer.values)
-        layer.__class__ = _GROWING[kind]
-        del vars(layer)["keys"], vars(layer)["values"]
-    if type(layer) not in (GrowingLayer, GrowingWindowLayer):
+    if (kind := type(layer)) in _GROWING and _may_grow(layer):
+        scales = layer.scales if isinstance(layer, Fp8Storage) else None
+        if Heads.of(layer.keys, layer.values) == (heads._replace(dtype=torch.uint8) if scales else heads):
+            layer.buffer = KVBuffer(heads, layer.keys, layer.values, scales)
+            layer.__class__ = _GROWING[kind]
+            del vars(layer)["keys"], vars(layer)["values"]
+    if type(layer) not in _SETTLED:
         return None
     return layer.buffer if layer.buffer.heads == heads and _may_grow(layer) else None
 
@@ -125,7 +142,7 @@ def length_of(cache: Any) -> int | str:
     """A string says why no recording of a whole step can take this cache."""
     if not has_stock_update(cache) or cache.offloading:
         return f"its cache is a {type(cache).__name__} that does not simply grow"
-    if cache.layers and type(cache.layers[0]) not in (*_GROWING, *_GROWING.values()):
+    if cache.layers and type(cache.layers[0]) not in (*_GROWING, *_SETTLED):
         return f"its cache has a {type(cache.layers[0]).__name__}"
     return cache.get_seq_length() or "its cache is empty"
 

@@ -15,11 +15,12 @@ from ..checkpoints.card import compatibility
 from ..config import METHODS, ExtConfig, TrellisExtConfig
 from ..data.samples import can_write, takes_tokens
 from ..data.sources import BUILTIN
-from ..model.embeddings import can_stand_alone, input_embedding
+from ..formats import OUR_KEY
+from ..model.embeddings import can_stand_alone, token_tables
 from ..model.naming import StoredNames
 from ..model.report import summarize
 from ..model.selection import Selection
-from ..model.structure import fused_sets, output_head
+from ..model.structure import ROUTER, find_layers, fused_sets, kept_parts, output_head
 from ..quantization.selection import select
 
 # A layer whose own error is this many times the usual one is worth more bits.
@@ -60,12 +61,16 @@ class Adviser:
 
     def _is_served(self, selection: Selection) -> bool:
         assert self.config.stored is not None
-        return compatibility.vllm(self.empty, self.config.stored, selection.layers, selection.schemes).opens
+        stored = self.config.stored | {OUR_KEY: {"stored_once": selection.is_stored_once}}
+        return compatibility.vllm(self.empty, stored, selection.layers, selection.schemes).opens
 
     def _tried(self, ideas: Iterable[Advice]) -> Iterator[tuple[Advice, bool]]:
         """Those that the command accepts, each with whether vLLM would then refuse what it takes today."""
         today = self._selection({})
+        source = self.facts.get("source")
         for advice in ideas:
+            if source and "nbits" in advice.flags and "method" not in advice.arguments:
+                continue  # it may have no more bits to give
             if today is not None and (found := self._selection(advice.arguments)) is not None:
                 yield advice, self._is_served(today) and not self._is_served(found)
 
@@ -86,7 +91,12 @@ class Adviser:
             return
         # A flag that the trellis does not take would stand in the way.
         usual, others = type(self.config)(), set(own) - set(TrellisExtConfig.arguments())
-        is_usual = "nbits" in own and others and all(self.settings[name] == getattr(usual, name) for name in others)
+        is_usual = (
+            "nbits" in own
+            and not self.config.max_size
+            and others
+            and all(self.settings[name] == getattr(usual, name) for name in others)
+        )
         if is_usual and "calibration" in self.facts:
             effect = "about halves the loss in a smaller file, but is slower, and needs hf-quant-ext to run"
             yield Advice({"method": TrellisExtConfig.method, "nbits": self.settings["nbits"]}, effect)
@@ -115,7 +125,7 @@ class Adviser:
 
     def _more_bits(self) -> Iterator[Advice]:
         bits, group = self.settings.get("nbits"), self.settings.get("group_size", 32)
-        if self.settings.get("target_bits") is not None:
+        if self.settings.get("target_bits") or self.config.max_size:
             return
         # Servers' fastest kernels take 4 and 8 bits, in groups of 32 or more.
         if bits is not None and bits < 4:
@@ -144,19 +154,32 @@ class Adviser:
             wider = {name: {**self.config.overrides.get(name, {}), "nbits": 8} for name in names}
             yield Advice({"overrides": kept | wider}, "widens the worst layers")
 
+    def _left_in_floats(self) -> Iterator[tuple[dict[str, Any], int, str]]:
+        """Each part's arguments, its number of weights, and its name."""
+        config, tables, head = self.config, token_tables(self.empty), output_head(self.empty)
+        in_head = 0 if head is None else head.get_parameter("weight").numel()
+        if tables and not can_stand_alone(self.empty, tables[0]):
+            del tables[0]
+            if head is not None and not self.facts.get("stored_once"):
+                both = dict.fromkeys(("lm_head_bits", "embedding_bits"), config.lm_head_bits or 8)
+                yield both, in_head + sum(x.numel for x in tables), "tied head and embeddings"
+        elif head is not None and config.lm_head_bits is None:
+            yield {"lm_head_bits": 8}, in_head, "output head"
+        if tables and config.embedding_bits is None:
+            yield {"embedding_bits": 8}, sum(x.numel for x in tables), "embeddings"
+        floats = [x for x in find_layers(self.model) if x.slot.holder is None]
+        for name, reason in kept_parts(self.empty).items():
+            if reason != ROUTER and name not in config.overrides:
+                count = sum(x.numel for x in floats if x.name.startswith(f"{name}."))
+                yield {"overrides": config.overrides | {name: {}}}, count, reason
+
     def to_shrink(self) -> list[Advice]:
-        total, table, head = summarize(self.model).total_bytes, input_embedding(self.empty), output_head(self.empty)
-        is_tied = table is not None and not can_stand_alone(self.empty, table)
-        ideas = []
-        if self.config.lm_head_bits is None and head is not None:
-            # Other readers need a tied embedding in floating point, so the file then holds both.
-            what = "memory, in a larger file" if is_tied else "size"
-            ideas.append(("lm_head_bits", head.get_parameter("weight").numel(), "output head", what))
-        if self.config.embedding_bits is None and table is not None and not is_tied:
-            ideas.append(("embedding_bits", table.numel, "embedding", "size"))
+        if self.config.max_size is not None:
+            return []
+        total = summarize(self.model).total_bytes
         large = [
-            Advice({name: 8}, f"packs the {part}, which is {share:.0%} of the {what}")
-            for name, count, part, what in ideas
+            Advice(arguments, f"packs the {part}: {min(share, 1):.0%} of the size")
+            for arguments, count, part in self._left_in_floats()
             if (share := count * self.model.dtype.itemsize / total) > _LARGE_SHARE
         ]
         return [

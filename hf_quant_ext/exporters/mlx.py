@@ -21,6 +21,7 @@ from ..model.embeddings import tie_flags
 from ..model.naming import EXPERT_PARTS, StoredNames, used_transforms
 from ..model.structure import find_layers
 from ..nn import float_weight
+from ..utils import workspace
 from ..utils.messages import cause, format_names
 from .base import Exporter, Rounding, Weight, gate_and_up, is_tied, matrices
 from .mlx_families import FAMILIES, settings_for, settings_for_other
@@ -69,6 +70,7 @@ class MlxExporter(Exporter):
         for key, weight in packed.items():
             module = key.removesuffix(".weight")
             parts, own = _encode(module, weight, model.dtype, rounding)
+            parts = workspace.current().spill(f"mlx.{module}", parts)
             tensors |= {f"{module}.{part}": tensor for part, tensor in parts.items()}
             settings |= {module: own} if own else {}
         tensors = {key: tensor.contiguous() for key, tensor in tensors.items()}
@@ -104,7 +106,9 @@ def _weights(model: PreTrainedModel) -> dict[str, Weight]:
             weight: Weight = holder.packed.map(Tensor.detach) if holder else float_weight(layer.slot)
             parent, parts = names.modules(layer)[0].rsplit(".", 3)[0], EXPERT_PARTS[layer.slot.attribute]
             for part, half in zip(parts, gate_and_up(weight) if parts[1:] else [weight], strict=True):
-                weights[f"{parent}.switch_mlp.{part}.weight"] = half
+                key = f"{parent}.switch_mlp.{part}.weight"
+                is_copy = parts[1:] and isinstance(half, QuantizedWeight)
+                weights[key] = half.replace(**workspace.current().spill(key, half.tensors())) if is_copy else half  # type: ignore[union-attr]
         elif holder is not None:
             weights[key] = holder.packed.map(Tensor.detach)
     if is_tied(model):  # it keeps the one weight, packed or not, in the embedding

@@ -182,7 +182,7 @@ def write_merged(
         out.mkdir(parents=True)
         with tempfile.TemporaryDirectory(dir=out) as pieces, workspace.using(workspace.FolderWorkspace(Path(pieces))):
             model = merging.merged(model)
-            facts = as_float(model, config, is_tuned=True) | {"adapter": f"the adapter {adapter.name}"}
+            facts = as_float(model, config) | {"adapter": f"the adapter {adapter.name}"}
             setattr(model, compat.IGNORED_ON_SAVE, {*(getattr(model, compat.IGNORED_ON_SAVE) or ()), *random})
             model.save_pretrained(out, max_shard_size="1GB")
         companions.copy_to(out)

@@ -44,21 +44,24 @@ def with_former_quantizer(model: PreTrainedModel) -> Iterator[None]:
 
 def has_folded_scales(model: nn.Module) -> bool:
     """Whether any of its layers read other coordinates than the float model's do."""
-    return any(map(_folds, filter(None, map(our_quantizer, model.modules()))))
+    quantizers = filter(None, map(our_quantizer, model.modules()))
+    return any(is_folded(quantizer.quantization_config, quantizer.facts) for quantizer in quantizers)
 
 
-def _folds(quantizer: Any) -> bool:
-    config, calibration = quantizer.quantization_config, quantizer.facts.get("calibration")
+def is_folded(config: Any, facts: dict[str, Any]) -> bool:
+    """For a checkpoint's config, and what it records."""
+    calibration = facts.get("calibration")
     if config.method not in METHODS:
         return config.stored.get("quant_method") == AwqCodec.name
     folds = calibration is not None and calibration.get("folded", config.recipe().scaling is not None)
-    return bool(folds or quantizer.facts.get("folded_before"))
+    return bool(folds or facts.get("folded_before"))
 
 
 def float_source(model: PreTrainedModel) -> dict[str, Any] | None:
     """The arguments of `from_pretrained` that give the very weights that were quantized, if any do."""
     quantizer = model.hf_quantizer
-    if quantizer.quantization_config.method not in METHODS or quantizer.facts.keys() & {"adapter", "changed_in_memory"}:
+    had_other_weights = quantizer.facts.keys() & {"adapter", "changed_in_memory", "source"}
+    if quantizer.quantization_config.method not in METHODS or had_other_weights:
         return None
     if quantizer.loaded_from or not quantizer.origin.base_model:
         return quantizer.loaded_from

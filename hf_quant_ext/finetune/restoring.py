@@ -32,7 +32,7 @@ class _NoOriginals(Exception):
     """Says why, as the end of a sentence."""
 
 
-def as_float(model: PreTrainedModel, config: ExtConfig, is_tuned: bool) -> dict[str, Any]:
+def as_float(model: PreTrainedModel, config: ExtConfig) -> dict[str, Any]:
     """Makes a fine-tuned model ready for `config`. Returns what its card should say of where it came from."""
     before = getattr(model, "hf_quantizer", None)
     if before is None:
@@ -41,14 +41,13 @@ def as_float(model: PreTrainedModel, config: ExtConfig, is_tuned: bool) -> dict[
         raise ValueError(
             "This model was quantized by another library. Load its float base, or call enable() before loading it."
         )
-    if not (is_tuned or _is_changed(model)):
-        raise ValueError("This model is quantized already, and has no adapter to merge. Quantize its float base.")
     is_folded = history.has_folded_scales(model)
     _restore(model, config)
     return before.origin.saved() | ({"folded_before": True} if is_folded else {})
 
 
-def _is_changed(model: PreTrainedModel) -> bool:
+def is_changed(model: PreTrainedModel) -> bool:
+    """Whether a quantized layer has been written to."""
     return any(CHANGED_FROM in vars(module) for module in model.modules())
 
 
@@ -126,8 +125,8 @@ def _restore(model: PreTrainedModel, config: ExtConfig) -> None:
     for name, old in changed.items():
         weight, original = parameters[f"{name}.weight"], originals.get(f"{name}.weight")
         turn: Any = Tensor.t if name in transposed else Tensor.detach
-        # target_bits has yet to choose. The old steps are then right on average for any finer grid.
-        scheme = old.scheme if config.recipe().target_bits else schemes.get(name)
+        # A budget has yet to choose. The old steps are then right on average for any finer grid.
+        scheme = old.scheme if config.recipe().target_bits or config.max_size else schemes.get(name)
         found = _restored(turn(weight.data), old, None if original is None else turn(original), scheme, generator)
         weight.data = turn(cast_at_random(found.float(), dtype, generator)).contiguous()
     for key, wanted in wanted_dtypes(model, dtype).items():

@@ -69,7 +69,7 @@ class Codec:
     # The keys of its config that we read, and those that only record how it was made or choose a reader's kernels.
     keys: ClassVar[Collection[str]] = ()
     marks: ClassVar[tuple[str, ...]]  # last segments of the tensors that only a quantized layer has
-    methods: ClassVar[tuple[str, ...] | None] = None  # those of ours whose config may be passed beside it; None: any
+    methods: ClassVar[tuple[str, ...] | None] = None  # those of ours that make such checkpoints; None: its schemes say
     is_for_commands_only = False  # `from_pretrained` leaves it to stock transformers, even after `enable()`
     kv_cache = False  # it may hold the scales of a key-value cache
     declares_kv_cache = True  # and then every attention layer must have them

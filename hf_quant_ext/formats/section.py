@@ -38,6 +38,8 @@ _SECTION: dict[str, Any] = {
     "adapter": str,  # what was merged into the base model
     "changed_in_memory": bool,  # so the base model's files may not hold the weights that were quantized
     "folded_before": bool,  # the weights came from a quantized model with folded scales
+    "source": {"format": str, "scheme": str, "layers_kept": int},  # if that was quantized too
+    "stored_once": bool,  # a tied head and embedding
     "license": {str: str},
     "task": {str: [str]},
     "kept": {str: [str]},
@@ -52,6 +54,11 @@ _SECTION: dict[str, Any] = {
 def saved_settings(section: dict[str, Any]) -> dict[str, Any]:
     """The config's arguments. Older checkpoints have some of them under another key."""
     return section.get("settings", {}) | section.get("later_settings", {})
+
+
+def describe_source(source: dict[str, Any]) -> str:
+    kept = f"; {source['layers_kept']} layers kept their codes" if source["layers_kept"] else ""
+    return f"quantized already, as {source['format']} ({source['scheme']}){kept}"
 
 
 def labelled(figures: dict[str, Any]) -> list[tuple[str, str]]:

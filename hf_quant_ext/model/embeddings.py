@@ -26,6 +26,17 @@ def input_embedding(model: PreTrainedModel) -> Layer | None:
     return Layer(name, Slot(first), tuple(module.weight.shape)) if isinstance(first, nn.Embedding) else None
 
 
+def token_tables(model: PreTrainedModel) -> list[Layer]:
+    """The input embedding, and any large table that has a vocabulary of its own, as Gemma's per-layer one does."""
+    if (first := input_embedding(model)) is None:
+        return []
+    settings, ties = vars(model.config.get_text_config()), model.all_tied_weights_keys
+    sizes = [size for name, size in settings.items() if name.startswith("vocab_size_")]
+    plain = [(name, m) for name, m in model.named_modules() if isinstance(m, nn.Embedding) and m.max_norm is None]
+    others = [Layer(name, Slot(module), tuple(module.weight.shape)) for name, module in plain if name != first.name]
+    return [first, *(x for x in others if x.shape[0] in sizes and x.key not in (*ties, *ties.values()))]
+
+
 def tied_to(model: PreTrainedModel, layer: Layer) -> dict[str, nn.Module]:
     """The other modules that have its weight, such as the head, or an encoder's and a decoder's embeddings."""
     names = [key.removesuffix(".weight") for key, source in model.all_tied_weights_keys.items() if source == layer.key]
@@ -74,6 +85,20 @@ def share_own_embedding(model: PreTrainedModel, layer: Layer) -> None:
         del model.all_tied_weights_keys[f"{name}.weight"]
         for field in first.packed.tensors():
             model.all_tied_weights_keys[f"{name}.{PARAMETERS[field]}"] = f"{layer.name}.{PARAMETERS[field]}"
+
+
+def give_to_head(model: PreTrainedModel) -> None:
+    """For a tied head that was loaded with the embedding's tensors. It is then as if the head had been quantized."""
+    head: Any = output_head(model)
+    ties = model.all_tied_weights_keys
+    for key, source in list(ties.items()):
+        name, _, parameter = key.rpartition(".")
+        if parameter in PARAMETERS.values() and model.get_parameter(source) is head._parameters.get(parameter):
+            first = source.rpartition(".")[0]
+            ties[f"{name}.weight"] = f"{first}.weight"
+            del ties[key]
+            for module in map(model.get_submodule, (name, first)):
+                vars(module).pop("source", None)
 
 
 def share_or_untie(model: PreTrainedModel, head: Layer, weight: Tensor) -> None:

@@ -46,10 +46,13 @@ class StoredNames:
         forward, converters = split(transforms)
         self._renamings = [renaming.reverse_transform() for renaming in reversed(forward)]
         self._stackers = [converter.reverse_transform() for converter in converters if stacks_experts(converter)]
+        self._keys: dict[str, str] = {}  # a large MoE has 100,000, and each is asked for many times
 
     def key(self, key: str) -> str:
         """A state dict key after the renamings alone."""
-        return rename_source_key(key, self._renamings, [])[0]
+        if key not in self._keys:
+            self._keys[key] = rename_source_key(key, self._renamings, [])[0]
+        return self._keys[key]
 
     def modules(self, layer: Layer) -> list[str]:
         """A linear layer's stored name, or those of each expert's parts in turn."""

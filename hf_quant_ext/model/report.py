@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from hf_quant_kernels import BackendError, Scheme, choose
 
+from ..formats.section import describe_source
 from ..nn import Packed
 from ..utils.messages import family, format_names, printable, size
 from ..utils.tables import format_table
@@ -116,7 +117,7 @@ def summarize(model: PreTrainedModel) -> Summary:
         if weight is not None and weight.dim() >= 2 and module not in known:
             reason = "embedding" if isinstance(module, nn.Embedding) else parts.get(name, "not a linear layer")
             rows.append(LayerSummary(name, tuple(weight.shape), weight.nbytes, None, None, reason))
-    notes = []
+    notes = [f"Its source was {describe_source(facts['source'])}."] if "source" in facts else []
     if "calibration" in facts:
         notes += [f"Calibrated on {facts['calibration']['tokens']} tokens.", *facts["calibration"]["notes"]]
     if "uncalibrated" in facts:

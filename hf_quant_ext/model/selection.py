@@ -15,10 +15,15 @@ class Selection:
     reasons: dict[str, str] = field(default_factory=dict)
     changes: dict[str, dict[str, Any]] = field(default_factory=dict)  # each layer's overrides
     head: Layer | None = None  # if it is to be quantized
-    embedding: Layer | None = None  # likewise, and by itself
+    embeddings: list[Layer] = field(default_factory=list)  # likewise, each by itself
+    is_stored_once: bool = False  # the head, and the embedding that is tied to it
 
     def chosen(self) -> list[Layer]:
         return [layer for layer in self.layers if layer.name in self.schemes]
+
+    @property
+    def tables(self) -> list[Layer]:
+        return [*self.embeddings, *([self.head] if self.head else [])]
 
     def skip(self, layer: Layer, reason: str) -> None:
         self.schemes.pop(layer.name, None)

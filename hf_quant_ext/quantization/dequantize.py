@@ -10,12 +10,13 @@ from .. import decode
 from ..formats.section import DEQUANTIZED
 from ..model.selection import Selection
 from ..model.structure import CACHE_SCALES, cache_scale_owners
-from ..nn import Slot, make_dense, packed_modules
+from ..nn import ExpandingWeight, Packed, Slot, make_dense, packed_modules
 from ..nn.linear import CHANGED_FROM
-from ..utils import compat
+from ..utils import compat, workspace
 
 
-def dequantize(model: PreTrainedModel, dtype: torch.dtype | None) -> None:
+def dequantize(model: PreTrainedModel, dtype: torch.dtype | None, lazily: bool = False) -> None:
+    """`lazily` makes no float copy, and is for a model that is about to be quantized again."""
     modules = dict(packed_modules(model))
     if any(module.packed.codes.is_meta for module in modules.values()):
         raise ValueError("A model with offloaded layers cannot be dequantized in place. Load it without offloading.")
@@ -30,7 +31,7 @@ def dequantize(model: PreTrainedModel, dtype: torch.dtype | None) -> None:
     for name, module in modules.items():
         shared = id(module.packed.codes), module.transposed
         if shared not in made:
-            made[shared] = nn.Parameter(module.dense(dtype))
+            made[shared] = nn.Parameter(_expanding(module) if lazily else _dense(name, module, dtype))
         parent, _, attribute = name.rpartition(".")
         slot = Slot(module) if hasattr(module, "float_class") else Slot(model.get_submodule(parent), attribute)
         make_dense(slot, made[shared])
@@ -41,6 +42,16 @@ def dequantize(model: PreTrainedModel, dtype: torch.dtype | None) -> None:
             vars(part.config).pop(compat.IS_QUANTIZED, None)
     if dtype is not None:
         model.to(dtype)
+
+
+def _dense(name: str, module: Packed, dtype: torch.dtype | None) -> torch.Tensor:
+    return workspace.current().spill(f"float.{name}", {"weight": module.dense(dtype)})["weight"]
+
+
+def _expanding(module: Packed) -> ExpandingWeight:
+    packed = module.packed.map(torch.Tensor.detach)
+    like = torch.empty(module.float_shape, dtype=module.dtype, device="meta")
+    return ExpandingWeight(lambda: packed, packed.scheme, like, packed.codes.device, module.transposed)
 
 
 def check_not_on_a_grid(model: nn.Module, selection: Selection) -> None:

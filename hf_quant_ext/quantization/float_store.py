@@ -10,6 +10,7 @@ from torch import Tensor
 from ..checkpoints.files import Files
 from ..checkpoints.reading import Locator
 from ..model.structure import Layer
+from ..nn import ExpandingWeight
 from ..utils import workspace
 from ..utils.devices import CPU
 from ..utils.messages import warn
@@ -31,7 +32,9 @@ class FloatStore(dict[Layer, Tensor]):
 
     def add(self, layer: Layer, tensor: Tensor) -> None:
         space = workspace.current()
-        if tensor.is_cpu and (CPU in self.resident_on or isinstance(space, workspace.FolderWorkspace)):
+        if isinstance(tensor, ExpandingWeight):
+            self[layer] = tensor
+        elif tensor.is_cpu and (CPU in self.resident_on or space.is_on_disk):
             # transformers has mapped it, unless it was cast or, as experts are, merged.
             self[layer] = _spilled(space, layer, tensor) if layer.is_experts or space.holds_floats else tensor
         elif tensor.device in self.resident_on:
@@ -50,7 +53,7 @@ class FloatStore(dict[Layer, Tensor]):
         return mapped if torch.equal(mapped[-1], tensor[-1].cpu()) else None
 
     def _on_disk(self, space: workspace.Workspace, count: int) -> workspace.Workspace:
-        if isinstance(space, workspace.FolderWorkspace) or self._disk_is_full:
+        if space.is_on_disk or self._disk_is_full:
             return space
         self._folder = self._folder or tempfile.TemporaryDirectory(prefix="hf-quant-ext-", ignore_cleanup_errors=True)
         if shutil.disk_usage(self._folder.name).free > count + _SPARE_DISK:

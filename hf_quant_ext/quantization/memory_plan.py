@@ -1,5 +1,6 @@
 """How much memory quantizing needs beside the finished model, and whether a `device_map` can work."""
 
+import copy
 from collections import Counter
 from typing import Any
 
@@ -16,19 +17,13 @@ from ..model.backends import check_schemes
 from ..model.selection import Selection
 from ..model.structure import Layer, by_block, fused_sets, tied_weights
 from ..nn import float_weight
+from ..utils import workspace
 from ..utils.devices import CPU, accelerators_in, as_device, free_memory, placed_on
 from ..utils.errors import CalibrationPrevented, CannotCalibrate
 from ..utils.messages import size, warn
 
 # The solver's float32 temporaries for each weight of a chunk, and the float32 copies of a batch's widest activation.
 _TEMPORARIES, _ACTIVATIONS = 8, 6
-
-
-def offloaded(what: str, name: str) -> ValueError:
-    return ValueError(
-        f"{what} cannot work on offloaded layers, and this device_map offloads {name}. Quantize and save first, with "
-        'device_map="cpu" or the quantize command, then load that with this device_map.'
-    )
 
 
 def _solver_bytes(layer: Layer) -> int:
@@ -48,6 +43,7 @@ class MemoryPlan:
             for x in layers
         }
         self.blocks = by_block(model, (layer for layer in layers if layer is not selection.head))
+        self.work_device: torch.device | None = None  # if not the one that holds the weights
         self._offered: dict[torch.device, int] = {}  # each GPU's limit, if the map was left to transformers
 
     def _float_bytes(self, layer: Layer) -> int:
@@ -106,16 +102,9 @@ class MemoryPlan:
     def check(self, device_map: dict[str, Any]) -> None:
         """Refuses a map that would fail only after the weights were read."""
         check_schemes({layer.key: self.selection.schemes[layer.name] for layer in self.selection.chosen()}, device_map)
-        head = self.selection.head
-        for what, late in (("a tied head", head), ("an embedding", self.selection.embedding)):
-            if late is not None and late not in self.packed and placed_on(device_map, late.key) is None:
-                raise offloaded(f"Quantizing {what}", late.name)
-        for layer in self.packed:
-            if self.defers and layer is not head and placed_on(device_map, layer.key) is None:
-                raise offloaded("Calibration and per-tensor scales", layer.name)
-        if self.effort and accelerators_in(device_map):
+        if self.effort and (self.work_device or accelerators_in(device_map)):
             self._check_blocks(device_map)
-        if self._offered and not accelerators_in(device_map):
+        if self._offered and not (self.work_device or accelerators_in(device_map)):
             gpu = next(iter(self._offered))
             warn(
                 f"The model stays on the CPU: {gpu} has {size(free_memory(gpu))} free, and quantizing there takes "
@@ -127,7 +116,7 @@ class MemoryPlan:
             raise ValueError(f"Calibration needs each block on one device, and this device_map splits {split}.")
         finished = self._finished_bytes(device_map)
         for layers in self.blocks.values():
-            device = placed_on(device_map, layers[0].key)
+            device = self.work_device or placed_on(device_map, layers[0].key)
             assert device is not None
             # From below: the model, and one block in float32. Apple's GPU can swap.
             least = finished[device] + 4 * sum(layer.numel for layer in layers)
@@ -153,17 +142,26 @@ class MemoryPlan:
 
     def _shortage(self, device_map: dict[str, Any]) -> CannotCalibrate | None:
         finished = self._finished_bytes(device_map)
-        if finished[None]:
-            return CalibrationPrevented("the device_map offloads some layers")
         if split := self._split_block(device_map):
             return CalibrationPrevented(f"the device_map splits {split}")
-        for device, held in finished.items():
-            # On a CPU, what stays in floating point is mapped from its file.
-            held = sum(self.packed.values()) if device == CPU else held
-            if device is not None and held + self.needed(device) > (free := free_memory(device)):
-                amounts = f"{device} has {size(free)} free, and calibration needs {size(held + self.needed(device))}"
+        space = workspace.current()
+        needs = {device: held + self.needed(device) for device, held in finished.items() if device is not None}
+        if CPU in needs:  # where what stays in floating point is mapped from its file
+            working = 0 if self.work_device else self.needed(CPU) * space.ranks.on_this_machine
+            needs[CPU] = working + (0 if space.is_on_disk else sum(self.packed.values()))
+        if self.work_device is not None:
+            needs[self.work_device] = self.needed(self.work_device)
+        for device, needed in needs.items():
+            if needed > (free := free_memory(device)):
+                amounts = f"{device} has {size(free)} free, and calibration needs {size(needed)}"
                 return CalibrationPrevented("too little memory was free", amounts)
         return None
+
+    def fits_on(self, device: torch.device, effort: Effort | None) -> bool:
+        """Whether the finished model does, beside the work."""
+        trial = copy.copy(self)
+        trial.effort = effort
+        return self._finished_bytes({"": device})[device] + trial.needed(device) <= free_memory(device)
 
     def _split_block(self, device_map: dict[str, Any]) -> str | None:
         names = {module: name for name, module in self.model.named_modules()}

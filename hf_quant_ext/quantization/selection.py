@@ -9,7 +9,7 @@ from hf_quant_kernels import Scheme
 
 from ..config import patterns
 from ..config.base import ONLY_EXPERTS, ExtConfig
-from ..model.embeddings import can_stand_alone, input_embedding
+from ..model.embeddings import can_stand_alone, token_tables
 from ..model.naming import StoredNames, spellings
 from ..model.selection import Selection
 from ..model.structure import (
@@ -64,7 +64,11 @@ class _Matcher:
             ]
         for pattern in idle[:_MOST_SUGGESTIONS]:
             if patterns.segments(pattern) in runs:
-                warn(f"{pattern!r} in {argument} has no effect: it is not a linear layer or experts, and holds none.")
+                hint = " embedding_bits quantizes embeddings." if "embed" in pattern.lower() else ""
+                warn(
+                    f"{pattern!r} in {argument} has no effect: it is not a linear layer or experts, and holds none."
+                    + hint
+                )
                 continue
             alike = {run for run in runs if run.count(".") == pattern.count(".")} | classes
             nearest = suggestion(pattern.removeprefix("re:"), alike, 0.3)
@@ -115,7 +119,7 @@ def select(model: nn.Module, config: ExtConfig, names: StoredNames) -> Selection
     config.fit(selection)
     _fit_groups(config, selection)
     if config.embedding_bits:
-        _add_embedding(model, config, names, selection)
+        _add_embeddings(model, config, names, selection)
     if selection.head is not None and selection.head.name not in selection.schemes:
         selection.head = None
     if not selection.schemes:
@@ -126,26 +130,30 @@ def select(model: nn.Module, config: ExtConfig, names: StoredNames) -> Selection
     return selection
 
 
-def _add_embedding(model: nn.Module, config: ExtConfig, names: StoredNames, selection: Selection) -> None:
-    kind, scheme = type(model).__name__, config.embedding_scheme()
-    if (layer := input_embedding(model)) is None:
+def _add_embeddings(model: nn.Module, config: ExtConfig, names: StoredNames, selection: Selection) -> None:
+    kind, scheme, tables = type(model).__name__, config.embedding_scheme(), token_tables(model)
+    if not tables:
         raise ValueError(f"embedding_bits is set, but {kind} has no table of token embeddings that can be quantized")
-    if not can_stand_alone(model, layer):
-        if config.lm_head_bits == config.embedding_bits:
-            return
-        raise ValueError(
-            f"{kind} ties its embedding to its output head, so embedding_bits does not apply. "
-            f"lm_head_bits={config.embedding_bits} quantizes the head, and an embedding that has the same weight."
-        )
-    if any(map(_Matcher(model, names, [layer]).picked, config.modules_to_not_convert)):
-        raise ValueError(f"embedding_bits asks to quantize {layer.name}, and {ASKED} to keep it")
-    if scheme.group_size and layer.shape[1] % scheme.group_size:
-        raise ValueError(
-            f"embedding_bits=4 needs a width that {scheme.group_size} divides, and {layer.name} has {layer.shape[1]}. "
-            "Use embedding_bits=8."
-        )
-    selection.layers.insert(0, layer)
-    selection.embedding, selection.schemes[layer.name], selection.changes[layer.name] = layer, scheme, {}
+    if not can_stand_alone(model, tables[0]):
+        del tables[0]
+        selection.is_stored_once = selection.head is not None
+        if not tables and config.lm_head_bits != config.embedding_bits:
+            raise ValueError(
+                f"{kind} ties its embedding to its output head, so they have one width. "
+                f"With lm_head_bits={config.embedding_bits} too, both are quantized, and stored once."
+            )
+    kept = [x for x in tables if any(map(_Matcher(model, names, [x]).picked, config.modules_to_not_convert))]
+    if kept and kept == tables:
+        raise ValueError(f"embedding_bits asks to quantize {kept[0].name}, and {ASKED} to keep it")
+    for layer in (layer for layer in tables if layer not in kept):
+        if scheme.group_size and layer.shape[1] % scheme.group_size:
+            raise ValueError(
+                f"embedding_bits=4 needs a width that {scheme.group_size} divides, and {layer.name} has "
+                f"{layer.shape[1]}. Use embedding_bits=8."
+            )
+        selection.layers.insert(len(selection.embeddings), layer)
+        selection.embeddings.append(layer)
+        selection.schemes[layer.name], selection.changes[layer.name] = scheme, {}
 
 
 def _pair_experts(selection: Selection) -> None:

@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel
 
-from hf_quant_kernels import QuantizedWeight, Scheme, dequantize
+from hf_quant_kernels import dequantize
 
+from ..algorithms.exact import exactly
 from ..algorithms.solve import each_matrix, solve
 from ..checkpoints import folders, gate, modelfiles
 from ..checkpoints.companions import Companions, companions_of, describe_left_behind
@@ -23,6 +24,7 @@ from ..formats import CompressedCodec, HqqExtCodec, UnsupportedCheckpoint, Write
 from ..formats.section import MEASUREMENTS
 from ..integrations.transformers.quantizer import ExtQuantizer
 from ..nn import Packed, packed_modules
+from ..utils import workspace
 from ..utils.messages import format_names, size
 
 _NOTABLE_GROWTH = 1.15  # a tokenizer and float32 norms add less
@@ -82,7 +84,8 @@ def convert(
         examination = examine(readable, trust_remote_code)
         examination.refuse_damage()
         exporter = EXPORTERS[to](examination.model, folder, trust_remote_code) if to in EXPORTERS else None
-        with warnings.catch_warnings():
+        (held := stage.folder / "held").mkdir(exist_ok=True)  # not among the pieces, which a failure would leave
+        with warnings.catch_warnings(), workspace.using(workspace.FolderWorkspace(held)):
             warnings.filterwarnings("ignore", ".*slower torch kernels")  # the model will not run
             model = folders.load(readable, trust_remote_code)
             assert isinstance(model.hf_quantizer, ExtQuantizer)
@@ -134,8 +137,8 @@ def _to_format(model: PreTrainedModel, writer: type[Writer], requantize: bool) -
     }
     if refusal := refusal_for(model, writer, wanted):
         raise UnsupportedCheckpoint(f"Cannot convert: the {writer.name} format does not fit, as {refusal}.")
-    exact = {name: _exactly(module.packed, wanted[name]) for name, module in modules.items()}
-    if (inexact := [name for name in modules if exact[name] is None]) and not requantize:
+    inexact = [name for name, module in modules.items() if exactly(module.packed, wanted[name]) is None]
+    if inexact and not requantize:
         raise UnsupportedCheckpoint(
             f"The {writer.name} format cannot hold {format_names(inexact, 3)} ({modules[inexact[0]].scheme}) exactly. "
             f"Ask to requantize, which adds error, or convert to {HqqExtCodec.name}."
@@ -143,33 +146,15 @@ def _to_format(model: PreTrainedModel, writer: type[Writer], requantize: bool) -
     rounding = Rounding()
     made: dict[torch.Tensor, Packed] = {}
     for name, module in modules.items():
-        weight, before = exact.pop(name), dequantize(module.packed, torch.float32)
+        weight, before = exactly(module.packed, wanted[name]), dequantize(module.packed, torch.float32)
         if weight is None:
             weight = each_matrix(solve, before, wanted[name], module.dtype)
         rounding.add(name, before, dequantize(weight, torch.float32))
+        if weight.scheme != module.scheme:
+            weight = weight.replace(**workspace.current().spill(name, weight.tensors()))
         first = made.setdefault(module.packed.codes, module)  # an embedding and its head go on sharing
         module.store(weight if first is module else first.packed, module.dtype, module.backend)
     model.hf_quantizer.format = writer.name
     for name in MEASUREMENTS if inexact else ():
         model.hf_quantizer.facts.pop(name, None)
     return rounding
-
-
-def _exactly(weight: QuantizedWeight, wanted: Scheme) -> QuantizedWeight | None:
-    """The same values under `wanted`, if it can hold them."""
-    scheme, width = weight.scheme, weight.in_features
-    if scheme == wanted:
-        return weight
-    if weight.order is not None:
-        unordered = weight.replace(order=None, scheme=scheme._replace(reordered=False))
-        return _exactly(unordered, wanted) if (weight.order.diff() > 0).all() else None
-    if scheme.axis == 0 or not (scheme.is_weight_only_integer and wanted.is_integer) or scheme.bits > wanted.bits:
-        return None
-    if scheme.rotation != wanted.rotation:
-        return None
-    zeros = weight.plain_zeros().float()
-    if not torch.equal(zeros, zeros.round().clamp(0, wanted.qmax)):
-        return None
-    repeats = (scheme.group_size or width) // (wanted.group_size or width)
-    scales, zeros = (part.repeat_interleave(repeats, -1) for part in (weight.scales.data, zeros))
-    return QuantizedWeight.from_codes(weight.plain_codes(), scales, zeros, wanted._replace(zero_point="int"))

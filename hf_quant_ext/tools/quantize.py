@@ -14,12 +14,16 @@ from ..checkpoints.inventory import Carried, Inventory
 from ..checkpoints.reading import Locator
 from ..config import ExtConfig
 from ..finetune import history, merging
-from ..finetune.restoring import as_float
+from ..finetune.restoring import as_float, is_changed
+from ..formats.section import DEQUANTIZED
 from ..integrations.transformers.quantizer import ExtQuantizer
 from ..model.naming import StoredNames, used_transforms
 from ..model.structure import outermost_models
+from ..nn import ExpandingWeight
+from ..quantization.dequantize import dequantize
 from ..quantization.job import quantize_module
 from ..quantization.rollback import restored_on_failure
+from ..quantization.source import QuantizedSource
 from ..utils import compat
 from ..utils.messages import format_names
 
@@ -28,8 +32,8 @@ def quantize(model: nn.Module, config: ExtConfig) -> Any:
     """Quantizes a model in place, as `from_pretrained` would have, and returns it. A failure leaves it as it was.
 
     Args:
-        model: A transformers model, or a module that holds one, such as a `SentenceTransformer`. PEFT's adapters are
-            merged first, over a float or a quantized base, and the result is that base.
+        model: A transformers model, or a module that holds one, such as a `SentenceTransformer`. It may be quantized
+            already. PEFT's adapters are merged first, and the result is their base.
         config: Such as `HqqExtConfig()`.
     """
     if not isinstance(config, ExtConfig):
@@ -71,9 +75,26 @@ def _drafts_in_source(model: PreTrainedModel) -> Carried:
     return Inventory(model, Files(modelfiles.weight_files(folder)), locator).drafts()
 
 
+def _as_source(model: PreTrainedModel) -> QuantizedSource:
+    """Makes it a float model again, whose weights are expanded only when they are read."""
+    quantizer, is_folded = model.hf_quantizer, history.has_folded_scales(model)
+    format_name = quantizer.quantization_config.stored["quant_method"]
+    dequantize(model, None, lazily=True)
+    quantizer.remove_quantization_config(model)
+    delattr(model.config, DEQUANTIZED)  # it warns of a change that would round away, and there is none
+    weights = model.named_parameters(remove_duplicate=False)
+    schemes = {key: weight.scheme for key, weight in weights if isinstance(weight, ExpandingWeight)}
+    return QuantizedSource(format_name, schemes, is_folded)
+
+
 def _quantize(model: PreTrainedModel, config: ExtConfig, adapter: str | None) -> None:
     carried = history.carried_by(model)
-    facts = as_float(model, config, adapter is not None) | {"changed_in_memory": True}
+    source = None
+    if history.our_quantizer(model) and not (adapter or is_changed(model)):
+        facts, source = model.hf_quantizer.origin.saved(), _as_source(model)
+    else:
+        facts = as_float(model, config)
+    facts["changed_in_memory"] = True
     carried = carried if carried.tensors else _drafts_in_source(model)
     vars(model).pop(history.FORMER_QUANTIZER, None)
     modes = {module: module.training for module in model.modules()}
@@ -83,7 +104,8 @@ def _quantize(model: PreTrainedModel, config: ExtConfig, adapter: str | None) ->
         setattr(model, compat.WEIGHT_CONVERSIONS, get_model_conversion_mapping(model, add_legacy=False))
     quantizer = ExtQuantizer(config, pre_quantized=False)
     names, download = StoredNames(used_transforms(model)), {"subfolder": source_subfolder(model.config)}
-    quantizer.facts = quantize_module(model, quantizer.quantization_config, names=names, download=download)
+    given = {"names": names, "download": download, "source": source, "carried": carried}
+    quantizer.facts = quantize_module(model, quantizer.quantization_config, **given)
     quantizer.carried = carried
     vars(model).update(hf_quantizer=quantizer, is_quantized=True, quantization_method=config.quant_method)
     quantizer.postprocess_model(model)

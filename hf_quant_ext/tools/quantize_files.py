@@ -5,10 +5,8 @@ The source is mapped, not read, and each result is written out and mapped back, 
 
 import contextlib
 import dataclasses
-import datetime
 import hashlib
 import json
-import os
 import sys
 import warnings
 from collections.abc import Iterator
@@ -16,8 +14,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from transformers import PreTrainedModel
+from transformers.utils import logging
 
 from .. import __version__
 from ..checkpoints import folders, gate, modelfiles
@@ -31,10 +29,11 @@ from ..exporters import GgufExporter
 from ..exporters.base import is_tied
 from ..exporters.gguf.blocks import BLOCK
 from ..finetune import adapters, history
-from ..formats import OUR_KEY, CheckpointError, reader_for
+from ..formats import codecs
 from ..nn import Slot, float_weight, make_packed
 from ..utils import workspace
 from ..utils.errors import UncalibratedWarning
+from ..utils.ranks import Ranks, joined
 
 _PROPERTIES = "serving.properties"
 
@@ -91,14 +90,6 @@ def _calibration_required() -> Iterator[None]:
             raise ValueError(f"{stopped} The same command resumes, and --effort fast does without.") from stopped
 
 
-def _is_readable(stored: dict[str, Any]) -> bool:
-    try:
-        reader_for(stored)
-    except CheckpointError:
-        return False
-    return True
-
-
 def _find_source(request: Request) -> _Source:
     name, variant = request.model, request.variant
     folder, adapter = folders.find_folder(name, request.revision, variant, or_adapter=True), None
@@ -107,10 +98,9 @@ def _find_source(request: Request) -> _Source:
         folder = adapter.base
     elif request.base is not None:
         raise ValueError(f"--base names the base model of an adapter, and {name} is a whole model")
-    elif stored := folders.quantization_config(folder):
-        known = stored.get(OUR_KEY, {}).get("base_model")
-        hint = " The convert command rewrites it in another format." if _is_readable(stored) else ""
-        raise ValueError(f"{name} is quantized already. Use its base model{f', {known}' if known else ''}.{hint}")
+    elif (stored := folders.quantization_config(folder)) and str(stored.get("quant_method")).lower() not in codecs():
+        kind = stored.get("quant_method")
+        raise ValueError(f"{name} is quantized already, as {kind!r}, which we do not read. Use its base model.")
     modelfiles.check_no_adapter(str(folder) if adapter else name, folder)
     examination = examine(folder, request.trust_remote_code, variant)
     examination.refuse_damage()
@@ -118,46 +108,52 @@ def _find_source(request: Request) -> _Source:
     return _Source(folder, examination, companions, adapter)
 
 
+def _settings(request: Request) -> str:
+    """All but the source that decides the tensors."""
+    settings = request.config.section(), request.dtype, request.variant, request.device.split(":")[0]
+    return json.dumps([__version__, torch.__version__, settings, digest(request.config.calibration_data)])
+
+
 def _fingerprint(request: Request, source: _Source) -> str:
-    """Of everything that decides the tensors. Finished layers are used again only while it stays the same."""
+    """Finished layers are used again only while it stays the same."""
     paths = [path for folder in source.inputs for path in sorted(folder.resolve().iterdir()) if path.is_file()]
     files = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-    settings = request.config.section(), request.dtype, request.variant, request.device.split(":")[0]
-    everything = __version__, torch.__version__, settings, files, digest(request.config.calibration_data)
-    return hashlib.sha256(json.dumps(everything).encode()).hexdigest()
+    return hashlib.sha256(json.dumps([_settings(request), files]).encode()).hexdigest()
 
 
-def _load(request: Request, source: _Source, stage: Stage, rank: int = 0, ranks: int = 1) -> PreTrainedModel:
-    """Solves this rank's share of the layers that the stage does not have yet."""
+def _load(request: Request, source: _Source, space: workspace.Workspace) -> PreTrainedModel:
+    """Solves the layers that the workspace does not have yet."""
     options = {"quantization_config": request.config, "dtype": request.dtype or "auto", "device_map": request.device}
-    space = workspace.FolderWorkspace(stage.pieces, rank, ranks, holds_floats=request.dtype is not None)
     with workspace.using(space), _calibration_required():
         return folders.load(source.folder, request.trust_remote_code, request.variant, **options)
 
 
-def _solve_share(request: Request, source: _Source, stage: Stage, rank: int, ranks: int) -> None:
-    dist.init_process_group("gloo", timeout=datetime.timedelta(days=1))
-    dist.barrier()  # rank 0 has prepared the folder
+def _solve(request: Request, source: _Source, stage: Stage, ranks: Ranks) -> PreTrainedModel | None:
+    """The model, unless each rank has only its own layers, which are then all in the stage."""
+    holds_floats = request.dtype is not None
+    if ranks.count > 1 and request.config.calibrates:
+        return _load(request, source, workspace.SharedWorkspace(stage.pieces, ranks, holds_floats))
+    model = _load(request, source, workspace.FolderWorkspace(stage.pieces, ranks.rank, ranks.count, holds_floats))
+    return model if ranks.count == 1 else None
+
+
+def _meet(ranks: Ranks, stage: Stage, settings: str) -> None:
+    """Waits for rank 0 to prepare the folder."""
+    if len(set(ranks.gather(settings))) > 1:
+        raise ValueError("The ranks differ in their settings, their data, or their release of hf-quant-ext or torch.")
     if not stage.pieces.is_dir():
-        raise FileNotFoundError(f"rank {rank} cannot see {stage.folder}; OUT must be on a disk that all ranks share")
-    _load(request, source, stage, rank, ranks)
-    dist.barrier()
-    dist.destroy_process_group()
+        raise FileNotFoundError(f"rank {ranks.rank} cannot see {stage.folder}; OUT must be on a disk that all share")
 
 
-def _load_merged(request: Request, source: _Source, stage: Stage) -> tuple[PreTrainedModel, _Source]:
-    """An adapter is first merged into a float checkpoint. Returns the quantized model, and that as its source."""
-    assert source.adapter is not None
-    folder, inventory = stage.pieces / "merged", source.examination.inventory
+def _merged(request: Request, source: _Source, stage: Stage, ranks: Ranks) -> tuple[Request, dict[str, Any]]:
+    """An adapter is first merged into a float checkpoint. Returns the request for that, and what to record."""
+    folder, adapter, absent = stage.pieces / "merged", source.adapter, source.examination.inventory.absent()
+    assert adapter is not None
     loading = request.trust_remote_code, request.variant, request.dtype
-    record = adapters.write_merged(
-        source.adapter, source.companions, folder, request.config, inventory.absent(), *loading
+    record = ranks.from_rank(
+        0, lambda: adapters.write_merged(adapter, source.companions, folder, request.config, absent, *loading)
     )
-    request = dataclasses.replace(request, model=str(folder), revision=None, variant=None, base=None, private=[])
-    model = _load(request, merged := _find_source(request), stage)
-    model.hf_quantizer.carried = inventory.carried(folders.quantization_config(source.folder))
-    history.record(model, record)
-    return model, merged
+    return dataclasses.replace(request, model=str(folder), revision=None, variant=None, base=None, private=[]), record
 
 
 def _exporter(request: Request, source: _Source) -> GgufExporter | None:
@@ -191,40 +187,38 @@ def _write_folder(request: Request, model: PreTrainedModel, source: _Source, sta
 
 def quantize_files(request: Request) -> Result | None:
     """None on every rank but the first."""
-    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    if ranks > 1 and request.config.calibrates:
-        why = "Calibration goes block by block, so rank 0 does all the work"
-        print(f"{why} (this is rank {rank}). Without data, --effort fast is shared among ranks.", file=sys.stderr)
-        if rank:
-            return None
-        ranks = 1
     stage = FileStage(request.out) if isinstance(request.config, GgufConfig) else Stage(request.out)
     inputs = [Path(request.model), *request.private]
     if not stage.folder.exists():
         stage.check(inputs, request.overwrite)  # before any download
-    source = _find_source(request)
-    if source.adapter and ranks > 1:
-        raise ValueError("An adapter is merged by one process. Run this without torchrun.")
-    exporter, left_behind = _exporter(request, source), source.companions.left_behind
-    if rank:
-        _solve_share(request, source, stage, rank, ranks)
-        return None
+    source = given = _find_source(request)
+    exporter, solving, record = _exporter(request, source), request, None
     written = [*source.companions.carried, *([] if request.properties is None else [Path(_PROPERTIES)])]
-    with stage.building(
-        _fingerprint(request, source), [*inputs, *source.inputs], request.overwrite, written
-    ) as resumes:
-        if resumes:
-            print(f"Resuming from the finished layers in {stage.folder}.", file=sys.stderr)
-        if ranks > 1:
-            _solve_share(request, source, stage, rank, ranks)
-        if source.adapter:
-            model, source = _load_merged(request, source, stage)
-            exporter = _exporter(request, source)  # the adapter may have changed the vocabulary and the end tokens
-        else:
-            model = _load(request, source, stage)
+    with contextlib.ExitStack() as building:
+        with joined() as ranks:
+            if ranks.rank == 0:
+                arguments = _fingerprint(request, source), [*inputs, *source.inputs], request.overwrite, written
+                if building.enter_context(stage.building(*arguments)):
+                    print(f"Resuming from the finished layers in {stage.folder}.", file=sys.stderr)
+            _meet(ranks, stage, _settings(request))
+            if given.adapter:
+                solving, record = _merged(request, given, stage, ranks)
+                source = _find_source(solving)
+                exporter = _exporter(request, source)  # the adapter may have changed the vocabulary and the end tokens
+            if ranks.rank:  # it would only repeat what the first one says
+                warnings.simplefilter("ignore")
+                logging.disable_progress_bar()
+            model = _solve(solving, source, stage, ranks)
+        if ranks.rank:
+            return None
+        if model is None:
+            model = _load(solving, source, workspace.FolderWorkspace(stage.pieces, holds_floats=bool(request.dtype)))
+        if record is not None:
+            model.hf_quantizer.carried = given.examination.inventory.carried(folders.quantization_config(given.folder))
+            history.record(model, record)
         source.examination.leave_out_absent(model)
         if exporter is None:
             _write_folder(request, model, source, stage)
         else:
             _write_gguf(request, model, exporter, stage.draft)
-    return Result(model, source.examination, left_behind, exporter)
+    return Result(model, source.examination, given.companions.left_behind, exporter)

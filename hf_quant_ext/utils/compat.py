@@ -92,6 +92,10 @@ def config_being_loaded() -> Any:
     return _load_variables().get("config")
 
 
+def offload_folder() -> str | None:
+    return _load_variables().get("offload_folder")
+
+
 def given_state_dict() -> dict[str, Any]:
     """The tensors that the load was given in place of files."""
     return _load_variables().get("state_dict") or {}

@@ -41,6 +41,14 @@ def size(count: float) -> str:
     return filesize.decimal(round(count), precision=2 if count >= 1e9 else 1)
 
 
+def parse_size(name: str, value: object) -> int:
+    """Bytes, from a number of them or from a text such as "4.5GB" or "900 MiB"."""
+    found = re.fullmatch(r"(\d+\.?\d*|\.\d+) *(?:([kmgt])(i?))?b?", str(value).strip().lower())
+    if found is None or (count := float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")) < 1:
+        raise ValueError(f'{name} must be a size such as "4.5GB", or a number of bytes, not {value!r}')
+    return round(count)
+
+
 @contextlib.contextmanager
 def with_layer_name(name: str) -> Iterator[None]:
     """Algorithms know no layer, so this adds its name to what they raise."""

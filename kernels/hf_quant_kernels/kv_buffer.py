@@ -1,11 +1,27 @@
 """Keys and values that a kernel adds to in place."""
 
+import struct
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .numbers import NUMBER_FORMATS
+
 _LEAST_SPARE = 128
+_FP8 = NUMBER_FORMATS["fp8"]
+
+# Of the keys and of the values, in a cache that holds float8.
+Scales = tuple[float, float]
+
+
+def to_fp8(states: Tensor, scale: float) -> Tensor:
+    """As uint8, since torch cannot concatenate or index float8 on every device."""
+    return _FP8.encode(_FP8.nearest(states.float() / scale, 8))
+
+
+def from_fp8(codes: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+    return (_FP8.decode(codes) * scale).to(dtype)
 
 
 class Heads(NamedTuple):
@@ -31,11 +47,13 @@ class Heads(NamedTuple):
 class KVBuffer:
     """Keys and values with room after them, so that a new token does not copy those before it.
 
-    Each is contiguous [batch, heads, capacity, size], of which `length` slots from `start` on are in use.
+    Each is contiguous [batch, heads, capacity, size], of which `length` slots from `start` on are in use. With
+    `scales`, they hold what `to_fp8` gives.
     """
 
-    def __init__(self, heads: Heads, keys: Tensor, values: Tensor) -> None:
-        self.heads, self.length = heads, keys.shape[2]
+    def __init__(self, heads: Heads, keys: Tensor, values: Tensor, scales: Scales | None = None) -> None:
+        self.heads, self.length, self.scales = heads, keys.shape[2], scales
+        self.scale_bits: tuple[int, int] = struct.unpack("2I", struct.pack("2f", *(scales or (0, 0))))  # for kernels
         self._hold(keys, values, 0)
 
     def _hold(self, keys: Tensor, values: Tensor, tokens: int) -> None:
@@ -50,8 +68,11 @@ class KVBuffer:
         return [buffer[:, :, self.start : self.start + self.length] for buffer in self._buffers]
 
     def next_slot(self) -> list[Tensor]:
-        """The key and value that a kernel has written, and that do not count yet."""
-        return [buffer.narrow(2, self.start + self.length, 1) for buffer in self._buffers]
+        """The key and value that a kernel has written, and that do not count yet. They are floats in any case."""
+        pair = [buffer.narrow(2, self.start + self.length, 1) for buffer in self._buffers]
+        if self.scales is None:
+            return pair
+        return [from_fp8(codes, scale, self.heads.dtype) for codes, scale in zip(pair, self.scales, strict=True)]
 
     def keep_last(self, count: int) -> None:
         if self.length > count:

@@ -4,7 +4,7 @@ import torch
 import tiny
 from hf_quant_ext import HqqExtConfig
 from hf_quant_ext.algorithms import gptq, hqq, regression, scaling, yaqa
-from hf_quant_ext.algorithms.allocation import allocate
+from hf_quant_ext.algorithms.allocation import GRID_ERRORS, Option, choose
 from hf_quant_ext.algorithms.factors import factor_hessian
 from hf_quant_ext.algorithms.recipe import InputStatistics
 from hf_quant_ext.algorithms.solve import round_to_nearest, solve
@@ -128,6 +128,11 @@ def test_scaling_protects_costly_columns_and_keeps_shared_sources_equal():
 
 
 def test_bits_go_to_the_most_sensitive_layers_within_the_budget():
+    def allocate(sensitivities, sizes, budget):
+        pairs = zip(sensitivities, sizes, strict=True)
+        items = [[Option(bits * size, cost * error) for bits, error in GRID_ERRORS.items()] for cost, size in pairs]
+        return [list(GRID_ERRORS)[at] for at in choose(items, budget)]
+
     assert allocate([1, 100, 1, 100], [10] * 4, 3.5 * 40) == [2, 5, 2, 5]
     assert allocate([1e-6, 1, 1e6], [10, 10, 1], 3.2 * 21) == [2, 3, 8]
     assert allocate([1, 1], [10, 10], 2 * 20) == [2, 2]

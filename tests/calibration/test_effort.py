@@ -50,33 +50,34 @@ def test_the_default_beats_fast_and_changes_no_norm(family, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "settings", "options", "reason"),
+    ("family", "settings", "reason"),
     [
-        ("llama", {"axis": 0}, {}, "calibration needs axis=1"),
-        ("llama", {"overrides": {"o_proj": {"axis": 0}}}, {}, "calibration needs axis=1"),
-        ("llama", {"solver": "reference"}, {}, "takes no data"),
-        ("vit", {}, {}, "does not run on text"),
-        ("whisper", {}, {}, "does not run on text"),
-        ("clip", {}, {}, "does not run on text alone"),
-        pytest.param(
-            "llama",
-            {},
-            {"device_map": OFFLOADED},
-            "offloads some layers",
-            marks=pytest.mark.filterwarnings("ignore:Calibration stopped. the device_map offloads"),
-        ),
+        ("llama", {"axis": 0}, "calibration needs axis=1"),
+        ("llama", {"overrides": {"o_proj": {"axis": 0}}}, "calibration needs axis=1"),
+        ("llama", {"solver": "reference"}, "takes no data"),
+        ("vit", {}, "does not run on text"),
+        ("whisper", {}, "does not run on text"),
+        ("clip", {}, "does not run on text alone"),
     ],
 )
-def test_where_calibration_cannot_run_the_default_is_fast_and_says_why(family, settings, options, reason, tmp_path):
+def test_where_calibration_cannot_run_the_default_is_fast_and_says_why(family, settings, reason, tmp_path):
     folder = tiny.reading_bytes(family, tmp_path / "float")
     for name in ("balanced", "fast"):
-        offload = {"offload_folder": tmp_path / f"offload-{name}"} if options else {}
-        model = tiny.load(HqqExtConfig(**settings, effort=name), family, folder, **options, **offload)
+        model = tiny.load(HqqExtConfig(**settings, effort=name), family, folder)
         model.save_pretrained(tmp_path / name)
     assert tiny.same_tensors(tiny.stored(tmp_path / "balanced"), tiny.stored(tmp_path / "fast"))
     assert reason in str(summary(tiny.load(None, family, tmp_path / "balanced")))
     assert reason in (tmp_path / "balanced/README.md").read_text()
     assert reason not in (tmp_path / "fast/README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    "config", [HqqExtConfig(lm_head_bits=8), Fp8ExtConfig(weight_granularity="tensor")], ids=["default", "per tensor"]
+)
+def test_offloading_to_disk_changes_nothing_and_leaves_no_file(config, tmp_path):
+    model = tiny.load(config, "gemma", device_map=dict(OFFLOADED), offload_folder=tmp_path / "offload")
+    assert tiny.same_tensors(model.state_dict(), tiny.load(config, "gemma").state_dict())
+    assert not list((tmp_path / "offload").iterdir())
 
 
 def test_without_a_tokenizer_the_default_is_quiet_and_what_was_asked_for_is_not():
@@ -216,7 +217,7 @@ def test_built_in_text_is_mixed_into_narrow_data_and_helps_other_inputs(tmp_path
 def test_a_wide_layer_is_solved_in_panels(tmp_path, monkeypatch):
     folder, widths, cholesky = tiny.reading_bytes("llama", tmp_path), [], torch.linalg.cholesky_ex
     monkeypatch.setattr(effort, "_BALANCED_WIDTH", 64)
-    monkeypatch.setattr("hf_quant_ext.algorithms.regression.correction", lambda *_: 0)
+    monkeypatch.setattr("hf_quant_ext.algorithms.regression.correction", lambda x, errors: 0 * errors.T @ x)
     monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda matrix: widths.append(len(matrix)) or cholesky(matrix))
     plain, fast, model = (
         tiny.load(c, folder=folder) for c in (None, HqqExtConfig(3, 32, effort="fast"), HqqExtConfig(3, 32))

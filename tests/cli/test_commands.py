@@ -153,7 +153,7 @@ def test_serving_options(run, source, tmp_path, monkeypatch):
         ("quantize {source} {out} --device abacus", "--device abacus", 1),
         ("quantize {source}/config.json {out}", "is a file", 1),
         ("quantize {source}/no/such {out}", "neither a folder nor", 1),
-        ("quantize {others}/autoawq {out}", "quantized already", 1),
+        ("quantize {others}/autoawq {out} --nbits 8", "the source has 4", 1),
         ("convert {others}/hqq-v4 {out}", "cannot hold", 1),
         ("generate {others}/autoawq hello", "has no tokenizer", 1),
         ("eval {source} --against {source} --plot {out}.doc", "--plot", 1),
@@ -230,12 +230,6 @@ def test_tune(run, source, tmp_path, monkeypatch):
     [path] = (tmp_path / "cache").glob("*/*.json")
     assert str(path) in first and "64x128, 4-bit, group 64, int zeros, float16, 1 rows" in json.loads(path.read_text())
     sys.modules["hf_quant_kernels.triton.matmul"].forget()
-
-
-def test_an_error_names_convert_only_if_that_reads_the_checkpoint(run, tmp_path):
-    other = tiny.edited(OTHERS / "autoawq", tmp_path / "other", lambda config: config.update(quant_method="quanto"))
-    assert "convert" not in run("quantize", other, tmp_path / "out", status=1).err.replace(str(tmp_path), "")
-    assert "The convert command" in run("quantize", OTHERS / "autoawq", tmp_path / "out", status=1).err
 
 
 @pytest.mark.parametrize("flags", ["--effort fast", "--lm-head-bits 8", "--method w8a8 --weight-granularity tensor"])

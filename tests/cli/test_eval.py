@@ -173,11 +173,12 @@ def test_advice_can_be_pasted_loses_less_and_is_served(run, tmp_path):
 
     printed, before = quantized()
     advice = [shlex.split(line) for line in before["advice"]]
-    assert [line[0] for line in advice] == ["--effort", "--overrides", "--group-size", "--nbits"]
+    assert [line[0] for line in advice] == ["--effort", "--overrides", "--group-size", "--nbits", "--rotate"]
     assert advice_in(printed)[0] == ["--effort", "balanced"]
     for line in advice:
         assert quantized(*line)[1]["kl"] < before["kl"], line
-        assert json.loads(run("inspect", tmp_path / "out", "--json").out)["vllm"]["opens"]
+        # This model has biases, and the advice to rotate says that it costs readers.
+        assert json.loads(run("inspect", tmp_path / "out", "--json").out)["vllm"]["opens"] == (line != ["--rotate"])
 
 
 def test_rotation_and_the_trellis_are_offered_where_they_can_be_pasted(run, tmp_path):
@@ -207,13 +208,22 @@ def test_a_peak_is_widened_with_its_siblings_and_nothing_is_offered_that_would_b
     model = tiny.load(HqqExtConfig(effort="fast"), "bert")
     errors = dict.fromkeys(tiny.schemes(model), 0.1) | {"encoder.layer.1.output.dense": 0.5}
     assert not any("--over" in advice.flags for advice in Adviser(model, tiny.load(None, "bert")).to_lose_less(errors))
-    # It takes no quantized head for Gemma 2, and the command none that it is told to skip.
-    for family, skip, warned in (("gemma", [], [False]), ("gemma2", [], [True]), ("gemma", "lm_head", [])):
+    # It takes no quantized embedding, and the command no head that it is told to skip.
+    for family, skip, expected in (
+        ("llama", [], [("--lm-head-bits 8", False), ("--embedding-bits 8", True)]),
+        ("gemma", [], [("--lm-head-bits 8 --embedding-bits 8", True)]),
+        ("gemma", "lm_head", []),
+    ):
         model = tiny.load(HqqExtConfig(effort="fast", modules_to_not_convert=skip), family)
         offered = Adviser(model, tiny.load(None, family)).to_shrink()
-        assert [(advice.flags, "vLLM" in advice.effect) for advice in offered] == [
-            ("--lm-head-bits 8", x) for x in warned
-        ]
+        assert [(advice.flags, "vLLM" in advice.effect) for advice in offered] == expected
+
+
+def test_the_command_names_the_flag_for_a_large_tower(run, tmp_path):
+    source, flags = tiny.source("llava"), ["--effort", "fast", "--overwrite"]
+    [line] = [line for line in advice_in(run("quantize", source, tmp_path / "a", *flags).out) if "vision" in str(line)]
+    run("quantize", source, tmp_path / "b", *flags, *line)
+    assert tiny.weight_bytes(tmp_path / "b") < 0.8 * tiny.weight_bytes(tmp_path / "a")
 
 
 def test_the_base_is_the_recorded_one_or_an_adapter(run, tmp_path, monkeypatch):

@@ -1,6 +1,5 @@
 """`inspect` on a name, with a folder standing in for the Hub."""
 
-import io
 import json
 import subprocess
 import sys
@@ -10,31 +9,6 @@ import torch
 
 import tiny
 from hf_quant_ext import Fp8ExtConfig
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    """Its `folder` is what it serves, and `sent` counts the bytes."""
-
-    class Hub:
-        folder, sent = None, 0
-
-        def ls(self, name):
-            return [
-                {"name": f"{name}/{p.name}", "size": p.stat().st_size, "type": "file"} for p in Hub.folder.iterdir()
-            ]
-
-        def open(self, path, cache_type):
-            return Counted((Hub.folder / path.split("/")[-1]).read_bytes())
-
-    class Counted(io.BytesIO):
-        def read(self, count):
-            Hub.sent += count
-            return super().read(count)
-
-    monkeypatch.setattr("hf_quant_ext.checkpoints.hub.HfFileSystem", Hub)
-    monkeypatch.setattr("huggingface_hub.is_offline_mode", lambda: False)
-    return Hub
 
 
 @pytest.mark.parametrize("name", ["autoawq", "hqq-v4", "sharded", "modelopt-nvfp4"])

@@ -106,14 +106,6 @@ def test_a_kill_never_leaves_a_wrong_output_and_the_next_run_finishes_it(at_rand
     assert said.endswith(f"killed {at_random + 2}\n")
 
 
-@pytest.mark.parametrize("effort", ["fast", "balanced"])
-def test_two_ranks_write_the_same_tensors(effort, tmp_path):
-    flags = "--lm-head-bits", 8, "--effort", effort
-    two_ranks("-m", "hf_quant_ext", "quantize", tiny.source("qwen2_moe"), tmp_path / "out", *flags)
-    tiny.load(HqqExtConfig(lm_head_bits=8, effort=effort), "qwen2_moe").save_pretrained(tmp_path / "alone")
-    assert tiny.same_tensors(tiny.stored(tmp_path / "out"), tiny.stored(tmp_path / "alone"))
-
-
 @pytest.mark.parametrize("config", [HqqExtConfig(effort="fast"), W8A8ExtConfig()], ids=["hqq", "w8a8"])
 def test_a_rank_does_not_read_the_layers_that_others_solve(config, tmp_path, request):
     torch.use_deterministic_algorithms(True)  # which fills new tensors with NaN

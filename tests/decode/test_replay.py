@@ -151,11 +151,17 @@ def test_ways_to_generate(options, mode):
     assert agrees(model) and note(model) == REPLAYED
 
 
-def test_a_float8_cache():
-    model = sharp(Fp8ExtConfig(kv_cache_quant_targets=["k_proj", "v_proj"], calibration_data=tiny.token_ids(8, 64)))
-    plain = as_written(model)
-    assert tiny.distance(decode(model, Fp8Cache(model)), decode(plain, Fp8Cache(plain))) < 0.02
-    assert note(model) == REPLAYED
+@pytest.mark.parametrize(("family", "changes"), [("llama", {}), ("mistral", {"sliding_window": 6, "head_dim": 24})])
+def test_a_float8_cache_grows_in_place(family, changes):
+    model = sharp(HqqExtConfig(8, 32, effort="fast", kv_cache_quant_targets=["k_proj", "v_proj"]), family, **changes)
+    plain, ours, theirs = as_written(model), Fp8Cache(model), Fp8Cache(model)
+    assert tiny.distance(decode(model, ours, padded=True), decode(plain, theirs, padded=True)) < 0.02
+    assert note(model) == REPLAYED and ours.layers[1].buffer.tensors()[0].dtype == torch.uint8
+    # The first block's inputs are the same on both sides, so C must round nearly every one as torch does.
+    for name in ("keys", "values"):
+        found, expected = (getattr(copy.deepcopy(cache).layers[0], name) for cache in (ours, theirs))
+        assert (found == expected).float().mean() > 0.99
+    assert tiny.distance(decode(model), decode(plain)) < 0.02
 
 
 def test_a_mask_of_floats_and_one_of_the_wrong_length():

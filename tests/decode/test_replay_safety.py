@@ -101,8 +101,8 @@ def test_the_check_fills_a_cache_as_decoding_does(monkeypatch):
     describe, model = Attention.describe, sharp()
 
     def one_slot_early(*given):
-        *before, empty, read, write, tokens, slots = describe(*given)
-        return *before, empty - 1, read, write, tokens, slots
+        *before, empty, read, write, tokens, slots, key_scale, value_scale = describe(*given)
+        return *before, empty - 1, read, write, tokens, slots, key_scale, value_scale
 
     monkeypatch.setattr(Attention, "describe", one_slot_early)
     with pytest.warns(UserWarning, match="differs from the block itself"):
@@ -123,7 +123,7 @@ def test_a_window_of_one_token():
 
 def test_c_refuses_a_cache_with_no_memory():
     with pytest.raises(ValueError, match="nothing to attend to"):
-        native.extension.run(((b"", (), 0, (0,) * 24 + (1, 0) + (0,) * 4),), 1, 0)
+        native.extension.run(((b"", (), 0, (0,) * 24 + (1, 0) + (0,) * 6),), 1, 0)
 
 
 def test_random_configs_and_changes_to_the_cache():

@@ -13,7 +13,7 @@ from transformers.generation.utils import DeferredStopCheck
 
 import tiny
 from graphs import CLOSE, GRAPH, error, filled_cache, generated, logits, note, pair, step_error, steps
-from hf_quant_ext import Fp4ExtConfig, Fp8ExtConfig, HqqExtConfig, TrellisExtConfig, W8A8ExtConfig, summary
+from hf_quant_ext import Fp4ExtConfig, Fp8Cache, Fp8ExtConfig, HqqExtConfig, TrellisExtConfig, W8A8ExtConfig, summary
 from hf_quant_ext.decode.cuda import CudaBackend
 from hf_quant_ext.decode.step import _MOST_RECORDINGS
 from hf_quant_ext.nn import packed_modules
@@ -297,3 +297,13 @@ def test_the_default_call_calibrates_on_the_gpu_and_then_decodes_through_a_graph
     assert loss < 0.8 * fast_loss and loss < 1.1 * cpu_loss
     generated(model)
     assert "Calibrated on" in str(summary(model)) and note(model) == GRAPH
+
+
+def test_a_float8_cache_has_a_graph_of_its_own(graphs):
+    settings = {"kv_cache_quant_targets": ["k_proj", "v_proj"], "calibration_data": tiny.token_ids(8, 64)}
+    model, oracle = pair(config=HqqExtConfig(effort="fast", **settings))
+    found, expected = (steps(x, filled_cache(oracle, x.device, cache=Fp8Cache(x)), 3) for x in (model, oracle))
+    assert note(model) == GRAPH
+    plain = steps(oracle, filled_cache(oracle, "cpu"), 3)
+    assert tiny.distance(found, expected) < 0.1 * tiny.distance(plain, expected)
+    assert step_error(model, oracle) < CLOSE and note(model) == GRAPH

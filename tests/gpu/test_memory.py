@@ -10,6 +10,7 @@ import transformers.core_model_loading as loader
 import hf_quant_ext
 import tiny
 from hf_quant_ext import AwqExtConfig, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig
+from hf_quant_ext.algorithms.grid import Grid
 from hf_quant_ext.quantization.memory_plan import MemoryPlan
 from hf_quant_kernels import Scheme, gptq
 
@@ -127,27 +128,58 @@ def test_auto_leaves_room_for_calibration(simulated, family, monkeypatch, tmp_pa
         assert set(model.hf_device_map.values()) == {0, 1}
 
 
+@pytest.mark.parametrize(
+    ("config", "changes"),
+    [
+        (AwqExtConfig(group_size=32, calibration_data=tiny.token_ids(8, 64)), {"model.layers.1": "cpu"}),
+        (Fp8ExtConfig(weight_granularity="tensor"), {"model.layers.0": "disk"}),
+        (HqqExtConfig(lm_head_bits=8), {"lm_head": "cpu", "model.embed_tokens": "cpu"}),
+    ],
+    ids=["awq", "per tensor", "tied head"],
+)
+@torch.no_grad()
+def test_a_map_that_offloads_is_applied_after_the_work(gpus, config, changes, monkeypatch, tmp_path):
+    folder, device_map = tiny.source(tie_word_embeddings=True), dict.fromkeys(PARTS, 0) | changes
+    plain, expected = tiny.load(folder=folder), tiny.load(config, folder=folder)
+    solved_on, pack = set(), Grid.pack
+    monkeypatch.setattr(
+        Grid, "pack", lambda grid, codes, *more: solved_on.add(codes.device.type) or pack(grid, codes, *more)
+    )
+    with gpus():
+        model = tiny.load(config, folder=folder, device_map=device_map, offload_folder=tmp_path / "offload")
+        assert solved_on == {"cuda"} and device_map == dict.fromkeys(PARTS, 0) | changes
+        assert model.model.norm.weight.is_cuda and next(model.get_submodule(min(changes)).parameters()).is_meta
+        found = model(tiny.token_ids().cuda()).logits.cpu()
+        model.save_pretrained(tmp_path / "out")
+    assert tiny.distance(found, tiny.output(plain)) < 1.25 * tiny.error(expected, plain)
+    assert tiny.distance(found, tiny.output(tiny.load(folder=tmp_path / "out"))) < 0.02
+
+
+def test_the_command_solves_on_a_gpu_that_cannot_hold_the_model(simulated, run, monkeypatch, tmp_path):
+    monkeypatch.setattr(MemoryPlan, "fits_on", lambda *_: False)
+    with simulated() as gpu:
+        run("quantize", tiny.source(**DEEP), tmp_path / "out", "--device", "cuda")
+        visiting = gpu.peak[torch.device("cuda:0")]
+    monkeypatch.setattr(MemoryPlan, "fits_on", lambda *_: True)
+    with simulated() as gpu:
+        run("quantize", tiny.source(**DEEP), tmp_path / "held", "--device", "cuda")
+        assert 0 < visiting < gpu.peak[torch.device("cuda:0")] - 0.8 * tiny.weight_bytes(tmp_path / "out")
+    assert tiny.same_tensors(tiny.stored(tmp_path / "out"), tiny.stored(tmp_path / "held"))
+
+
+@pytest.mark.usefixtures("reads_nothing")
+def test_a_block_that_is_split_over_gpus_is_refused_before_loading(gpus):
+    with gpus(2), pytest.raises(ValueError, match=r"splits model\.layers\.1"):
+        tiny.load(AwqExtConfig(group_size=32), device_map=dict.fromkeys(PARTS, 0) | {"model.layers.1.mlp": 1})
+
+
 @pytest.mark.usefixtures("reads_nothing")
 @pytest.mark.parametrize(
-    ("config", "changes", "said"),
-    [
-        (AwqExtConfig(group_size=32), {"model.layers.1": "cpu"}, "cannot work on offloaded layers.*model.layers.1"),
-        (Fp8ExtConfig(weight_granularity="tensor"), {"model.layers.0": "disk"}, "offloads model.layers.0"),
-        (AwqExtConfig(group_size=32), {"model.layers.1.input_layernorm": "cpu"}, "splits model.layers.1"),
-        (HqqExtConfig(lm_head_bits=8), {"lm_head": "cpu", "model.embed_tokens": "cpu"}, "tied head cannot work"),
-    ],
+    ("device_map", "memory"), [({"": "cpu", "model.norm": 0}, 100_000), ("cuda", 400_000)], ids=["a block", "the model"]
 )
-def test_a_map_that_cannot_work_is_refused_before_loading(gpus, config, changes, said):
-    folder = tiny.source(tie_word_embeddings=True)
-    with gpus(), pytest.raises(ValueError, match=said):
-        tiny.load(config, folder=folder, device_map=dict.fromkeys(PARTS, 0) | changes)
-
-
-@pytest.mark.usefixtures("reads_nothing")
-@pytest.mark.parametrize(("device_map", "said"), [("auto", "cannot work on offloaded"), ("cuda", "cuda:0 has .* free")])
-def test_a_gpu_that_is_too_small_is_refused_before_loading(simulated, device_map, said, monkeypatch):
+def test_a_gpu_that_is_too_small_is_refused_before_loading(simulated, device_map, memory, monkeypatch):
     monkeypatch.setattr(MemoryPlan, "needed", lambda *_: 100_000)
-    with simulated(memory=400_000), pytest.raises(ValueError, match=said):
+    with simulated(memory=memory), pytest.raises(ValueError, match=r"cuda:0 has .* free"):
         tiny.load(AwqExtConfig(group_size=32), folder=tiny.source(**DEEP), device_map=device_map)
 
 

@@ -41,7 +41,7 @@ def test_they_quantize_as_the_cpu_does_and_say_once_what_is_quicker(
     assert f"no fast kernels for {kind}" in said and 'device="cpu"' in said
     # They calibrate in plain torch, and the C code rounds otherwise.
     monkeypatch.setattr("hf_quant_kernels.gptq.native", SimpleNamespace(extension=None))
-    monkeypatch.setattr("hf_quant_ext.calibration.engine._MOST_BITS_IN_C", 0)
+    monkeypatch.setattr("hf_quant_ext.calibration.capture.runner._MOST_BITS_IN_C", 0)
     tiny.load(CONFIGS[method](), family).save_pretrained(tmp_path / "here")
     assert tiny.same_tensors(tiny.stored(tmp_path / "there"), tiny.stored(tmp_path / "here"))
 
@@ -64,8 +64,8 @@ def test_fp8_on_apple_is_refused_by_name_before_any_work(simulated, monkeypatch,
 def test_the_reference_takes_a_large_layer_in_few_calls(simulated, monkeypatch):
     weight, calls = random_weight((14336, 4096), Scheme(1, 64), torch.bfloat16), []
     monkeypatch.setattr(
-        "hf_quant_kernels.reference.dequantize_rows",
-        lambda w, rows, dtype: calls.append(rows) or rows.new_zeros(len(rows), 4096, dtype=dtype),
+        "hf_quant_kernels.reference._stored_rows",
+        lambda w, rows: calls.append(rows) or rows.new_zeros(len(rows), 4096, dtype=torch.float32),
     )
     with simulated("mps"):
         kernels.linear(torch.ones(1, 4096, dtype=torch.bfloat16, device="mps"), weight.to("mps"), backend="reference")

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModel, AwqConfig
 
@@ -53,8 +54,11 @@ def test_a_config_of_the_same_method_may_stand_beside_another_tools_checkpoint(n
 
 
 def test_a_config_of_another_method_is_not_passed_over():
-    with pytest.raises(ValueError, match="quantized already, as awq, so HqqExtConfig cannot be applied"):
-        tiny.load(HqqExtConfig(2), folder=OTHERS / "autoawq")
+    assert {scheme.bits for scheme in tiny.schemes(tiny.load(HqqExtConfig(3), folder=OTHERS / "autoawq")).values()} == {
+        3
+    }
+    with pytest.raises(ValueError, match="quantized already, as awq, so FineGrainedFP8Config cannot be applied"):
+        tiny.load(transformers.FineGrainedFP8Config(), folder=OTHERS / "autoawq")
 
 
 def test_a_tied_head_survives_a_save_without_it(tmp_path):

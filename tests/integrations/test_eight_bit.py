@@ -5,7 +5,16 @@ import torch
 from transformers import DynamicCache
 
 import tiny
-from hf_quant_ext import Fp8Cache, Fp8ExtConfig, W8A8ExtConfig, summary
+from hf_quant_ext import (
+    AwqExtConfig,
+    Fp4ExtConfig,
+    Fp8Cache,
+    Fp8ExtConfig,
+    HqqExtConfig,
+    TrellisExtConfig,
+    W8A8ExtConfig,
+    summary,
+)
 from hf_quant_ext.calibration.activations import static
 
 DATA = tiny.token_ids(16, 64, seed=1)
@@ -116,8 +125,23 @@ def test_the_fp8_cache_uses_the_saved_scales_and_halves_the_memory(family, tmp_p
     assert model.generate(DATA[:2, :9], past_key_values=Fp8Cache(model), **options).shape == (2, 14)
 
 
+@pytest.mark.parametrize("method", [HqqExtConfig, W8A8ExtConfig, Fp4ExtConfig, TrellisExtConfig, AwqExtConfig])
+@torch.no_grad()
+def test_cache_scales_go_beside_any_weights_and_change_none(method, tmp_path):
+    settings = {"effort": "fast", "calibration_data": DATA if method is AwqExtConfig else None}
+    model = tiny.reload(tiny.load(method(kv_cache_quant_targets=["k_proj", "v_proj"], **settings)), tmp_path)
+    expected = tiny.load(method(**settings))(DATA).logits
+    assert torch.equal(model(DATA).logits, expected)
+    assert 0 < tiny.distance(model(DATA, past_key_values=Fp8Cache(model)).logits, expected) < 0.08
+    assert tiny.stored(tmp_path)["model.layers.1.self_attn.v_scale"].numel() == 1
+    stored = model.config.quantization_config.to_dict()
+    assert stored["kv_cache"] if method is TrellisExtConfig else stored["kv_cache_scheme"]["type"] == "float"
+
+
 def test_an_fp8_cache_needs_scales_and_scales_need_a_decoder():
     with pytest.raises(ValueError, match="kv_cache_quant_targets"):
         Fp8Cache(tiny.load(Fp8ExtConfig()))
+    with pytest.raises(ValueError, match="needs calibration_data here, because no tokenizer"):
+        tiny.load(HqqExtConfig(kv_cache_quant_targets=["k_proj", "v_proj"]), folder=tiny.without_tokenizer())
     with pytest.raises(ValueError, match="needs a decoder-only model"):
         tiny.load(Fp8ExtConfig(kv_cache_quant_targets=["k_proj", "v_proj"], calibration_data=DATA), "t5")

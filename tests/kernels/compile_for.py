@@ -92,6 +92,9 @@ def build_a_graphs_kernels(device):
         attention.Attention(
             attention.AttentionCase(8, group, size, size, BRAIN, strides, 0.1, softcap, sinks, True), device
         )
+    attention.Attention(
+        attention.AttentionCase(8, 4, 128, 128, BRAIN, (4096, 128) * 3, 0.1, 0.0, None, True, True), device
+    )
     block = traced.fused(traced.between_matmuls, *traced.block_tensors(2, 4096, 14336, 128, BRAIN))
     for node in (*block.nodes, *traced.fused(traced.every_formula, *torch.ones(2, 2, 3, 80, dtype=HALF)).nodes):
         node.op.build(device)

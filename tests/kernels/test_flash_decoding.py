@@ -47,6 +47,25 @@ def test_it_attends_and_appends(heads, group, sizes, length, window, dtype, tole
     assert torch.equal(attend(*new, None, state.words, 1, case), found)
 
 
+def test_a_float8_cache():
+    q, scales = torch.randn(1, 4, 1, 24, device=DEVICE) * 2, (0.005, 0.03)  # the first clips
+    floats = [torch.randn(1, 2, 201, 24, device=DEVICE) for _ in scales]
+    held = [(x / scale).clamp(-448, 448).to(torch.float8_e4m3fn) for x, scale in zip(floats, scales, strict=True)]
+    past = KVBuffer(Heads.of(*floats), *(x.view(torch.uint8)[:, :, :-1] for x in held), scales)
+    new = [q, *(x[:, :, -1:] for x in floats)]
+    strides = tuple(stride for tensor in new for stride in tensor.stride()[:2])
+    state = AttentionState(1, DEVICE)
+    state.set(200, None, [past], [None])
+    found = attend(
+        *new, None, state.words, 0, AttentionCase(2, 2, 24, 24, q.dtype, strides, 0.3, 0.0, None, True, True)
+    )
+    keys, values = (x.double() * scale for x, scale in zip(held, scales, strict=True))
+    expected = F.scaled_dot_product_attention(q.double(), keys, values, scale=0.3, enable_gqa=True)
+    assert difference(found, expected.transpose(1, 2)) < 1e-5
+    past.length += 1
+    assert all(torch.equal(ours, x.view(torch.uint8)) for ours, x in zip(past.tensors(), held, strict=True))
+
+
 @pytest.mark.parametrize("fault", [{"scale": 0.24}, {"softcap": 0.0}, {"is_padded": False}], ids=str)
 def test_the_first_launch_finds_a_wrong_binary(fault, monkeypatch):
     case = AttentionCase(1, 2, 16, 16, torch.float32, (32, 16) * 3, 0.3, 6.0, torch.float32, True)

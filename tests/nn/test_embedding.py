@@ -5,7 +5,7 @@ import json
 
 import pytest
 import torch
-from transformers import AutoModelForMaskedLM, T5EncoderModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, T5EncoderModel
 
 import tiny
 from hf_quant_ext import AwqExtConfig, Fp8ExtConfig, HqqExtConfig, convert, summary
@@ -97,3 +97,37 @@ def test_a_class_that_ties_a_head_to_it_gets_it_expanded(tmp_path):
 def test_what_cannot_be_done_is_refused(family, settings, said):
     with pytest.raises(ValueError, match=said):
         tiny.load(HqqExtConfig(embedding_bits=8, **settings), family)
+
+
+@pytest.mark.parametrize("family", ["gemma", "gpt2", "t5"])
+def test_a_tied_head_and_embedding_are_stored_once_when_both_are_asked_for(family, tmp_path):
+    twice = tiny.load(HqqExtConfig(lm_head_bits=4, effort="fast"), family)
+    twice.save_pretrained(tmp_path / "twice")
+    once = tiny.reload(
+        tiny.load(HqqExtConfig(lm_head_bits=4, embedding_bits=4, effort="fast"), family), tmp_path / "a", family
+    )
+    assert torch.equal(tiny.output(once), tiny.output(twice))
+    assert once.get_input_embeddings().weight_packed is once.get_output_embeddings().weight_packed
+    assert summary(once).total_bytes == summary(twice).total_bytes
+    assert tiny.weight_bytes(tmp_path / "twice") - tiny.weight_bytes(tmp_path / "a") > 0.99 * 256 * 64 * 4
+    once.save_pretrained(tmp_path / "b")
+    assert tiny.same_tensors(tiny.stored(tmp_path / "b"), tiny.stored(tmp_path / "a"))
+    plain = once.dequantize()
+    assert plain.get_input_embeddings().weight is plain.get_output_embeddings().weight
+    assert torch.equal(tiny.output(tiny.reload(plain, tmp_path / "c", family)), tiny.output(twice.dequantize()))
+
+
+@pytest.mark.parametrize("family", ["gemma3n_text", "gemma4_text"])
+@pytest.mark.parametrize("head", [None, 4])
+def test_a_per_layer_embedding(family, head, tmp_path):
+    sizes = {"head_dim": 16, "hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 256}
+    layers = {"num_kv_shared_layers": 0, "layer_types": ["sliding_attention", "full_attention"]}
+    own = {"laurel_rank": 16, "activation_sparsity_pattern": [0.0] * 2} if family == "gemma3n_text" else {}
+    plain = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **tiny.TEXT | sizes | layers | own))
+    plain.save_pretrained(tmp_path / "in")
+    model = tiny.load(HqqExtConfig(8, 16, embedding_bits=8, lm_head_bits=head), folder=tmp_path / "in")
+    again, ids = tiny.reload(model, tmp_path / "out"), tiny.token_ids()
+    assert tiny.schemes(again)["model.embed_tokens_per_layer"].bits == 8
+    assert 0 < tiny.distance(again.model.embed_tokens_per_layer(ids), plain.model.embed_tokens_per_layer(ids)) < 0.01
+    assert torch.equal(tiny.output(again), tiny.output(model))
+    assert ("model.embed_tokens.weight" in tiny.stored(tmp_path / "out")) == (head is None)

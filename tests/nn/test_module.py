@@ -139,9 +139,6 @@ def test_a_layer_on_disk(family, saved, tmp_path):
     assert offloaded.model.layers[1].self_attn.q_proj.weight_packed.is_meta
     offloaded.save_pretrained(tmp_path / "again")
     assert tiny.same_tensors(tiny.stored(tmp_path / "again"), tiny.stored(tmp_path / "whole"))
-    if not saved:
-        with pytest.raises(ValueError, match="cannot work on offloaded layers"):
-            tiny.load(HqqExtConfig(calibration_data="self"), family, **options)
 
 
 def test_an_automatic_device_map_counts_packed_sizes():

@@ -90,8 +90,8 @@ def test_what_cannot_be_quantized_is_refused_with_the_cause():
         quantize(torch.nn.Linear(64, 64), FAST)
     with pytest.raises(TypeError, match="not dict"):
         quantize(tiny.load(), {"nbits": 4})
-    with pytest.raises(ValueError, match="quantized already"):
-        quantize(tiny.load(FAST), FAST)
+    with pytest.raises(ValueError, match="asks for 8 bits where the source has 4"):
+        quantize(tiny.load(FAST), HqqExtConfig(8))
     with pytest.raises(ValueError, match="never loaded"):
         quantize(tiny.load().to("meta"), FAST)
     with pytest.raises(ValueError, match="PROMPT_TUNING adapter is not a change"):
@@ -151,7 +151,7 @@ def test_a_change_that_is_finer_than_bfloat16_survives_the_merge(base):
     model = tuned(tiny.load(base, dtype=torch.bfloat16), 1e-4)
     change = torch.cat([m.get_delta_weight("default").flatten() for m in model.modules() if hasattr(m, "lora_A")])
     merged = merging.merged(model)
-    as_float(merged, FAST, is_tuned=True)
+    as_float(merged, FAST)
     assert 0.9 < (weights(merged) - weights(plain)) @ change / change.square().sum() < 1.1
 
 

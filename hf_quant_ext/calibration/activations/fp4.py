@@ -12,6 +12,7 @@ from hf_quant_kernels.transforms import rotate
 from ...algorithms.scale_search import tensor_scale
 from ...data.samples import Batch, last_logits_only
 from ...model.structure import Layer, fused_sets
+from ...utils import workspace
 from ..capture.runner import watching
 
 
@@ -29,9 +30,10 @@ def calibrate(model: PreTrainedModel, batches: list[Batch], layers: list[Layer],
     with watching(list(holders.values()), note):
         for batch in batches if static else ():
             model(**batch | last_logits_only(model))
+    by_rank = workspace.ranks().gather({x.name: peaks[holders[x]] for x in static if holders[x] in peaks})
     sets = fused_sets([x for x in static if not x.is_experts]) + [[x] for x in static if x.is_experts]
     for same in sets:
-        seen = [peaks[holders[layer]] for layer in same if holders[layer] in peaks]
+        seen = [found[layer.name] for found in by_rank for layer in same if layer.name in found]
         for layer in same:
             holder, scheme = holders[layer], schemes[layer.name]
             if seen:

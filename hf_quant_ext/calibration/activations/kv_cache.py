@@ -8,10 +8,16 @@ from transformers import Cache, PreTrainedModel
 
 from hf_quant_kernels import NUMBER_FORMATS
 
-from ...data.samples import Batch, last_logits_only
+from ...data.builtin import BuiltinText
+from ...data.preprocessing import Preprocessing
+from ...data.samples import Batch, batched, last_logits_only, prepare_batch
 from ...model.structure import CACHE_SCALES
+from ...utils import workspace
+from ...utils.errors import CannotCalibrate
+from ..capture.upcast import Float32Matmuls
 
 _HEADROOM = 2  # for peaks that the samples did not reach; FP8 loses no precision by it
+_TOKENS = 2048
 
 
 def attention_modules(model: PreTrainedModel) -> list[Any]:
@@ -24,6 +30,19 @@ def attention_modules(model: PreTrainedModel) -> list[Any]:
     return found
 
 
+def built_in_batches(model: PreTrainedModel, download: dict[str, Any]) -> list[Batch]:
+    """For a model whose weights are not calibrated."""
+    try:
+        return list(batched(BuiltinText.of(Preprocessing(model, download)).samples(_TOKENS)))
+    except CannotCalibrate as reason:
+        raise ValueError(f"kv_cache_quant_targets needs calibration_data here, because {reason}.") from None
+
+
+def calibrate_alone(model: PreTrainedModel, batches: list[Batch]) -> None:
+    with Float32Matmuls():
+        calibrate(model, [prepare_batch(model, batch) for batch in batches])
+
+
 @torch.no_grad()
 def calibrate(model: PreTrainedModel, batches: list[Batch]) -> None:
     modules = attention_modules(model)
@@ -33,6 +52,7 @@ def calibrate(model: PreTrainedModel, batches: list[Batch]) -> None:
         layers = next(value for value in output.values() if isinstance(value, Cache)).layers  # its name varies
         held = [(layers[module.layer_idx].keys, layers[module.layer_idx].values) for module in modules]
         absmax = absmax.maximum(torch.tensor([[float(part.abs().max()) for part in pair] for pair in held]))
+    absmax = torch.stack(workspace.ranks().gather(absmax)).amax(0)
     for module, pair in zip(modules, absmax * _HEADROOM / NUMBER_FORMATS["fp8"].max_value, strict=True):
         for name, scale in zip(CACHE_SCALES, pair.clamp(min=2.0**-24), strict=True):
             device = next(module.parameters()).device

@@ -4,6 +4,7 @@ This needs no knowledge of what a model does between its blocks. Each batch has 
 resumable stack: one runs at a time.
 """
 
+import itertools
 import queue
 import threading
 import weakref
@@ -14,7 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from hf_quant_kernels.cpu import native
+
 from ...data.samples import Batch
+from ...utils import workspace
 
 
 class BlockInputs(NamedTuple):
@@ -76,6 +80,7 @@ class _Run(threading.Thread):
             if isinstance(tensor, Tensor) and not tensor.is_cpu and not isinstance(tensor, nn.Parameter):
                 self._away.append((weakref.ref(tensor), tensor.device))
         self._move(home=False)
+        native.release_threads()  # idle workers would slow down those of the solver
         self._reports.put(None)
         if not self._orders.get():
             self._move(home=True)
@@ -123,7 +128,8 @@ def iter_block_inputs(
             for run in ready:
                 run.advance()
             # Batches may differ in their path, as with and without an image. Those that are behind go first.
-            block = next((block for block in pending if any(run.block is block for run in runs)), pending[0])
+            waiting = [at for at, block in enumerate(pending) if any(run.block is block for run in runs)]
+            block = pending[min(itertools.chain(*workspace.ranks().gather(waiting)), default=0)]
             ready = [run for run in runs if run.block is block]
             calls = [run.call for run in ready]
             yield block, calls

@@ -11,7 +11,23 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import Cache
 
+import hf_quant_kernels as kernels
+from hf_quant_kernels import QuantizedWeight
+from hf_quant_kernels.cpu import CpuKernel
+
+from ...nn import ExpandingWeight
+from ...utils.devices import CPU
 from .block_inputs import BlockInputs, first_tensor
+
+# The C kernels round activations. Beside the error of wider codes, that would be noise for later layers to fit.
+_MOST_BITS_IN_C = 4
+
+
+def suits_c_kernels(weight: QuantizedWeight, dtype: torch.dtype) -> bool:
+    """For a solved layer whose output later layers are calibrated on."""
+    if weight.scheme.bits > _MOST_BITS_IN_C or not weight.codes.is_cpu:
+        return False
+    return not CpuKernel().refusal(weight.scheme, weight.in_features, dtype, CPU)
 
 
 class _Seen(Exception):
@@ -21,9 +37,20 @@ class _Seen(Exception):
 class BlockRunner:
     def __init__(self, block: nn.Module, device: torch.device) -> None:
         self.block, self.device = block, device
-        floats = [tensor for tensor in (*block.parameters(), *block.buffers()) if tensor.is_floating_point()]
-        self._originals = {tensor: tensor.data for tensor in floats}
+        self._originals: dict[Tensor, Tensor] = {}
+        self._swapped: list[tuple[dict[str, Any], str, Tensor]] = []
+        for table in (table for module in block.modules() for table in (module._parameters, module._buffers)):
+            self._take(table)
         self.reset()
+
+    def _take(self, table: dict[str, Any]) -> None:
+        for name, tensor in table.items():
+            if isinstance(tensor, ExpandingWeight):  # which has no data to replace
+                table[name] = nn.Parameter(torch.empty(0), False)
+                self._originals[table[name]] = tensor
+                self._swapped.append((table, name, tensor))
+            elif tensor is not None and tensor.is_floating_point():
+                self._originals[tensor] = tensor.data
 
     def reset(self) -> None:
         """Undo every change to the block's weights."""
@@ -32,7 +59,10 @@ class BlockRunner:
 
     def close(self) -> None:
         for tensor, original in self._originals.items():
-            tensor.data = original
+            if not isinstance(original, ExpandingWeight):
+                tensor.data = original
+        for table, name, original in self._swapped:
+            table[name] = original
 
     def dtype(self, tensor: Tensor) -> torch.dtype:
         return self._originals[tensor].dtype
@@ -73,13 +103,29 @@ class BlockRunner:
         """What the block adds to its input, and all else that it gives out, even by writing into its arguments."""
         args, kwargs = self._arguments(call)
         given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        first = given[0].clone() if given else None
         leaves = tree_leaves(self.block(*args, **kwargs))
         leaves += [leaf for leaf in tree_leaves((args, kwargs)) if not any(leaf is old for old in given)]
         outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.dim()]
-        if outputs and first is not None and outputs[0].shape == first.shape and next(self.block.children(), None):
-            outputs[0] = outputs[0] - first
-        return outputs
+        return [self.added_to(call, outputs[0]), *outputs[1:]] if outputs else []
+
+    def added_to(self, call: BlockInputs, output: Tensor) -> Tensor:
+        """The block's `output`, less its input if it has a residual stream."""
+        has_stream = output.shape == call.hidden.shape and next(self.block.children(), None) is not None
+        return output.to(self.device) - self._cast(call.hidden) if has_stream else output.to(self.device)
+
+
+@contextlib.contextmanager
+def running_packed(module: Any, weight: QuantizedWeight) -> Iterator[None]:
+    """A solved linear layer, which is several times as quick in C. Its float weight must have the same values."""
+    if "forward" in vars(module) or not suits_c_kernels(weight, torch.float32):
+        yield
+        return
+    weight = weight.replace(scheme=weight.scheme._replace(activations=None))  # FP4's input scale comes later
+    module.forward = lambda input: kernels.linear(input, weight, module._parameters.get("bias"))
+    try:
+        yield
+    finally:
+        del module.forward
 
 
 def token_errors(outputs: list[Tensor], expected: list[Tensor]) -> list[Tensor]:

@@ -42,3 +42,19 @@ def find_shared_inputs(runner: BlockRunner, layers: list[Layer], probe: BlockInp
     for address, group in groups.items():
         group.exclusive = addresses.count(address) == len(group.layers)
     return [*groups.values(), *(SharedInput([layer], exclusive=False) for layer in by_module.values())]
+
+
+# A `SharedInput` that can be sent to another rank, or used in another block: numbers of layers, and names of modules.
+Description = tuple[list[int], bool, list[str]]
+
+
+def described(groups: list[SharedInput], block: nn.Module, layers: list[Layer]) -> list[Description]:
+    names = {module: name for name, module in block.named_modules()}
+    return [(list(map(layers.index, x.layers)), x.exclusive, [names[module] for module in x.earlier]) for x in groups]
+
+
+def as_described(groups: list[Description], block: nn.Module, layers: list[Layer]) -> list[SharedInput]:
+    return [
+        SharedInput([layers[number] for number in numbers], exclusive, list(map(block.get_submodule, earlier)))
+        for numbers, exclusive, earlier in groups
+    ]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ...model.structure import Layer
+from ...nn import ExpandingWeight
 
 
 class Streaming(contextlib.ExitStack):
@@ -54,4 +55,6 @@ class Streaming(contextlib.ExitStack):
 
 
 def _address(tensor: Tensor) -> int:
+    if isinstance(tensor, ExpandingWeight):
+        return id(tensor.read)
     return tensor.untyped_storage().data_ptr()

@@ -1,9 +1,8 @@
 """Quantizes one block from its inputs: folds the recipe's channel scales, and runs its solver."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,16 +14,18 @@ from ...algorithms.recipe import InputStatistics, Recipe
 from ...algorithms.solve import each_matrix, round_to_nearest
 from ...model.structure import Layer, fused_sets, shared_absmax
 from ...nn import float_weight
+from ...utils import workspace
 from ...utils.messages import with_layer_name
 from ..activations.static import with_input_scales
 from ..capture.block_inputs import BlockInputs
-from ..capture.runner import BlockRunner, token_errors
-from ..capture.shared_inputs import SharedInput, find_shared_inputs
+from ..capture.runner import BlockRunner, running_packed
+from ..capture.shared_inputs import SharedInput
 from ..effort import Effort
 from . import folding
 from .error_compensation import FloatStream, ResidualAdd, Targets, find_residual_add, residual_errors
-from .experts import capture_routing, solve_experts
+from .experts import Routed, capturing_routing, gather_routing, solve_experts
 from .gradients import output_statistics, row_costs
+from .probe import Probe, Traces
 from .shared_input import Matrix, solve_layers
 from .statistics import InputSums, Tokens, first_token_weights, real_rows, shrunk
 
@@ -52,7 +53,7 @@ class BlockSolver:
         compensates = effort.compensates_errors and not any(scheme.rounds_inputs for scheme in schemes.values())
         self.stream = FloatStream() if compensates else None
         self.gradients: dict[nn.Module, dict[int, Tensor]] = {}  # at the blocks' outputs, for a row solver
-        self._traced: dict[Any, list[Any]] = {}
+        self.traces: Traces = {}
 
     @torch.no_grad()
     def solve(self, block: nn.Module, layers: list[Layer], calls: list[BlockInputs], device: torch.device) -> Solution:
@@ -67,31 +68,23 @@ class BlockSolver:
             with contextlib.closing(BlockRunner(block, device)) as runner:
                 _Block(self, runner, layers, calls)
 
-    def traced(self, what: str, runner: BlockRunner, sets: list[list[Layer]], trace: Callable[[int], Any]) -> list[Any]:
-        """The result of an experiment on each set of layers. Blocks that are built alike are traced once."""
-        names = {module: name for name, module in runner.block.named_modules()}
-        build = [(name, type(module)) for module, name in names.items()]
-        key = repr((what, build, [[(names[x.slot.module], x.shape) for x in same] for same in sets], runner.device))
-        if key not in self._traced:
-            self._traced[key] = list(map(trace, range(len(sets))))
-        return self._traced[key]
-
 
 class _Block:
     def __init__(self, solver: BlockSolver, runner: BlockRunner, layers: list[Layer], calls: list[BlockInputs]) -> None:
         self.solver, self.runner, self.layers, self.calls = solver, runner, layers, calls
-        self.probe = calls[0] if calls else None
+        self.sizes = workspace.ranks().gather([call.hidden.shape[:-1].numel() for call in calls])  # by rank
+        self.is_reached, self.probe = any(self.sizes), Probe(runner, calls, self.sizes, solver.traces)
         self.schemes = {layer: solver.schemes[layer.name] for layer in layers}
         self.dense = [layer for layer in layers if not layer.is_experts]
         self.pairs = fused_sets([layer for layer in layers if layer.is_experts])
-        self.groups = find_shared_inputs(runner, self.dense, calls[0]) if calls else []
+        self.groups = self.probe.shared_inputs(self.dense) if self.is_reached else []
         self.recipe = solver.recipe
         self.rounds_inputs = any(scheme.rounds_inputs for scheme in self.schemes.values())
-        self.is_sequential = bool(calls) and solver.stream is not None and len(self.groups) <= _MAX_STAGES
+        self.is_sequential = self.is_reached and solver.stream is not None and len(self.groups) <= _MAX_STAGES
         self.residual_adds: dict[nn.Module, ResidualAdd] = {}
         if self.is_sequential:
             sets = [group.layers for group in self.groups] + [pair[1:] for pair in self.pairs]
-            found = solver.traced("residual adds", runner, sets, lambda n: find_residual_add(runner, calls[0], sets[n]))
+            found = self.probe.traced(ResidualAdd, sets, lambda n: find_residual_add(runner, self.probe.call, sets[n]))
             self.residual_adds = {same[0].slot.module: add for same, add in zip(sets, found, strict=True) if add}
         readers = [add.module(runner) for add in self.residual_adds.values()]
         self.targets: Targets = solver.stream.advance(runner, calls, readers) if solver.stream else []
@@ -123,8 +116,8 @@ class _Block:
         self, groups: list[SharedInput], to_solve: bool
     ) -> Iterator[tuple[SharedInput, list[InputStatistics]]]:
         """For each input that any token reaches. `to_solve` cuts it into panels, and compensates for earlier errors."""
-        tokens = sum(call.hidden.shape[:-1].numel() for call in self.calls)
-        sample_rows = max(16, _SAMPLE_ROWS // len(self.calls)) if self.rounds_inputs else 0
+        tokens = sum(map(sum, self.sizes))
+        sample_rows = max(16, _SAMPLE_ROWS // sum(map(len, self.sizes))) if self.rounds_inputs else 0
         sums = {
             group.module: InputSums(
                 self._panel_count(group) if to_solve else 1, tokens < group.layers[0].shape[1], sample_rows
@@ -143,53 +136,48 @@ class _Block:
 
     def solve(self) -> Solution:
         """The first attempt that beats plain rounding on the whole block's output, or else the best."""
-        if self.probe is None:
+        if not self.is_reached:
             return self._attempt({}, calibrated=False)
-        expected = self.runner.run(self.probe)
-        scales = self._proven_scales(self.probe, expected)
+        scales = self._proven_scales()
         if self.rounds_inputs:
             return self._attempt(scales)  # the error that matters here is the activations', and the scales weighed it
-        if self.is_sequential and None in self.targets[0] and expected:
-            drift = self.targets[0][None].to(expected[0].device) - self.runner.read(self.probe, [None])[None]
-            expected[0] = expected[0] + drift
-        self.runner.reset()
-        plain = self._error({x: round_to_nearest(float_weight(x.slot), self.schemes[x]) for x in self.layers}, expected)
+        if self.recipe.scaling is not None:  # whose trials have changed the weights
+            self.runner.reset()
+        self.probe.expect(self.targets[0].get(None) if self.is_sequential and self.calls else None)
+        plain = self.probe.error((x, round_to_nearest(float_weight(x.slot), self.schemes[x])) for x in self.layers)
         tried = []
         fallbacks: list[tuple[_Scales, bool]] = [({}, True), ({}, False)]
         for chosen, calibrated in [(scales, True), *fallbacks] if scales else fallbacks:
             solution = self._attempt(chosen, calibrated)
-            error = self._error({x: dequantize(w, torch.float32) for x, w in solution.weights.items()}, expected)
-            if error <= plain:
+            stale = [x for x in self.layers if x.is_experts or not (calibrated and x in self.reached)]
+            weights = ((x, dequantize(solution.weights[x], torch.float32)) for x in stale)
+            if (error := self.probe.error(weights)) <= plain:
                 return solution
             tried.append((error, solution))
         return min(tried, key=lambda pair: pair[0])[1]
 
-    def _error(self, weights: dict[Layer, Tensor], expected: list[Tensor]) -> float:
-        assert self.probe is not None
-        for layer, weight in weights.items():
-            float_weight(layer.slot).copy_(weight)
-        errors = token_errors(self.runner.run(self.probe), expected)
-        return float(errors[0].mean().nan_to_num(torch.inf)) if errors else 0.0
-
-    def _proven_scales(self, probe: BlockInputs, expected: list[Tensor]) -> _Scales:
+    def _proven_scales(self) -> _Scales:
         if (scaling := self.recipe.scaling) is None:
             return {}
-        found = {}
-        folds = self.solver.traced(
-            "folds",
-            self.runner,
-            [group.layers for group in self.groups],
-            lambda n: folding.discover(self.runner, probe, self.groups[n], self.dense),
+        found, sets = {}, [group.layers for group in self.groups]
+        folds = self.probe.traced(
+            folding.Fold, sets, lambda n: folding.discover(self.runner, self.probe.call, self.groups[n], self.dense)
         )
         foldable = {group: fold for group, fold in zip(self.groups, folds, strict=True) if fold is not None}
         for group, (inputs,) in self._statistics(list(foldable), to_solve=False):
             weights = [float_weight(layer.slot) for layer in group.layers]
             scales = scaling.find(weights, inputs, self.schemes[group.layers[0]], foldable[group].source)
             found[group] = foldable[group], folding.exactly_foldable(self.runner, foldable[group], scales)
+        proven = self.probe.run(lambda: {self.groups.index(g): pair[1] for g, pair in self._holding(found).items()})
+        return {self.groups[number]: (foldable[self.groups[number]], scales) for number, scales in proven.items()}
+
+    def _holding(self, found: _Scales) -> _Scales:
+        """Those that leave the block's output as it is."""
+        expected = self.runner.run(self.probe.call)
 
         def holds(chosen: _Scales) -> bool:
             self._fold(chosen)
-            return folding.unchanged(self.runner, probe, expected)
+            return folding.unchanged(self.runner, self.probe.call, expected)
 
         if not found or holds(found):
             return found
@@ -208,8 +196,9 @@ class _Block:
         absmax = shared_absmax(self.dense, self.solver.schemes)
         samples: dict[Layer, Sample] = {}
         if calibrated:
-            samples = self._solve_dense(solution, absmax)
-            self._solve_experts(solution)
+            with contextlib.ExitStack() as solved:
+                samples = self._solve_dense(solution, absmax, solved)
+                self._solve_experts(solution)
         for layer in (layer for layer in self.layers if layer not in solution.weights):
             dense, scheme, dtype = float_weight(layer.slot), self.schemes[layer], self._dtype(layer)
             solution.weights[layer] = each_matrix(self.recipe.solver.solve, dense, scheme, dtype, absmax.get(layer))
@@ -218,9 +207,11 @@ class _Block:
         solution.weights |= with_input_scales(solution.weights, samples, self.recipe.force_static)
         return solution
 
-    def _solve_dense(self, solution: Solution, absmax: dict[Layer, float]) -> dict[Layer, Sample]:
+    def _solve_dense(
+        self, solution: Solution, absmax: dict[Layer, float], solved: contextlib.ExitStack
+    ) -> dict[Layer, Sample]:
         """Each stage sees the rounding of those before it. Returns samples of the inputs, where those are rounded."""
-        if (gradients := self.solver.gradients.pop(self.runner.block, None)) and self.is_sequential:
+        if (gradients := self.solver.gradients.pop(self.runner.block, None)) is not None and self.is_sequential:
             self.outputs = output_statistics(self.runner, self.dense, self.calls, gradients)
         if self.is_sequential and any(self.schemes[x].row_unit > 1 and x not in self.outputs for x in self.dense):
             self.row_costs = row_costs(self.runner, self.dense, self.calls)
@@ -233,6 +224,7 @@ class _Block:
                 for layer, weight in zip(group.layers, solve_layers(self.recipe, matrices, panels), strict=True):
                     solution.weights[layer] = weight
                     float_weight(layer.slot).copy_(dequantize(weight, torch.float32))
+                    solved.enter_context(running_packed(layer.slot.module, weight))
                     if panels[0].sample is not None:
                         samples[layer] = panels[0].sample
                 del panels, matrices  # before the next stage's are summed
@@ -246,13 +238,20 @@ class _Block:
         outputs, costs = self.outputs.pop(layer, None), self.row_costs.get(layer)
         return Matrix(float_weight(layer.slot), self.schemes[layer], self._dtype(layer), absmax, outputs, costs)
 
+    def _routed(self, number: int, module: nn.Module) -> list[Routed]:
+        with capturing_routing(module, self.calls[number].mask) as seen:
+            if not self.is_sequential:
+                self.runner.run(self.calls[number])
+                return seen
+            received = self._observe(number, [module], compensates=True)
+        # A module that runs twice in a block has weights for its first tokens alone.
+        return [seen[0].compensating(received[module])] if len(seen) == 1 and received else seen
+
     def _solve_experts(self, solution: Solution) -> None:
         for pair in self.pairs:
-            if (routed := capture_routing(self.runner, module := pair[0].slot.module, self.calls)) is None:
+            own = [part for number in range(len(self.calls)) for part in self._routed(number, pair[0].slot.module)]
+            if (routed := gather_routing(own)) is None:
                 continue
-            if self.is_sequential:
-                seen = [self._observe(number, [module], compensates=True) for number in range(len(self.calls))]
-                routed = routed.compensating([tokens[module] for tokens in seen if tokens])
             schemes = [self.schemes[layer] for layer in pair]
             with with_layer_name(pair[0].name):
                 weights, idle = solve_experts(self.recipe, pair, schemes, self._dtype(pair[0]), routed)

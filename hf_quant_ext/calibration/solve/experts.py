@@ -1,6 +1,8 @@
 """Calibrates fused experts. Each has its own statistics, and as many as memory allows are solved together."""
 
-from collections.abc import Callable
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -14,9 +16,10 @@ from ...algorithms.recipe import InputStatistics, Recipe
 from ...model.structure import Layer
 from ...nn import float_weight
 from ...nn.experts import Experts, activate, route_sorted, takes_sorted_tokens, traits
+from ...utils import workspace
 from ...utils.devices import total_memory
-from ..capture.block_inputs import BlockInputs
-from ..capture.runner import BlockRunner, watching
+from ..capture.runner import watching
+from .sharing import gather_weights
 from .statistics import HessianSum, Tokens, real_rows, shrunk
 
 # The memory for a batch of experts. It does not follow what is free, so that a run can be repeated exactly.
@@ -56,32 +59,40 @@ class Routed(NamedTuple):
     weights: Tensor | None = None  # [T, 1]
     errors: Tensor | None = None  # [T, N]
 
-    def compensating(self, parts: list[Tokens]) -> "Routed":
-        """Unchanged if the module runs twice in a block, as `parts` then has only its first tokens."""
-        if sum(len(part.weights) for part in parts) != len(self.inputs):
+    def compensating(self, tokens: Tokens) -> "Routed":
+        """Unchanged for experts that take sorted tokens, whose rows are not those of the block."""
+        if len(tokens.weights) != len(self.inputs):
             return self
-        errors = [part.errors for part in parts if part.errors is not None]
-        weights = torch.cat([part.weights for part in parts])
-        return self._replace(weights=weights, errors=torch.cat(errors) if len(errors) == len(parts) else None)
+        return self._replace(
+            weights=tokens.weights.cpu(), errors=None if tokens.errors is None else tokens.errors.cpu()
+        )
 
 
-def capture_routing(runner: BlockRunner, module: Experts, calls: list[BlockInputs]) -> Routed | None:
-    """On the CPU. None if no batch reaches the module."""
-    seen = []
-    for call in calls:
+@contextlib.contextmanager
+def capturing_routing(module: Experts, mask: Tensor | None) -> Iterator[list[Routed]]:
+    """Fills up, on the CPU, with what the module receives from one batch."""
+    seen: list[Routed] = []
 
-        def note(_: Any, inputs: list[Any], mask: Tensor | None = call.mask) -> None:
-            if not takes_sorted_tokens(module):
-                seen.append([real_rows(given, mask).cpu() for given in inputs[:3]])
-                return
-            count = module.down_proj.shape[0]
-            mask = None if mask is None else mask.repeat(count, 1)
-            parts = [real_rows(x, mask) for x in route_sorted(module, inputs[0])]
-            seen.append([part[parts[1][:, 0] < count].cpu() for part in parts])
+    def note(_: Any, inputs: list[Any]) -> None:
+        if not takes_sorted_tokens(module):
+            seen.append(Routed(*(real_rows(given, mask).cpu() for given in inputs[:3])))
+            return
+        count = module.down_proj.shape[0]
+        parts = [real_rows(x, None if mask is None else mask.repeat(count, 1)) for x in route_sorted(module, inputs[0])]
+        seen.append(Routed(*(part[parts[1][:, 0] < count].cpu() for part in parts)))
 
-        with watching([module], note):
-            runner.run(call)
-    return Routed(*map(torch.cat, zip(*seen, strict=True))) if seen else None
+    with watching([module], note):
+        yield seen
+
+
+def gather_routing(own: list[Routed]) -> Routed | None:
+    """Of all batches and ranks. None if no token reaches the module."""
+    copies = [tuple(None if x is None else x.clone() for x in part) for part in own]  # a view is sent with its whole
+    parts = list(itertools.chain(*workspace.ranks().gather(copies)))
+    fields: list[Any] = [
+        None if any(x is None for x in field) else torch.cat(field) for field in zip(*parts, strict=True)
+    ]
+    return Routed(*fields) if parts else None
 
 
 class _Expert:
@@ -136,7 +147,7 @@ class _Expert:
 def solve_experts(
     recipe: Recipe, pair: list[Layer], schemes: list[Scheme], dtype: torch.dtype, routed: Routed
 ) -> tuple[list[QuantizedWeight], int]:
-    """Both projections, and how many experts no token chose."""
+    """Both projections, and how many experts no token chose. Each rank solves some of them."""
     count, height, _ = pair[0].shape
     device, solver, scaling = float_weight(pair[0].slot).device, recipe.calibrated_solver, recipe.scaling
     up = _up_rows(pair[0].slot.module, height, device) if scaling and not scaling.needs_sample else None
@@ -144,8 +155,9 @@ def solve_experts(
     firsts: list[QuantizedWeight] = []
     seconds: list[QuantizedWeight] = []
     size = batch_size(pair, device)[0]
-    for start in range(0, count, size):
-        batch = [_Expert(pair, number, routed) for number in range(start, min(start + size, count))]
+    own = range(count)[workspace.ranks().share(count)]
+    for start in range(0, len(own), size):
+        batch = [_Expert(pair, number, routed) for number in own[start : start + size]]
         if scaling and up is not None:
             for expert in batch:
                 expert.fold(scaling.find, schemes[1], up)
@@ -158,4 +170,5 @@ def solve_experts(
         seconds += solver.solve([expert.second for expert in batch], schemes[1], dtype, prepared, None)
         del batch, prepared  # before the next are made
     idle = count - len(routed.ids[routed.ids < count].unique())
-    return [QuantizedWeight.stack(firsts), QuantizedWeight.stack(seconds)], idle
+    solved = zip((firsts, seconds), schemes, (layer.shape[2] for layer in pair), strict=True)
+    return [QuantizedWeight.stack(gather_weights(*parts, device)) for parts in solved], idle

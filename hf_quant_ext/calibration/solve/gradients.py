@@ -13,6 +13,7 @@ from transformers.utils import logging
 from ...algorithms.recipe import InputStatistics
 from ...data.samples import Batch
 from ...model.structure import Layer
+from ...utils import workspace
 from ..capture.block_inputs import BlockInputs, first_tensor
 from ..capture.runner import BlockRunner, watching
 from .statistics import HessianSum, real_rows, shrunk
@@ -125,6 +126,8 @@ def output_statistics(
         given = functools.partial(_shaped, gradients[call.batch])
         for layer, rows in _output_gradients(runner, layers, call, given).items():
             sums[layer].add(rows)
+    for layer, summed in sums.items():
+        summed.add_other_ranks(layer.shape[0], runner.device)
     return {layer: shrunk(summed.total()) for layer, summed in sums.items() if summed.tokens and summed.is_finite}
 
 
@@ -139,11 +142,14 @@ def row_costs(runner: BlockRunner, layers: list[Layer], calls: list[BlockInputs]
         sizes = hidden.square().mean(-1, keepdim=True).clamp(min=1e-30).sqrt()
         return torch.randn(hidden.shape, generator=generator, device="cpu").to(hidden) / sizes
 
-    costs: dict[Layer, Tensor] = {}
-    tokens = 0
+    costs: dict[str, Tensor] = {}
+    tokens, ranks = 0, workspace.ranks()
     for call in sorted(calls, key=lambda call: call.hidden.numel()):
         for layer, rows in _output_gradients(runner, layers, call, noise).items():
-            costs[layer] = rows.square().sum(0) + costs.get(layer, 0)
-        if (tokens := tokens + call.hidden.shape[:-1].numel()) >= _COST_TOKENS:
+            costs[layer.name] = rows.square().sum(0) + costs.get(layer.name, 0)
+        if (tokens := tokens + call.hidden.shape[:-1].numel()) >= _COST_TOKENS / ranks.count:
             break
-    return {layer: found for layer, found in costs.items() if found.isfinite().all()}
+    by_rank = ranks.gather(costs, runner.device)
+    parts = {layer: [own[layer.name] for own in by_rank if layer.name in own] for layer in layers}
+    totals = {layer: torch.stack(found).sum(0) for layer, found in parts.items() if found}
+    return {layer: found for layer, found in totals.items() if found.isfinite().all()}

@@ -10,6 +10,7 @@ from torch import Tensor
 from hf_quant_kernels import QuantizedWeight, Scheme
 
 from ...algorithms.recipe import InputStatistics, Recipe
+from .sharing import by_rows
 
 # No row counts for less than this share of the usual one.
 _LEAST_COST = 0.02
@@ -71,11 +72,13 @@ def _solve(recipe: Recipe, matrices: list[Matrix], panels: list[InputStatistics]
 
     def solve(like: Matrix, weight: Tensor) -> QuantizedWeight:
         own = prepared[like.scheme.rotation, like.scheme.is_trellis]
-        return solver.in_panels(weight, like.scheme, like.dtype, own, like.absmax)
+        return by_rows(weight, like.scheme, lambda x: solver.in_panels(x, like.scheme, like.dtype, own, like.absmax))
 
-    if (by_rows := recipe.row_solver) and all(matrix.outputs is not None for matrix in matrices):
+    if (row_solver := recipe.row_solver) and all(matrix.outputs is not None for matrix in matrices):
         return [
-            by_rows.solve(_weighted(matrix), matrix.scheme, _weighted_outputs(matrix), functools.partial(solve, matrix))
+            row_solver.solve(
+                _weighted(matrix), matrix.scheme, _weighted_outputs(matrix), functools.partial(solve, matrix)
+            )
             for matrix in matrices
         ]
     if len({(matrix.scheme, matrix.dtype) for matrix in matrices}) > 1 or first.scheme.shared_rows != 1:

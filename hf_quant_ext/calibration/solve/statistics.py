@@ -1,5 +1,7 @@
 """Sums what a layer receives into the statistics that solvers take. Every Hessian is summed here."""
 
+import itertools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor
 from ...algorithms import regression
 from ...algorithms.activations import Sample
 from ...algorithms.recipe import InputStatistics
+from ...utils import workspace
 
 _EXTREME_ROWS = 4
 # Every token attends to the first, so an error there spreads. It counts as this share of its whole sequence.
@@ -15,6 +18,11 @@ _FIRST_TOKEN_SHARE = 0.125
 _TILE = 256
 # How far a Hessian is shrunk toward the identity: this share of its median diagonal, times its width over its tokens.
 _SHRINKAGE = 3.0
+
+
+def _or_zeros(summed: Tensor | None, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """A rank may have had no token."""
+    return torch.zeros(shape, dtype=torch.float32, device=device) if summed is None else summed
 
 
 class HessianSum:
@@ -32,6 +40,12 @@ class HessianSum:
             end = start + _TILE
             self._lower[start:end, :end].addmm_(rows[:, start:end].T, rows[:, :end])
         self.tokens += len(rows)
+
+    def add_other_ranks(self, width: int, device: torch.device) -> None:
+        ranks = workspace.ranks()
+        self.tokens = sum(ranks.gather(self.tokens))
+        if self.tokens:
+            self._lower = ranks.add_up(_or_zeros(self._lower, (width, width), device))
 
     @property
     def is_finite(self) -> bool:
@@ -78,7 +92,7 @@ class Tokens(NamedTuple):
 
 
 class InputSums:
-    """Of one input, over all batches."""
+    """Of one input, over all batches and ranks."""
 
     def __init__(self, panels: int = 1, keeps_rows: bool = False, sample_rows: int = 0) -> None:
         """
@@ -107,15 +121,31 @@ class InputSums:
 
     def finish(self, weight: Tensor) -> list[InputStatistics]:
         """Each panel's statistics, or none if no token came. The layer's `weight` [N, K] is corrected in place."""
+        ranks, device = workspace.ranks(), weight.device
+        for panel, columns in zip(self._panels, weight.tensor_split(len(self._panels), 1), strict=True):
+            panel.add_other_ranks(columns.shape[1], device)
         if not self._panels[0].tokens:
             return []
-        sample = Sample(*map(torch.cat, zip(*self._samples, strict=True))) if self._samples else None
+        own = self._kept, list(map(tuple, self._samples)), self._products is not None
+        kept, samples, have_products = zip(*ranks.gather(own, device), strict=True)
+        sample = Sample(*_joined(samples)) if any(samples) else None
         totals = [panel.total()._replace(sample=sample) for panel in self._panels]
-        if self._kept:
-            weight += regression.correction(*map(torch.cat, zip(*self._kept, strict=True)))
-        elif self._products is not None:
-            weight += regression.correction_from_sums(totals[0].hessian, self._products, totals[0].tokens)
+        rows = ranks.share(len(weight))
+        if any(kept):
+            inputs, errors = _joined(kept)
+            correction = regression.correction(inputs, errors[:, rows])
+        elif any(have_products):
+            products = ranks.add_up(_or_zeros(self._products, weight.T.shape, device))
+            correction = regression.correction_from_sums(totals[0].hessian, products[:, rows], totals[0].tokens)
+        else:
+            return totals
+        weight += torch.cat(ranks.gather(correction, device))
         return totals
+
+
+def _joined(by_rank: Iterable[list[tuple[Tensor, ...]]]) -> list[Tensor]:
+    """Each place of the tuples, over all ranks and batches."""
+    return list(map(torch.cat, zip(*itertools.chain(*by_rank), strict=True)))
 
 
 def _sample_of(x: Tensor, count: int) -> Sample:

@@ -109,6 +109,8 @@ def _format_refusal(
         return "it does not quantize this model's layers"
     if kinds & _FLOAT_HEADS and any(layer.slot.module is output_head(model) for layer, _ in packed):
         return "its model for this family cannot have a quantized head"
+    if config.get(OUR_KEY, {}).get("stored_once"):
+        return "it cannot tie a head to a quantized embedding"
     if any(layer.is_embedding for layer, _ in packed):
         return "only some of its models can have a quantized embedding"
     codec = codec_for(config)
@@ -152,6 +154,11 @@ def _unmatched(
     by_substring = codec_for(config).skips_by_substring
     missed = [name for name in floats if not has_patterns or (by_substring and not name.startswith(parts))]
     return f"it has other names for {format_names(missed, 2)}, and would take them for quantized" if missed else None
+
+
+def may_have_packed_head(model: Any) -> bool:
+    """In vLLM."""
+    return isinstance(model, PreTrainedModel) and not _model_types(model) & _FLOAT_HEADS
 
 
 def _model_types(model: PreTrainedModel) -> set[str]:

@@ -17,7 +17,7 @@ from hf_quant_kernels.files import atomic_write
 from ...config import METHODS
 from ...data.sources import BUILTIN
 from ...formats import OUR_KEY, writers
-from ...formats.section import labelled
+from ...formats.section import describe_source, labelled
 from ...model.report import LayerSummary, Summary, families, summarize
 from ...model.structure import find_layers
 from ...utils.messages import cause, printable, size, warn
@@ -95,6 +95,7 @@ def _our_part(model: PreTrainedModel, config: dict[str, Any], folder: Path, besi
     files = sum(path.stat().st_size for path in folder.glob("model*.safetensors"))
     facts = {
         **_method(model, section),
+        **({"Source": describe_source(section["source"])} if "source" in section else {}),
         "Format": config["quant_method"],
         "Weight files": size(files),
         "Quantized layers": f"{size(report.quantized_bytes)}, {report.bits_per_weight:.2f} bits a weight",

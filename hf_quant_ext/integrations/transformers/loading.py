@@ -1,12 +1,12 @@
 """Loads a quantized checkpoint into packed modules."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.core_model_loading import ConversionOps, WeightConverter
 
 from hf_quant_kernels import QuantizedWeight, dequantize
 from hf_quant_kernels.weight import PARAMETERS
@@ -18,52 +18,33 @@ from ...config import ExtConfig
 from ...formats import OUR_KEY, CheckpointError, reader_for
 from ...formats.section import MEASUREMENTS
 from ...model.backends import check_backends, check_schemes
-from ...model.embeddings import share_own_embedding, share_with_embeddings, tie_flags
+from ...model.embeddings import can_stand_alone, give_to_head, share_own_embedding, share_with_embeddings, tie_flags
 from ...model.structure import CACHE_SCALES, Layer, cache_scale_owners, output_head, wanted_dtypes
 from ...nn import make_packed
+from ...utils import workspace
 from ...utils.messages import format_names, warn
 from . import parallel
+from .interception import Interceptor
 
-_RECORDED = ("kept", "calibration", "uncalibrated", "adapter", "changed_in_memory", "folded_before", *MEASUREMENTS)
-
-
-class _AsStored(ConversionOps):
-    hf_quantizer = True  # tells transformers not to cast this operation's inputs
-
-    def convert(self, input_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        return input_dict
-
-
-class _Decoder(WeightConverter):
-    """Takes every quantized tensor by its exact name. transformers makes one copy for each weight that it fills."""
-
-    def __init__(self, load: "PackedLoad") -> None:
-        super().__init__("quantized", "quantized", [_AsStored()])
-        self.load = load
-
-    def __deepcopy__(self, memo: Any) -> "_Decoder":
-        clone = object.__new__(_Decoder)
-        for name in (*WeightConverter.__slots__, *WeightConverter.__base__.__slots__, "load"):
-            object.__setattr__(clone, name, getattr(self, name))
-        clone.collected_tensors = {}
-        return clone
-
-    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
-        target = self.load.targets.get(source_key)
-        return (source_key, None) if target is None else (target, self.source_patterns[0])
-
-    def add_tensor(self, target_key: str, source_key: str, source_pattern: str, future: Any) -> None:
-        self.collected_tensors[source_key] = [future]
-
-    def convert(self, layer_name: str, **kwargs: Any) -> dict[str, Tensor]:
-        return self.load.decode(layer_name, {key: found[0] for key, found in self.materialize_tensors().items()})
+_RECORDED = (
+    "kept",
+    "calibration",
+    "uncalibrated",
+    "adapter",
+    "changed_in_memory",
+    "folded_before",
+    "source",
+    *MEASUREMENTS,
+)
 
 
 class PackedLoad:
     def __init__(self, model: PreTrainedModel, config: ExtConfig, paths: list[str], transforms: list[Any]) -> None:
         if config.stored is None or not paths:
             raise CheckpointError("A quantized model loads from a saved checkpoint's files, not from a state dict.")
-        self.model, self.config, self.transforms = model, config, [_Decoder(self), *transforms]
+        targets: dict[str, str] = {}
+        self.model, self.config, self.transforms = model, config, [Interceptor(targets, self._decode), *transforms]
+        self._is_stored_once = False
         self.reader, self.section = reader_for(config.stored), config.stored.get(OUR_KEY, {})
         _, files, locator, entries, inventory, cache_scales = examine_files(
             model, Files(paths), transforms, config.stored
@@ -77,13 +58,12 @@ class PackedLoad:
                 self.unplaced_scales.append((module, name, scale.reshape(1)))
             else:
                 module.register_parameter(name, nn.Parameter(torch.empty_like(scale, device="meta"), False))
-        self.targets: dict[str, str] = {}  # each stored key, once renamed, to the first key that it fills
         self.entries: dict[str, Entry] = {}
         self.shards = parallel.plan_shards(model, entries)
         for entry in entries:
             target = entry.key if entry.layer is None else self._swap(entry, entry.layer)
             self.entries[target] = entry
-            self.targets.update(dict.fromkeys(map(locator.renamed, entry.tensors), target))
+            targets.update(dict.fromkeys(map(locator.renamed, entry.tensors), target))
         if expanded := [entry.key for entry in entries if entry.layer is None]:
             warn(f"These quantized weights are not linear layers here, so they are expanded: {format_names(expanded)}.")
 
@@ -102,18 +82,22 @@ class PackedLoad:
         vars(holder)["loading"] = True
         model.all_tied_weights_keys.pop(layer.key, None)
         if layer.is_embedding:
+            self._is_stored_once |= not can_stand_alone(model, layer)
             share_own_embedding(model, layer)
         return f"{layer.name}.{PARAMETERS['codes']}"
 
-    def decode(self, target: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        entry = self.entries[target]
+    def _decode(self, target: str, read: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+        entry, tensors = self.entries[target], read()
         weight = entry.decode(self.reader, tensors)
         if entry.layer is None:
             return {target: dequantize(weight, self.model.get_parameter(target).dtype)}
         weight = self.shards.cut(entry.layer, weight)
         weight = weight.map(lambda tensor: tensor.to(entry.scale_dtype) if tensor.is_floating_point() else tensor)
-        biases = {f"{entry.key}_bias": torch.stack([tensors[key] for key in entry.biases])} if entry.biases else {}
-        return entry.layer.named_tensors(weight) | biases
+        decoded, stored = entry.layer.named_tensors(weight), set(map(Tensor.data_ptr, tensors.values()))
+        # What a format stores in another layout is a copy, and would add up to the size of the model.
+        if copies := {key: tensor for key, tensor in decoded.items() if tensor.data_ptr() not in stored}:
+            decoded |= workspace.current().spill(f"loaded.{target}", copies)
+        return decoded | entry.stacked_biases(tensors)
 
     def finish(self) -> dict[str, Any]:
         model, head = self.model, output_head(self.model)
@@ -132,6 +116,9 @@ class PackedLoad:
         ):
             for config in tie_flags(model.config):
                 config.tie_word_embeddings = True
+        if self._is_stored_once:
+            give_to_head(model)
         self.shards.connect(model)
         check_backends(model)
-        return {name: self.section[name] for name in _RECORDED if name in self.section}
+        facts = {name: self.section[name] for name in _RECORDED if name in self.section}
+        return facts | ({"stored_once": True} if self._is_stored_once else {})

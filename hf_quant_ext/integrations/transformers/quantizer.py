@@ -40,6 +40,7 @@ class ExtQuantizer(HfQuantizer):
         compat.check()
         # A copy, so that one config can quantize several models.
         super().__init__(copy.deepcopy(config) if isinstance(config, ExtConfig) else as_our_config(config), **kwargs)
+        self.pre_quantized &= self.quantization_config.source is None
         if isinstance(config, ImportedConfig) and not self.pre_quantized:
             raise ValueError(
                 "This quantization_config describes another checkpoint. To quantize, pass an HqqExtConfig."
@@ -74,6 +75,9 @@ class ExtQuantizer(HfQuantizer):
         self.validate_environment(device_map={"": "cpu"} if device_map is None else device_map)
         return self.load.transforms
 
+    def update_device_map(self, device_map: Any) -> Any:
+        return copy.copy(device_map)  # a load may change it
+
     def adjust_max_memory(self, max_memory: dict[Any, int]) -> dict[Any, int]:
         return max_memory if self._job is None else self._job.memory.leave_in(max_memory)
 
@@ -103,7 +107,7 @@ class ExtQuantizer(HfQuantizer):
             for name in PARAMETERS.values():
                 if name in module._parameters:
                     getattr(module, name).requires_grad_(False)
-        self.quantization_config.calibration_data = None
+        self.quantization_config.calibration_data = self.quantization_config.source = None
         decode.install(model)
         layout = self.refresh(model)
         if not self.pre_quantized and layout.passed_over and not self.expects_own_format:
@@ -132,6 +136,7 @@ class ExtQuantizer(HfQuantizer):
         if why := contents.stock_misreads or (to_save and writer.stock_fails(contents, reads)):
             section["stock_transformers"] = why
         config.stored = writer.describe(contents) | {OUR_KEY: section}
+        vars(model.config.get_text_config(decoder=True)).pop("quantization_config", None)  # a source's may be there
         model.config.quantization_config = config
         return layout
 

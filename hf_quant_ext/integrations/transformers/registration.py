@@ -3,11 +3,12 @@
 This runs while transformers is still importing itself, so the quantizers are imported only when one is needed.
 """
 
+import copy
 import functools
 import warnings
 from typing import Any
 
-from ...checkpoints.ownership import enabled, is_ours_to_open, stock_reads
+from ...checkpoints.ownership import enabled, is_ours_to_open, reading_everything, stock_reads
 from ...config import METHODS, ExtConfig, ImportedConfig
 from ...formats import OUR_KEY, AutoRoundCodec, UnsupportedCheckpoint, codec_for, codecs, reader_for
 
@@ -27,24 +28,50 @@ def _config_from(stock: Any, config: dict[str, Any], *args: Any, **kwargs: Any) 
     return ExtConfig.from_dict(config, *args, **kwargs)
 
 
+def _methods_of(stored: dict[str, Any]) -> set[str]:
+    """Those of ours that make such a checkpoint as another tool's."""
+    if (methods := codec_for(stored).methods) is not None:
+        return set(methods)
+    found = set()
+    for scheme in reader_for(stored).schemes():
+        if scheme.is_integer:
+            found |= {"w8a8"} if scheme.activations else {"hqq", "awq"}
+        else:
+            found.add(f"fp{scheme.bits}")
+    return found
+
+
+def _only_loads(given: ExtConfig, config: ExtConfig) -> bool:
+    """Whether a config that is passed beside a checkpoint with `config` asks for nothing new."""
+    assert config.stored is not None
+    if isinstance(config, ImportedConfig):
+        return given.sets_only_backend and given.method in _methods_of(config.stored)
+    is_repeated = given.section() == config.section()  # as when a script is run on its own output
+    return given.method == config.method and (given.sets_only_backend or is_repeated)
+
+
 def _merge(auto: Any, stock_merge: Any, stored: Any, given: Any) -> Any:
     """For a `quantization_config` that is passed beside a checkpoint with its own. transformers wants one class."""
     if given is None or not isinstance(stored, dict) or stored.get("quant_method") not in codecs():
         return stock_merge(stored, given)
-    is_ours, method, codec = isinstance(given, ExtConfig), stored["quant_method"], codec_for(stored)
+    is_ours, method = isinstance(given, ExtConfig), stored["quant_method"]
     # transformers hands any checkpoint to auto-round if it is passed that library's config.
     is_for_auto_round = isinstance(given, auto.AutoRoundConfig) and AutoRoundCodec.stock_opens(stored)
     if not is_ours and OUR_KEY not in stored and (is_for_auto_round or stock_reads(stored)):
         with enabled(False):
             return stock_merge(stored, given)
-    with enabled():
+    with reading_everything() if is_ours else enabled():
         config = auto.AutoQuantizationConfig.from_dict(stored)
     if not isinstance(config, ExtConfig):
+        if is_ours:
+            reader_for(stored)  # says what we do not read
         return stock_merge(stored, given)
+    if is_ours and not _only_loads(given, config):
+        given = copy.deepcopy(given)
+        given.source = config
+        return given
     named = getattr(given, "quant_method", None)
-    methods = (codec.methods or METHODS) if isinstance(config, ImportedConfig) else [config.method]
-    ours = [f"{name}_ext" for name in methods]
-    if getattr(named, "value", named) not in (method, *ours) or (is_ours and named not in ours):
+    if not is_ours and getattr(named, "value", named) != method:
         raise ValueError(
             f"This checkpoint is quantized already, as {method}, so {type(given).__name__} cannot be applied to it. "
             "Leave out quantization_config to load it, or quantize its base model."

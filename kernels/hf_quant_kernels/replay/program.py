@@ -11,7 +11,7 @@ from ..cpu import native
 from ..kv_buffer import Heads, KVBuffer
 from .pages import Pages
 
-_NO_VIEW, _NO_SLOTS = (0,) * 6, (0,) * 4
+_NO_VIEW, _NO_SLOTS, _NO_SCALES = (0,) * 6, (0,) * 4, (0, 0)
 _FASTEST_ISA = 0  # of `native.instruction_sets`
 
 # Takes the new keys and values, and gives all of them.
@@ -78,7 +78,8 @@ class Attention(NamedTuple):
             views, empty, length, slots = past.views(), 0, past.length, past.slots(self.tokens)
         else:
             views, empty, length = (*_view_of(past[0]), *_view_of(past[1])), -1, past[0].shape[2]
-        return *views, *_broadcast(mask, length), *_broadcast(bias, length), length, empty, *slots
+        scales = past.scale_bits if kind is KVBuffer else _NO_SCALES
+        return *views, *_broadcast(mask, length), *_broadcast(bias, length), length, empty, *slots, *scales
 
 
 def _view_of(tensor: Tensor) -> tuple[int, ...]:
@@ -89,8 +90,9 @@ def _view_of(tensor: Tensor) -> tuple[int, ...]:
 def _views_of(past: KVBuffer) -> tuple[int, ...]:
     """From plain numbers, as this runs for each block of each token."""
     _, number, key_size, value_size, dtype, _ = past.heads
-    (keys, values), slots, code = past.addresses, past.capacity, native.DTYPES[dtype]
-    skipped = past.start * dtype.itemsize
+    (keys, values), slots = past.addresses, past.capacity
+    code, itemsize = (native.extension.E4M3, 1) if past.scales else (native.DTYPES[dtype], dtype.itemsize)
+    skipped = past.start * itemsize
     return (
         *(keys + skipped * key_size, code, number * slots * key_size, slots * key_size, key_size, 1),
         *(values + skipped * value_size, code, number * slots * value_size, slots * value_size, value_size, 1),

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..faults import mismatch
-from ..kv_buffer import Heads, KVBuffer
+from ..kv_buffer import Heads, KVBuffer, from_fp8, to_fp8
 from .first_launch import FirstLaunch
 from .flash_decoding import flash_decoding
 from .gpus import gpu_of
@@ -20,6 +20,7 @@ _NO_WINDOW = 1 << 30
 _SHORTEST_PART = 128
 _MOST_PARTS = 32
 _HEADER = 2  # the length and the mask's address
+_TRIAL_SCALES = (0.03, 0.011)
 
 
 class Slots(NamedTuple):
@@ -30,6 +31,8 @@ class Slots(NamedTuple):
     capacity: int
     origin: int  # the position in the text of the first slot
     window: int  # how many positions a query sees, with its own
+    key_scale: int  # a float's bits, in a cache of float8
+    value_scale: int
 
 
 class AttentionState:
@@ -47,7 +50,13 @@ class AttentionState:
         The host waits for the device only if a past has moved.
         """
         slots = [
-            Slots(*past.addresses, past.capacity, length - past.length - past.start, window or _NO_WINDOW)
+            Slots(
+                *past.addresses,
+                past.capacity,
+                length - past.length - past.start,
+                window or _NO_WINDOW,
+                *past.scale_bits,
+            )
             for past, window in zip(pasts, windows, strict=True)
         ]
         if slots != self._slots:
@@ -73,6 +82,7 @@ class AttentionCase(NamedTuple):
     softcap: float  # 0 for none
     sink_dtype: torch.dtype | None
     is_padded: bool  # whether the padding mask applies
+    is_fp8: bool = False  # the cache
 
 
 def _tile(size: int) -> int:
@@ -99,6 +109,7 @@ class Attention:
             SCALE=case.scale,
             SOFTCAP=case.softcap,
             PADDED=case.is_padded,
+            FP8=case.is_fp8,
             BQ=_tile(case.group),
             BK=_tile(case.key_size),
             BV=_tile(case.value_size),
@@ -147,7 +158,12 @@ def fault_of(attention: Attention, case: AttentionCase, device: torch.device) ->
         q = noise(1, case.heads * case.group, 1, case.key_size) * (2 / case.scale / case.key_size**0.5)
         keys, values = (noise(1, case.heads, length + 1, size) for size in (case.key_size, case.value_size))
         heads = Heads(1, case.heads, case.key_size, case.value_size, case.dtype, device)
-        past, positions = KVBuffer(heads, keys[:, :, :-1], values[:, :, :-1]), torch.arange(length + 1, device=device)
+        held, scales = [keys, values], _TRIAL_SCALES if case.is_fp8 else None
+        if scales:
+            held = list(map(to_fp8, held, scales))
+            keys, values = map(from_fp8, held, scales, [case.dtype] * 2)
+        past = KVBuffer(heads, held[0][:, :, :-1], held[1][:, :, :-1], scales)
+        positions = torch.arange(length + 1, device=device)
         mask = ((length - positions) % 4 != 1).long()[None]
         state.set(length, mask, [past], [length - 1])
         new = map(laid_out, (q, keys[:, :, -1:], values[:, :, -1:]), case.strides[1::2])

@@ -7,6 +7,7 @@
 import triton
 import triton.language as tl
 
+from .eight_bit import nearest
 from .outputs import is_last_to_arrive
 
 
@@ -18,8 +19,23 @@ def capped(scores, SOFTCAP: tl.constexpr):
 
 
 @triton.jit
-def head_in_cache(address, like, head, capacity, SIZE: tl.constexpr):
-    return tl.multiple_of(address.to(tl.pointer_type(like.dtype.element_ty)), 16) + head * capacity * SIZE
+def head_in_cache(address, head, capacity, SIZE: tl.constexpr, DTYPE: tl.constexpr):
+    return tl.multiple_of(address.to(tl.pointer_type(DTYPE)), 16) + head * capacity * SIZE
+
+
+@triton.jit
+def to_fp8(values, scale):
+    """Moved into a half's places, an e4m3 code is its value over 256. So neither direction needs an FP8 unit."""
+    half = (nearest(tl.div_rn(values.to(tl.float32), scale), True) / 256.0).to(tl.float16)
+    bits = half.to(tl.uint16, bitcast=True).to(tl.int32)
+    return (((bits >> 8) & 0x80) | ((bits >> 7) & 0x7F)).to(tl.uint8)
+
+
+@triton.jit
+def from_fp8(codes, scale, DTYPE: tl.constexpr):
+    bits = codes.to(tl.int32)
+    half = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.uint16).to(tl.float16, bitcast=True)
+    return (half.to(tl.float32) * (scale * 256.0)).to(DTYPE)
 
 
 @triton.jit
@@ -36,8 +52,8 @@ def store_attended(out, sums, top, total, sinks, queries, live, SIZE: tl.constex
 def flash_decoding(
     q, k, v, sinks, out, scratch, state, layer,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, STRIDES: tl.constexpr,
-    SCALE: tl.constexpr, SOFTCAP: tl.constexpr, PADDED: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr,
-    BV: tl.constexpr, BN: tl.constexpr, SHORTEST_PART: tl.constexpr,
+    SCALE: tl.constexpr, SOFTCAP: tl.constexpr, PADDED: tl.constexpr, FP8: tl.constexpr, BQ: tl.constexpr,
+    BK: tl.constexpr, BV: tl.constexpr, BN: tl.constexpr, SHORTEST_PART: tl.constexpr,
 ):  # fmt: skip
     """The GROUP queries of one key-value head of one sequence, over one part of the past.
 
@@ -48,8 +64,10 @@ def flash_decoding(
     row, head = pair // HEADS, pair % HEADS
     length, mask_address = tl.load(state).to(tl.int32), tl.load(state + 1)
     capacity, origin = tl.load(state + layer + 2), tl.load(state + layer + 3).to(tl.int32)
-    keys = head_in_cache(tl.load(state + layer), k, pair, capacity, KEY_SIZE)
-    values = head_in_cache(tl.load(state + layer + 1), v, pair, capacity, VALUE_SIZE)
+    DTYPE: tl.constexpr = k.dtype.element_ty
+    CACHED: tl.constexpr = tl.uint8 if FP8 else DTYPE
+    keys = head_in_cache(tl.load(state + layer), pair, capacity, KEY_SIZE, CACHED)
+    values = head_in_cache(tl.load(state + layer + 1), pair, capacity, VALUE_SIZE, CACHED)
     first = tl.maximum(length + 1 - tl.load(state + layer + 4), 0).to(tl.int32)
     span = tl.maximum(tl.cdiv(tl.cdiv(length - first, tl.num_programs(1)), BN) * BN, SHORTEST_PART)
     parts = tl.maximum(tl.cdiv(length - first, span), 1)
@@ -63,6 +81,12 @@ def flash_decoding(
     query = tl.load(q + row * STRIDES[0] + queries[:, None] * STRIDES[1] + key_columns, live[:, None] & in_key, 0.0)
     new_key = tl.load(k + row * STRIDES[2] + head * STRIDES[3] + key_columns, in_key, 0.0)
     new_value = tl.load(v + row * STRIDES[4] + head * STRIDES[5] + value_columns, in_value, 0.0)
+    cached_key, cached_value = new_key, new_value
+    if FP8:
+        key_scale = tl.load(state + layer + 5).to(tl.int32).to(tl.float32, bitcast=True)
+        value_scale = tl.load(state + layer + 6).to(tl.int32).to(tl.float32, bitcast=True)
+        cached_key, cached_value = to_fp8(new_key, key_scale), to_fp8(new_value, value_scale)
+        new_key, new_value = from_fp8(cached_key, key_scale, DTYPE), from_fp8(cached_value, value_scale, DTYPE)
 
     counts = (part == 0) & (tl.load(mask + length, mask=is_masked, other=1) != 0)
     top = tl.where(counts, capped(tl.sum(query.to(tl.float32) * new_key.to(tl.float32), 1) * SCALE, SOFTCAP), -1e30)
@@ -74,6 +98,8 @@ def flash_decoding(
         slots, inside = (at - origin)[:, None], at < end
         key = tl.load(keys + slots * KEY_SIZE + key_columns, inside[:, None] & in_key, 0.0)
         value = tl.load(values + slots * VALUE_SIZE + value_columns, inside[:, None] & in_value, 0.0)
+        if FP8:
+            key, value = from_fp8(key, key_scale, DTYPE), from_fp8(value, value_scale, DTYPE)
         shown = inside & (tl.load(mask + at, mask=inside & is_masked, other=1) != 0)
         scores = capped(tl.dot(query, tl.trans(key), input_precision="ieee") * SCALE, SOFTCAP)
         scores = tl.where(shown[None, :], scores, -float("inf"))
@@ -82,8 +108,8 @@ def flash_decoding(
         sums = tl.dot(weights.to(value.dtype), value, sums * fade[:, None], input_precision="ieee")
         top, total = higher, total * fade + tl.sum(weights, 1)
     if part == 0:
-        tl.store(keys + (length - origin) * KEY_SIZE + key_columns, new_key, in_key)
-        tl.store(values + (length - origin) * VALUE_SIZE + value_columns, new_value, in_value)
+        tl.store(keys + (length - origin) * KEY_SIZE + key_columns, cached_key, in_key)
+        tl.store(values + (length - origin) * VALUE_SIZE + value_columns, cached_value, in_value)
 
     out += row * (HEADS * GROUP * VALUE_SIZE)
     if parts == 1:

@@ -28,13 +28,29 @@ static void join_task(const void *job, int64_t head, int thread) {
     j->steps->join_spans(&j->attention, head, j->out->start + head * j->attention.value_size * dtype_size(j->out->dtype), j->out->dtype);
 }
 
-static void append(const Attention *a, int64_t batch, View to, View from, int64_t size, const Steps *steps) {
+/* Each view starts at one token. */
+static void encode(const int64_t *shape, const View *to, const View *from, float scale) {
+    EACH_ROW (shape) {
+        uint8_t *codes = (uint8_t *)element(to, i, j, k, 0);
+        for (int64_t at = 0; at < shape[3]; at++) {
+            float value;
+            read_floats(element(from, i, j, k, at), from->dtype, 0, 1, &value);
+            codes[at] = to_fp8(value / scale);
+        }
+    }
+}
+
+static void append(const Attention *a, int64_t batch, View to, View from, int64_t size, float scale, const Steps *steps) {
     const Past *past = a->past;
     for (int64_t token = 0; token < a->tokens; token++) {
         View views[] = {to, from};
         views[0].start = element(&to, 0, 0, past->write_slots ? past->write_slots[token] : past->empty + token, 0);
         views[1].start = element(&from, 0, 0, token, 0);
-        steps->map(COPY, (int64_t[]){batch, a->key_heads, 1, size}, views);
+        int64_t shape[] = {batch, a->key_heads, 1, size};
+        if (to.dtype == E4M3)
+            encode(shape, &views[0], &views[1], scale);
+        else
+            steps->map(COPY, shape, views);
     }
 }
 
@@ -79,10 +95,11 @@ int hfq_attend(const Step *step, const View *v, const int64_t *numbers, const Pa
     a.queries = (float *)on_cache_line(memory);
     float *scores = a.queries + heads * a.key_room;
     a.parts = scores + threads * scores_size, a.sinks = a.parts + parts_size, a.floors = a.sinks + a.heads;
-    read_operands(&a, v, rows, float_of((uint32_t)numbers[SCORE_SCALE]));
+    float key_unit = past->keys.dtype == E4M3 ? past->key_scale * FP8_AS_HALF : 1;
+    read_operands(&a, v, rows, float_of((uint32_t)numbers[SCORE_SCALE]) * key_unit);
     if (past->empty >= 0) {
-        append(&a, batch, past->keys, v[NEW_KEYS], a.key_size, steps);
-        append(&a, batch, past->values, v[NEW_VALUES], a.value_size, steps);
+        append(&a, batch, past->keys, v[NEW_KEYS], a.key_size, past->key_scale, steps);
+        append(&a, batch, past->values, v[NEW_VALUES], a.value_size, past->value_scale, steps);
     }
     Job job = {a, steps, scores, scores_size, &v[OUT]};
     hfq_share((Tasks){NULL, span_task, &job, rows * a.key_heads * a.spans}, threads, team);

@@ -35,6 +35,18 @@ static inline void adjust_scores(const Attention *a, int64_t row, int64_t head, 
     for (int64_t t = count; t < round_up(count, WIDEST); t++) scores[t] = -INFINITY;
 }
 
+/* Adjacent keys or values. E4M3 codes come out without their scale, and over FP8_AS_HALF. */
+static inline void read_cached(const char *from, Dtype dtype, int64_t count, float *to) {
+    if (dtype != E4M3) {
+        read_floats(from, dtype, 0, count, to);
+        return;
+    }
+    const uint8_t *codes = (const uint8_t *)from;
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES) store_f(to + i, load_fp8(codes + i));
+    for (; i < count; i++) to[i] = from_half(fp8_as_half(codes[i]));
+}
+
 /* AT_ONCE rows as floats, `room` apart. Past the last of `count` positions they are zero. */
 static inline void read_rows(const View *from, const int64_t *slots, int64_t batch, int64_t head, const int64_t *positions, int64_t count,
                              int64_t size, int64_t room, float *rows) {
@@ -43,16 +55,20 @@ static inline void read_rows(const View *from, const int64_t *slots, int64_t bat
     if (adjacent && size == room && from->strides[2] == size && from->strides[3] == 1) {
         int64_t bytes = AT_ONCE * size * dtype_size(from->dtype);
         for (int64_t line = 0; line < bytes; line += 64) __builtin_prefetch(past_by(first, 2 * bytes + line));
-        read_floats(first, from->dtype, 0, AT_ONCE * size, rows);
+        read_cached(first, from->dtype, AT_ONCE * size, rows);
         return;
     }
     memset(rows, 0, (size_t)(AT_ONCE * room) * 4);
     for (int64_t t = AT_ONCE; slots && t < smaller(count, 2 * AT_ONCE); t++)
         for (int64_t line = 0; line < size * dtype_size(from->dtype); line += 64)
             __builtin_prefetch(past_by(element(from, batch, head, slots[positions[t]], 0), line));
-    for (int64_t t = 0; t < smaller(count, AT_ONCE); t++)
-        gather(element(from, batch, head, slots ? slots[positions[t]] : positions[t], 0), from->dtype, from->strides[3], size, 0,
-               rows + t * room);
+    for (int64_t t = 0; t < smaller(count, AT_ONCE); t++) {
+        const char *row = element(from, batch, head, slots ? slots[positions[t]] : positions[t], 0);
+        if (from->dtype == E4M3)
+            read_cached(row, E4M3, size, rows + t * room);
+        else
+            gather(row, from->dtype, from->strides[3], size, 0, rows + t * room);
+    }
 }
 
 /* `scores` has room for SPAN of each head that shares this key head. */
@@ -110,6 +126,7 @@ static void join_spans(const Attention *a, int64_t head, void *out, Dtype dtype)
         total += weight[0] * part[room + 1];
         for (int64_t at = 0; at < a->value_size; at += LANES) store_f(sums + at, fmadd(load_f(part + at), weight, load_f(sums + at)));
     }
+    if (a->past->values.dtype == E4M3) total /= a->past->value_scale * FP8_AS_HALF;
     for (int64_t at = 0; total != 0 && at < a->value_size; at += LANES) store_f(sums + at, load_f(sums + at) / total);
     write_floats(sums, a->value_size, out, dtype, 0);
 }

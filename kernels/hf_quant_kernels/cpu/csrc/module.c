@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "program.h"
+#include "scalar.h"
 #include "sweep.h"
 #include "tile_sweep.h"
 
@@ -153,7 +154,7 @@ static int are_below(int64_t limit, const int64_t *slots, int64_t count) {
 }
 
 /* A Past's words are its views, and then these. */
-enum { VIEW = 2 + DIMS, LENGTH = 4 * VIEW, EMPTY, READ_SLOTS, WRITE_SLOTS, WRITE_COUNT, SLOT_COUNT, PAST };
+enum { VIEW = 2 + DIMS, LENGTH = 4 * VIEW, EMPTY, READ_SLOTS, WRITE_SLOTS, WRITE_COUNT, SLOT_COUNT, KEY_SCALE, VALUE_SCALE, PAST };
 
 /* From (words, bases, memory_bytes, pasts). Returns 0 with an exception. */
 static int read_call(PyObject *given, Call *call) {
@@ -173,6 +174,7 @@ static int read_call(PyObject *given, Call *call) {
         const int64_t *w = v + i * PAST;
         Past past = {view_of(w), view_of(w + VIEW), view_of(w + 2 * VIEW), view_of(w + 3 * VIEW), w[LENGTH], w[EMPTY]};
         past.read_slots = (void *)(uintptr_t)w[READ_SLOTS], past.write_slots = (void *)(uintptr_t)w[WRITE_SLOTS];
+        past.key_scale = float_of((uint32_t)w[KEY_SCALE]), past.value_scale = float_of((uint32_t)w[VALUE_SCALE]);
         if (!are_below(w[SLOT_COUNT], past.read_slots, past.length) || !are_below(w[SLOT_COUNT], past.write_slots, w[WRITE_COUNT]))
             return PyErr_Format(PyExc_ValueError, "an index is outside the paged cache") != NULL;
         if (!past.keys.start || !past.values.start || past.length < 1 || past.empty >= past.length) /* an empty tensor has no address */
@@ -256,7 +258,7 @@ static const struct { const char *name; int value; } constants[] = {
     FOR_EACH_OP(NAMED_OP) NAMED(ZEROS_NONE) NAMED(ZEROS_INT) NAMED(ZEROS_FLOAT) NAMED(NUMBER_INT) NAMED(NUMBER_FP8)
     NAMED(NUMBER_NVFP4) NAMED(NUMBER_MXFP4) NAMED(NUMBER_TRELLIS)
     NAMED(F32) NAMED(F16) NAMED(BF16) NAMED(BLOCK) NAMED(DIMS) NAMED(MOST_JOINED) NAMED(MOST_HEAD_SIZE) NAMED(MOST_BASES)
-    NAMED(SEARCH_UNIT) NAMED(I64) NAMED(BOOL8) NAMED(PREFETCH_L1) NAMED(PREFETCH_L2) NAMED(PREFETCH_ONCE)};
+    NAMED(SEARCH_UNIT) NAMED(I64) NAMED(BOOL8) NAMED(E4M3) NAMED(PREFETCH_L1) NAMED(PREFETCH_L2) NAMED(PREFETCH_ONCE)};
 // clang-format on
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, methods, NULL, NULL, NULL, NULL};

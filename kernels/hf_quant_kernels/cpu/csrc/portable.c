@@ -6,6 +6,11 @@ typedef float vf __attribute__((vector_size(4 * LANES)));
 
 static inline vf splat_f(float value) { return (vf){value, value, value, value}; }
 static inline vf load_f(const float *from) { return (vf){from[0], from[1], from[2], from[3]}; }
+static inline vf load_fp8(const uint8_t *from) {
+    vf values;
+    for (int i = 0; i < LANES; i++) values[i] = from_half(fp8_as_half(from[i]));
+    return values;
+}
 static inline void store_f(float *to, vf v) { memcpy(to, &v, sizeof v); }
 static inline vf fmadd(vf a, vf b, vf c) { return a * b + c; }
 static inline float sum_lanes(vf v) { return (v[0] + v[1]) + (v[2] + v[3]); }

@@ -13,10 +13,11 @@
 #define HFQ_ARM 1
 #endif
 
-enum { BLOCK = 32 };                               /* activations that share one int8 scale */
-enum { TILE = 64, STATE_BITS = 12 };               /* of a trellis, as trellis.py describes it */
-enum { SLACK = 64 };                               /* spare elements after each buffer of ours, so that whole vectors may overrun its end */
-typedef enum { F32, F16, BF16, I64, BOOL8 } Dtype; /* only a program's small steps take the last two */
+enum { BLOCK = 32 };                 /* activations that share one int8 scale */
+enum { TILE = 64, STATE_BITS = 12 }; /* of a trellis, as trellis.py describes it */
+enum { SLACK = 64 };                 /* spare elements after each buffer of ours, so that whole vectors may overrun its end */
+/* Only a program's small steps take I64 and BOOL8, and only a cache's keys and values are E4M3. */
+typedef enum { F32, F16, BF16, I64, BOOL8, E4M3 } Dtype;
 /* With FP8, a row's last group may be short. With FP4, `scales` has one a row, and `zeros` holds the block scales.
  * A trellis has the tiles' scales there. */
 typedef enum { NUMBER_INT, NUMBER_FP8, NUMBER_NVFP4, NUMBER_MXFP4, NUMBER_TRELLIS } Number;
@@ -145,7 +146,7 @@ static inline Prefetch current_prefetch(void) { return (Prefetch)__atomic_load_n
 /* The hint that was measured to be best on this kind of processor, or -1. */
 int hfq_known_prefetch(void);
 
-static inline int64_t dtype_size(Dtype dtype) { return dtype == F32 ? 4 : dtype == I64 ? 8 : dtype == BOOL8 ? 1 : 2; }
+static inline int64_t dtype_size(Dtype dtype) { return dtype == F32 ? 4 : dtype == I64 ? 8 : dtype >= BOOL8 ? 1 : 2; }
 static inline int64_t round_up(int64_t value, int64_t step) { return (value + step - 1) / step * step; }
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int is_fp8(const Problem *p) { return p->number == NUMBER_FP8; }

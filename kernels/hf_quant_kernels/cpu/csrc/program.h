@@ -50,6 +50,7 @@ typedef struct {
     int64_t empty; /* the first position that the step's new keys and values are yet to fill, or -1 */
     /* In a paged cache, where each position is among the keys and values, and where each new token goes. Or both are NULL. */
     const int64_t *read_slots, *write_slots;
+    float key_scale, value_scale; /* of E4M3 codes, whose elements are adjacent */
 } Past;
 
 /* The numbers of an ATTEND step. The scale and the soft cap are a float's bits. */

@@ -179,6 +179,10 @@ static inline void float_input(const Problem *p, const void *x, float static_sca
 /* An e4m3 code's bits, moved into a half's places, are its value over 256. */
 enum { FP8_AS_HALF = 256 };
 static inline uint16_t fp8_as_half(uint8_t code) { return (uint16_t)((code & 0x80) << 8 | (code & 0x7f) << 7); }
+static inline uint8_t to_fp8(float value) {
+    uint16_t half = to_half(nearest_fp8(value) / FP8_AS_HALF);
+    return (uint8_t)((half >> 8 & 0x80) | (half >> 7 & 0x7f));
+}
 
 /* FP4 runs as integers: each code stands for twice its value, above a zero. */
 enum { FP4_ZERO = 12 };

@@ -8,11 +8,12 @@ static inline int edge_count(int bits) { return 1 << (STATE_BITS - bits); }
 
 /* One row's costs, from those of the row `after`. They are lowered by the least of those, and their own least is returned. */
 ALWAYS_INLINE uint16_t step_up(const int16_t *book, int16_t target, const uint16_t *after, uint16_t least, uint16_t *costs, int bits) {
+    int branches = 1 << bits;
     vh places, lowest = splat_h(MOST_COST); /* neighbouring states lead to one edge, so each cost is read into several lanes */
     for (int lane = 0; lane < HALVES; lane++) places[lane] = (uint16_t)((lane >> bits) * 0x0202 + 0x0100);
     for (int64_t edge = 0; edge < edge_count(bits); edge += HALVES) {
         vi best = (vi)splat_h(MOST_COST);
-        UNROLL for (int branch = 0; branch < 1 << bits; branch++) {
+        UNROLL for (int branch = 0; branch < branches; branch++) {
             int first = branch * edge_count(bits);
             vi square = rounded_square(saturated_difference((vi)splat_h((uint16_t)target), (vi)load_h(book + first + edge)));
             best = lesser(best, (vi)((vh)square + (vh)pick_bytes(after + (first >> bits) + (edge >> bits), (vi)places)));
@@ -29,7 +30,8 @@ ALWAYS_INLINE uint16_t step_up(const int16_t *book, int16_t target, const uint16
 /* The best state that starts with `edge`. Finding it again is cheaper than noting it for every edge. */
 ALWAYS_INLINE int step_down(const int16_t *book, int16_t target, const uint16_t *after, int edge, int bits) {
     uint32_t best = UINT32_MAX;
-    UNROLL for (int branch = 0; branch < 1 << bits; branch++) {
+    int branches = 1 << bits;
+    UNROLL for (int branch = 0; branch < branches; branch++) {
         int state = branch * edge_count(bits) + edge, difference = saturated(target - book[state]);
         uint32_t ranked = (uint32_t)(after[state >> bits] + ((difference * difference + (1 << 14)) >> 15)) << STATE_BITS | (uint32_t)state;
         best = ranked < best ? ranked : best;

@@ -5,31 +5,36 @@ from typing import Any
 
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from hf_quant_kernels import NUMBER_FORMATS
+from hf_quant_kernels.kv_buffer import Scales, from_fp8, to_fp8
 
-from ...model.structure import cache_scale_owners
-
-_FP8 = NUMBER_FORMATS["fp8"]
+from ..model.structure import cache_scale_owners
 
 
-class _ScaledLayer:
+class Fp8Storage:
     """Mixed into one of transformers' cache layers, which then stores bytes."""
 
-    scales: tuple[float, float]
+    scales: Scales
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        pairs = zip((key_states, value_states), self.scales, strict=True)
-        # As uint8, since torch cannot concatenate or index float8 on every device.
-        stored = [_FP8.encode(_FP8.nearest(states.float() / scale, 8)) for states, scale in pairs]
+        stored = map(to_fp8, (key_states, value_states), self.scales)
         held = zip(super().update(*stored, *args, **kwargs), self.scales, strict=True)  # type: ignore[misc]
-        return tuple((_FP8.decode(codes) * scale).to(key_states.dtype) for codes, scale in held)
+        return tuple(from_fp8(codes, scale, key_states.dtype) for codes, scale in held)
+
+
+class Fp8Layer(Fp8Storage, DynamicLayer):
+    pass
+
+
+class Fp8WindowLayer(Fp8Storage, DynamicSlidingWindowLayer):
+    pass
 
 
 @functools.cache
-def _scaled_class(kind: type) -> type:
-    return type(f"Fp8{kind.__name__}", (_ScaledLayer, kind), {})
+def _fp8_class(kind: type) -> type:
+    replayed: dict[type, type] = {DynamicLayer: Fp8Layer, DynamicSlidingWindowLayer: Fp8WindowLayer}
+    return replayed.get(kind) or type(f"Fp8{kind.__name__}", (Fp8Storage, kind), {})
 
 
 class Fp8Cache(DynamicCache):
@@ -42,8 +47,7 @@ class Fp8Cache(DynamicCache):
         owners = cache_scale_owners(model)
         if not owners:
             raise ValueError(
-                "This model has no key-value scales. Quantize it with "
-                'Fp8ExtConfig(kv_cache_quant_targets=["k_proj", "v_proj"]).'
+                'This model has no key-value scales. Quantize it with kv_cache_quant_targets=["k_proj", "v_proj"].'
             )
         super().__init__(config=model.config)
         for module in owners:
@@ -51,6 +55,6 @@ class Fp8Cache(DynamicCache):
             if not isinstance(layer, DynamicLayer):
                 raise ValueError(f"layer {module.layer_idx} keeps a {type(layer).__name__}, which cannot hold float8")
             kind: Any = type(layer)
-            scaled: Any = object.__new__(_scaled_class(kind))
+            scaled: Any = object.__new__(_fp8_class(kind))
             vars(scaled).update(vars(layer), scales=(float(module.k_scale), float(module.v_scale)))
             self.layers[module.layer_idx] = scaled
