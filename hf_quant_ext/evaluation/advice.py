@@ -182,7 +182,10 @@ class Adviser:
             for arguments, count, part in self._left_in_floats()
             if (share := count * self.model.dtype.itemsize / total) > _LARGE_SHARE
         ]
-        return [
-            advice._replace(effect=f"{advice.effect}, but vLLM may then refuse it") if breaks_serving else advice
-            for advice, breaks_serving in self._tried(large)
-        ]
+        found = []
+        for advice, breaks_serving in self._tried(large):
+            lost = {"stock transformers": "embedding_bits" in advice.arguments, "vLLM": breaks_serving}
+            if readers := " and ".join(reader for reader, is_lost in lost.items() if is_lost):
+                advice = advice._replace(effect=f"{advice.effect}, but {readers} may then refuse it")
+            found.append(advice)
+        return found

@@ -49,7 +49,7 @@ def unreached_parts(model: PreTrainedModel, batch: Batch) -> list[str]:
 @torch.no_grad()
 def layer_errors(model: PreTrainedModel, base: PreTrainedModel, batch: Batch) -> dict[str, float]:
     """Each quantized layer's own relative error: of its output on the base's inputs, or of experts' weights."""
-    theirs: dict[str, Layer] = {layer.name: layer for layer in find_layers(base) if layer.slot.holder is None}
+    theirs: dict[str, Layer] = {layer.name: layer for layer in find_layers(base)}
     inputs: dict[nn.Module, Tensor] = {}
 
     def keep(module: nn.Module, given: list[Tensor]) -> None:
@@ -66,7 +66,8 @@ def layer_errors(model: PreTrainedModel, base: PreTrainedModel, batch: Batch) ->
         if holder is None or other is None or other.shape != layer.shape:
             continue
         ours = dequantize(holder.packed, torch.float32)
-        exact = float_weight(other.slot).to(ours)
+        source = other.slot.holder
+        exact = (float_weight(other.slot) if source is None else dequantize(source.packed, torch.float32)).to(ours)
         rows, columns = _folded_scales(ours, exact) if folded else (ours.new_ones(1, 1), ours.new_ones(1, 1))
         if (x := inputs.get(other.slot.module)) is None:
             ours = ours / rows / columns

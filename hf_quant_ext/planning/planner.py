@@ -29,8 +29,8 @@ from . import file_sizes, running
 from .runtimes import LLAMA_CPP, MLX, TRANSFORMERS, VLLM, Arguments, Runtime
 
 _CACHE_TARGETS = {"kv_cache_quant_targets": "k_proj,v_proj"}
-# The interpreter and the libraries, without the files that they map.
-_COMMAND_BYTES = 450 * 10**6
+# The interpreter, the libraries without the files that they map, and the allocator's slack.
+_COMMAND_BYTES = 730 * 10**6
 # A replayed cache has this much room after its last token.
 _SPARE_CACHE = 0.25
 # Without calibration, a weight costs about as much as it does with so many tokens.

@@ -268,3 +268,12 @@ def test_the_verdict_says_that_fp4_activations_were_not_measured(run, tmp_path):
     run("quantize", tiny.source(), tmp_path, "--method", "nvfp4", "--quantize-activations", "--calib-size", 1)
     said = run("eval", tmp_path, "--against", tiny.source(), "--tokens", 64).out
     assert "FP4 activations unmeasured" in " ".join(said.split())
+
+
+def test_a_quantized_source_can_be_the_base(run, tmp_path):
+    tiny.load(config=HqqExtConfig(8, effort="fast")).save_pretrained(base := tmp_path / "base")
+    tiny.tokenizer().save_pretrained(base)
+    run("quantize", base, tmp_path / "out", "--effort", "fast")
+    figures = json.loads(run("eval", tmp_path / "out", "--against", base, "--tokens", 64, "--json").out)
+    errors = figures["layer_errors"].values()
+    assert len(errors) == 14 and all(0.03 < error < 0.2 for error in errors)
