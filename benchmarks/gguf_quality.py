@@ -17,10 +17,10 @@ from common import SMALL, WINDOW, header, machine, row, windows, write_float_ggu
 from hf_quant_ext.algorithms.divergence import kl_divergence
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-import llama_cpp
+import llama_programs
 
 # llama-quantize's nearest mixtures in size.
-THEIRS = {"q4_k": "Q4_K_S", "q5_k": "Q5_K_S"}
+THEIRS = {"q4_k": "Q4_K_S", "q5_k": "Q5_K_S", "q3_k": "Q3_K_S"}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("calibration", type=Path, help="llama.cpp's importance matrix gets sixteen windows of this")
@@ -30,19 +30,22 @@ parser.add_argument("--model", default=SMALL)
 parser.add_argument("--windows", type=int, default=6)
 parser.add_argument("--flags", nargs="+", default=[""], help='for our command, such as "--effort best"; a row for each')
 parser.add_argument("--folder", type=Path, help="keeps the files here, and uses those that it finds")
+parser.add_argument("--like", type=Path, help="the model's float GGUF, for a family that needs a template")
+parser.add_argument("--max-size", action="store_true", help="a row for that flag too, at the size of each of our files")
+parser.add_argument("--plain", action="store_true", help="a row for llama-quantize without an importance matrix too")
 given = parser.parse_args()
 scratch = tempfile.TemporaryDirectory()
 folder, threads = given.folder or Path(scratch.name), torch.get_num_threads()
 texts = [windows(given.model, path, given.windows) for path in given.texts]
 
-if not (plain := folder / "float.gguf").exists():
+if not (plain := given.like or folder / "float.gguf").exists():
     write_float_gguf(given.model, plain)
 if not (importance := folder / "importance.gguf").exists():
     text = AutoTokenizer.from_pretrained(given.model).decode(windows(given.model, given.calibration, 16).flatten())
     (folder / "text").write_text(text, "utf-8")
     options = ["-c", WINDOW, "-t", threads, "--no-ppl"]
-    llama_cpp.run("llama-imatrix", "-m", plain, "-f", folder / "text", "-o", importance, *options)
-expected = [llama_cpp.logits(plain, ids, WINDOW).log_softmax(-1) for ids in texts]
+    llama_programs.run("llama-imatrix", "-m", plain, "-f", folder / "text", "-o", importance, *options)
+expected = [llama_programs.logits(plain, ids, WINDOW).log_softmax(-1) for ids in texts]
 
 
 def measure(label: str, command: list[object], path: Path, first: list[float] | None) -> list[float]:
@@ -51,21 +54,29 @@ def measure(label: str, command: list[object], path: Path, first: list[float] | 
         subprocess.run(list(map(str, command)), check=True, capture_output=True)
     seconds, found = time.perf_counter() - start, []
     for ids, wanted in zip(texts, expected, strict=True):
-        found.append(float(kl_divergence(wanted, llama_cpp.logits(path, ids, WINDOW)).mean()))
+        found.append(float(kl_divergence(wanted, llama_programs.logits(path, ids, WINDOW)).mean()))
     shares = [f"{kl:.4f} ({kl / base:.2f})" for kl, base in zip(found, first or found, strict=True)]
     row(label, f"{path.stat().st_size / 1e6:.1f}", f"{seconds:.0f}", *shares)
     return found
 
 
+def ours(label: str, flags: list[object], first: list[float]) -> Path:
+    out, like = folder / f"ours-{label.replace(' ', '')}.gguf", ["--like", given.like] if given.like else []
+    command = [sys.executable, "-m", "hf_quant_ext", "quantize", given.model, out, *like, *flags]
+    measure(f"ours, {label}", command, out, first)
+    return out
+
+
 print(f"{given.model} on {machine()}. Shares are of llama.cpp's KL with an importance matrix.")
 header("file", "MB", "seconds", *(f"{path.name}: KL (share)" for path in given.texts))
 for kind in given.types:
-    name, program = THEIRS.get(kind, kind.upper()), llama_cpp.PREFIX / "bin/llama-quantize"
+    name, program = THEIRS.get(kind, kind.upper()), llama_programs.PREFIX / "bin/llama-quantize"
     out = folder / f"{name}-importance.gguf"
     best = measure(f"{name}, importance matrix", [program, "--imatrix", importance, plain, out, name], out, None)
-    out = folder / f"{name}-plain.gguf"
-    measure(name, [program, plain, out, name], out, best)
+    if given.plain:
+        out = folder / f"{name}-plain.gguf"
+        measure(name, [program, plain, out, name], out, best)
     for flags in given.flags:
-        out = folder / f"ours-{kind}{flags.replace(' ', '')}.gguf"
-        command = [sys.executable, "-m", "hf_quant_ext", "quantize", given.model, out, "--gguf-type", kind]
-        measure(f"ours, {kind} {flags}".strip(), [*command, *flags.split()], out, best)
+        out = ours(f"{kind} {flags}".strip(), ["--gguf-type", kind, *flags.split()], best)
+        if given.max_size:
+            ours(f"the size of {kind} {flags}".strip(), ["--max-size", out.stat().st_size, *flags.split()], best)

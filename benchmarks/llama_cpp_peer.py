@@ -6,11 +6,11 @@ import time
 from pathlib import Path
 from typing import Any
 
+import llama_cpp
 import numpy as np
 import torch
 from torch import Tensor
 
-import llama_cpp
 from common import write_float_gguf
 
 

@@ -12,6 +12,8 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 from transformers import PreTrainedTokenizerFast
 
 import tiny
+from hf_quant_ext.checkpoints import folders
+from hf_quant_ext.exporters import GgufExporter
 
 VOCABULARY = 768
 TEXTS = [
@@ -123,6 +125,12 @@ def saved(config, folder, family="llama", kind="gpt-2", **changes):
     model.save_pretrained(folder)
     tokenizer(kind).save_pretrained(folder)
     return model
+
+
+def float_gguf(folder, path):
+    model = folders.load(folder)
+    GgufExporter(model, folder, False).write(model, path, "float", requantize=False)
+    return path
 
 
 IDS = tiny.token_ids(2, 40)

@@ -71,6 +71,7 @@ class Recipe(NamedTuple):
     force_static: bool = False  # no layer falls back to dynamic activations
     gains_from_text: bool = False  # enough to calibrate on the built-in text by default
     row_solver: RowSolver | None = None  # for effort="best"
+    embedding_solver: Solver | None = None  # if not HQQ
     super_block: int | None = None  # so many columns' scales are found together, where that divides the width
     max_token_energy: float | None = None  # as a multiple of the median's; limits how little a huge token counts
     least_tokens: int = 0  # of the built-in text, where more than a narrow model's usual share pays

@@ -1,18 +1,16 @@
 """Model folders: finding one, loading whatever class it holds, and carrying its tokenizer and other files along."""
 
-import itertools
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import is_offline_mode, snapshot_download
-from huggingface_hub.errors import HFValidationError
 from transformers import AutoConfig
 
 from ..formats import CheckpointError, gptq, modelopt, our_section
 from . import modelfiles
 from .files import Files
+from .hub import download
 from .modelfiles import read_json
 from .ownership import reading_everything
 
@@ -29,33 +27,10 @@ def find_folder(
     if not path.is_dir():
         if path.exists():
             raise NotADirectoryError(f"{name} is a file; give the folder that holds config.json")
-        path = _download(str(name), revision, variant)
+        path = download(str(name), revision, variant)
     path /= subfolder
     if not (or_adapter and modelfiles.is_adapter(path)):
         modelfiles.check_model(str(name), path)
-    return path
-
-
-def _download(name: str, revision: str | None, variant: str | None) -> Path:
-    """One copy of the weights, and everything that is not one."""
-
-    def fetch(**patterns: Any) -> Path:
-        # Given a commit, some releases of the Hub's client ask for its files even in offline mode.
-        return Path(snapshot_download(name, revision=revision, local_files_only=is_offline_mode(), **patterns))
-
-    tags = [f".{variant}"] if variant else ["", ".*"]
-    try:
-        fetch(ignore_patterns=list(modelfiles.COPIES))
-        for tag, (stem, kind) in itertools.product(tags, (("model", "safetensors"), ("pytorch_model", "bin"))):
-            wanted = [f"{stem}{tag}.{kind}", f"{stem}.{kind}.index{tag}.json"]
-            path = fetch(allow_patterns=[*wanted, f"{stem}{tag}-*.{kind}", f"{stem}.{kind}-*", "qmodel.pt"])
-            if any(any(path.glob(pattern)) for pattern in wanted):
-                break
-    except (OSError, HFValidationError) as error:
-        reason = str(error).strip().split("\n")[0]
-        raise FileNotFoundError(
-            f"{name} is neither a folder nor a model that downloads from the Hub ({reason})"
-        ) from None
     return path
 
 

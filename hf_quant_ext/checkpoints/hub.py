@@ -1,7 +1,8 @@
-"""A model on the Hub, read a few bytes at a time. Nothing here imports torch."""
+"""A model on the Hub, downloaded, or read a few bytes at a time. Nothing here imports torch."""
 
 import contextlib
 import fnmatch
+import itertools
 import json
 import os
 import tempfile
@@ -10,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub import HfFileSystem
+from huggingface_hub import HfFileSystem, snapshot_download
+from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from ..utils.errors import CheckpointError
@@ -61,6 +63,31 @@ class HubModel:
         return tensors
 
 
+def download(name: str, revision: str | None, variant: str | None) -> Path:
+    """One copy of the weights, and everything that is not one."""
+
+    def fetch(**patterns: Any) -> Path:
+        # Given a commit, some releases of the Hub's client ask for its files even in offline mode.
+        return Path(
+            snapshot_download(name, revision=revision, local_files_only=huggingface_hub.is_offline_mode(), **patterns)
+        )
+
+    tags = [f".{variant}"] if variant else ["", ".*"]
+    try:
+        fetch(ignore_patterns=list(modelfiles.COPIES))
+        for tag, (stem, kind) in itertools.product(tags, (("model", "safetensors"), ("pytorch_model", "bin"))):
+            wanted = [f"{stem}{tag}.{kind}", f"{stem}.{kind}.index{tag}.json"]
+            path = fetch(allow_patterns=[*wanted, f"{stem}{tag}-*.{kind}", f"{stem}.{kind}-*", "qmodel.pt"])
+            if any(any(path.glob(pattern)) for pattern in wanted):
+                break
+    except (OSError, HFValidationError) as error:
+        reason = str(error).strip().split("\n")[0]
+        raise FileNotFoundError(
+            f"{name} is neither a folder nor a model that downloads from the Hub ({reason})"
+        ) from None
+    return path
+
+
 @contextlib.contextmanager
 def without_weights(name: str, with_code: bool) -> Iterator[tuple[Path, HubModel | None]]:
     """A local folder, or one that stands in for a model on the Hub."""
@@ -69,9 +96,7 @@ def without_weights(name: str, with_code: bool) -> Iterator[tuple[Path, HubModel
     elif os.path.lexists(path):
         raise NotADirectoryError(f"{name} is not a folder; give the one that holds config.json")
     elif huggingface_hub.is_offline_mode():
-        from .folders import find_folder
-
-        yield find_folder(name), None
+        yield download(name, None, None), None
     else:
         with tempfile.TemporaryDirectory() as folder:
             try:

@@ -7,6 +7,7 @@ import typer
 from typer import Argument, Option
 
 from .. import __version__
+from ..checkpoints.gguf_file import is_gguf
 
 app = typer.Typer(
     help="Quantize Hugging Face models, check what was lost, and run them.",
@@ -17,6 +18,7 @@ app = typer.Typer(
 )
 
 Model = Annotated[str, Argument(help="A folder, or a model's name on the Hub.", metavar="MODEL")]
+ModelOrGguf = Annotated[str, Argument(help="A folder, a model's name on the Hub, or a .gguf file.", metavar="MODEL")]
 Out = Annotated[Path, Argument(help="The folder or .gguf file to write. It appears only when whole.", metavar="OUT")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a model that is at OUT. Other files there are kept.")]
 Trust = Annotated[bool, Option("--trust-remote-code", help="Run code that comes with the model.")]
@@ -43,8 +45,13 @@ def quantize(
     out: Out,
     method: Annotated[str | None, Option(help="hqq (the default), trellis, awq, w8a8, fp8, nvfp4 or mxfp4.")] = None,
     gguf_type: Annotated[
-        str | None, Option(help="For OUT.gguf: q4_k (the default), q4_0, iq4_nl, q5_k, q6_k or q8_0.")
+        str | None,
+        Option(help="For OUT.gguf: q4_k (the default), q2_k, Q3_K_M, iq4_xs, Q4_K_M, Q5_K_M, q6_k, q8_0 and others."),
     ] = None,
+    like: Annotated[
+        Path | None, Option(help="For OUT.gguf, of any architecture: MODEL's float GGUF.", metavar="FLOAT.gguf")
+    ] = None,
+    to: Annotated[str | None, Option(help="mlx writes a folder for mlx-lm.")] = None,
     nbits: Annotated[
         int | None, Option("--nbits", "--bits", help="hqq: 1 to 6, or 8. Default 4. trellis: 2 to 4. Default 3.")
     ] = None,
@@ -53,7 +60,7 @@ def quantize(
     zero_point: Annotated[str | None, Option(help="hqq: int, float or none. awq: true or false.")] = None,
     solver: Annotated[str | None, Option(help="hqq: auto, or reference for the hqq library.")] = None,
     target_bits: Annotated[float | None, Option(help="hqq, trellis: an average width, such as 3.5.")] = None,
-    max_size: Annotated[str | None, Option(help="hqq, trellis: the most that the weights take, such as 4.5GB.")] = None,
+    max_size: Annotated[str | None, Option(help="hqq, trellis, GGUF: the largest size, such as 4.5GB.")] = None,
     rotate: Annotated[
         bool | None, Option("--rotate", help="hqq, w8a8, nvfp4, mxfp4: loses less, but fewer readers open it.")
     ] = None,
@@ -125,7 +132,7 @@ def convert(
     overwrite: Overwrite = False,
     trust_remote_code: Trust = False,
 ) -> None:
-    """Rewrite a quantized model, or a qmodel.pt folder, in another format."""
+    """Rewrite a quantized model, or a qmodel.pt folder, in another format. --to bf16 also merges an adapter."""
     from ..tools.convert import convert
 
     to = to or ("gguf" if out.suffix.lower() == ".gguf" else "compressed-tensors")
@@ -136,10 +143,10 @@ def convert(
 
 @app.command("eval")
 def evaluate(
-    model: Model,
+    model: ModelOrGguf,
     against: Annotated[
         str | None,
-        Option(help="The model or adapter that it was made from. Default: the one that it records.", metavar="BASE"),
+        Option(help="The model, adapter or float GGUF that it came from. Default: as it records.", metavar="BASE"),
     ] = None,
     text: Annotated[
         Path | None,
@@ -155,23 +162,29 @@ def evaluate(
     trust_remote_code: Trust = False,
 ) -> None:
     """Measure what a model lost, say whether that is much, and what would lose less."""
+    if is_gguf(model):
+        if plot or card:
+            raise ValueError(f"--{'plot' if plot else 'card'} needs a model's folder, and does not go with a GGUF file")
+        from . import run_gguf
+
+        return run_gguf.evaluate(model, against, text, tokens, as_json, device, trust_remote_code)
     from .evaluate import run
 
     run(model, against, text, tokens, plot, card, as_json, device, trust_remote_code)
 
 
 @app.command()
-def inspect(model: Model, as_json: AsJson = False, trust_remote_code: Trust = False) -> None:
+def inspect(model: ModelOrGguf, as_json: AsJson = False, trust_remote_code: Trust = False) -> None:
     """Show a checkpoint's schemes, skips, damage and readers, from its headers. Exits with 1 if it is damaged."""
-    from .inspection import run
+    from . import inspect_gguf, inspection
 
-    if not run(model, as_json, trust_remote_code):
+    if not (inspect_gguf.run(model, as_json) if is_gguf(model) else inspection.run(model, as_json, trust_remote_code)):
         raise typer.Exit(1)
 
 
 @app.command()
 def generate(
-    model: Model,
+    model: ModelOrGguf,
     prompt: Annotated[str, Argument(metavar="PROMPT")],
     max_new_tokens: Annotated[int, Option(min=1)] = 256,
     temperature: Annotated[float, Option(help="0 always takes the likeliest token.", min=0)] = 0,
@@ -180,6 +193,10 @@ def generate(
     trust_remote_code: Trust = False,
 ) -> None:
     """Stream a model's answer to PROMPT."""
+    if is_gguf(model):
+        from . import run_gguf
+
+        return run_gguf.generate(model, prompt, max_new_tokens, temperature, raw, device)
     from .generate import run
 
     run(model, prompt, max_new_tokens, temperature, raw, device, trust_remote_code)

@@ -64,7 +64,7 @@ def _recorded_base(name: str, section: dict[str, Any]) -> str:
     return section["base_model"]
 
 
-def _load_base(name: str, snapshot: dict[str, Any], device: str, trust: bool) -> tuple[PreTrainedModel, Path]:
+def load_base(name: str, snapshot: dict[str, Any], device: str, trust: bool) -> tuple[PreTrainedModel, Path]:
     """With its folder. An adapter stands for its base model with the adapter merged in."""
     folder = folders.find_folder(name, or_adapter=True, **snapshot)
     if not modelfiles.is_adapter(folder):
@@ -77,7 +77,7 @@ def _of_language_model(pair: _Pair, records: Any, tokens: int) -> _Measurement:
     tokenizer = None if records is None else pair.tokenizer()
     # Another seed than calibration's, so that the model is not measured on the text that it was fitted to.
     windows = inputs.windows(pair.base, records, tokenizer, tokens, pair.section.get("settings", {}).get("seed", 0) + 1)
-    figures = language.compare(pair.model, pair.base, windows)
+    figures = language.compare(language.logits_of(pair.model), language.logits_of(pair.base), windows)
     with torch.no_grad():
         ours, theirs = (language.decode_speed(model, windows[0][:8]) for model in (pair.model, pair.base))
     text = "text that the base model wrote" if records is None else "a text file"
@@ -121,7 +121,7 @@ def _print(found: _Measurement, sizes: list[int], errors: dict[str, float], devi
     print(f"\nThe loss is {measures.size_of_loss(found.figures)}, on {found.text}.")
 
 
-def _records(data: Path | None) -> Any:
+def read_records(data: Path | None) -> Any:
     try:
         return None if data is None else sources.checked(data)
     except (OSError, ValueError) as error:
@@ -143,12 +143,12 @@ def run(
         raise ValueError(f"--plot must name a {', '.join(_PICTURES)} file in a folder that exists, not {plot}")
     if plot is not None and importlib.util.find_spec("matplotlib") is None:
         raise ImportError("--plot needs matplotlib: pip install matplotlib")
-    records, device, folder = _records(data), checked_device(device), folders.find_folder(name)
+    records, device, folder = read_records(data), checked_device(device), folders.find_folder(name)
     section = (folders.quantization_config(folder) or {}).get(OUR_KEY, {})
     if card and not (section and Path(name).is_dir()):
         raise ValueError("--card needs MODEL to be a local folder that hf-quant-ext saved")
     snapshot = {} if against else recorded_snapshot(section)
-    base, base_folder = _load_base(against or _recorded_base(name, section), snapshot, device, trust)
+    base, base_folder = load_base(against or _recorded_base(name, section), snapshot, device, trust)
     model = folders.load(folder, trust, device_map=device)
     if samples.can_write(model) != samples.can_write(base) or model.main_input_name != base.main_input_name:
         raise ValueError(f"{type(model).__name__} cannot be compared with {type(base).__name__}")

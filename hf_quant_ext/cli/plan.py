@@ -27,9 +27,8 @@ def _command(name: str, offer: Offer, runtime: Runtime, device: torch.device, tr
     out = f"{folders.short_name(name)}-quantized"
     files = [name, f"{out}.gguf" if runtime is LLAMA_CPP else out]
     more = [*(["--device", device.type] if device.type != "cpu" else []), *(["--trust-remote-code"] if trust else [])]
+    more += ["--to", "mlx"] if runtime is MLX else []
     parts = [shlex.join(["hf-quant-ext", "quantize", *files, *more]), Advice(offer.arguments, "").flags]
-    if runtime is MLX:
-        parts += ["&&", shlex.join(["hf-quant-ext", "convert", out, f"{out}-mlx", "--to", "mlx"])]
     return " ".join(filter(None, parts))
 
 

@@ -13,7 +13,7 @@ from ..config import METHODS, ExtConfig, serving
 from ..config.gguf import GgufConfig
 from ..data.sources import BUILTIN, SELF
 from ..evaluation.advice import Advice, Adviser
-from ..exporters import GgufExporter
+from ..exporters import GgufContainer
 from ..tools.quantize_files import Request, Result, quantize_files
 from ..tools.summary import summary
 from ..utils.messages import format_names, printable, size
@@ -28,6 +28,11 @@ _INSTEAD_IN_GGUF = {
     "lm_head_bits": """--overrides '{"lm_head": {"gguf_type": "q8_0"}}' sets the head's type.""",
     "embedding_bits": "The embedding gets --gguf-type, or the head's type if they are tied.",
     "kv_cache_quant_targets": "llama.cpp quantizes its cache without saved scales.",
+}
+_INSTEAD_IN_MLX = {
+    "max_size": "`plan --runtime mlx` gives the size of each width.",
+    "kv_cache_quant_targets": "mlx-lm quantizes its cache without saved scales.",
+    "options": "Those are for a server.",
 }
 
 
@@ -76,11 +81,32 @@ def _config(method: str | None, options: Path | None, flags: dict[str, Any]) -> 
     return serving.config_from_properties(properties, **arguments), properties
 
 
-def _gguf_config(arguments: dict[str, Any]) -> GgufConfig:
+def _gguf_config(arguments: dict[str, Any], like: Path | None) -> GgufConfig:
     if unknown := arguments.keys() - (set(GgufConfig.arguments()) - _INSTEAD_IN_GGUF.keys()):
         hint = _INSTEAD_IN_GGUF.get(name := min(unknown), "Choose with --gguf-type.")
         raise ValueError(f"--{name.replace('_', '-')} does not go with a .gguf output. {hint}")
+    if like is not None:
+        if arguments.get("fold_scales"):
+            raise ValueError("--fold-scales changes the norms, and --like keeps the template's")
+        arguments["fold_scales"] = False
+    if isinstance(overrides := arguments.get("overrides"), dict):
+        for settings in (settings for settings in overrides.values() if isinstance(settings, dict)):
+            settings.update({name: value.lower() for name, value in settings.items() if isinstance(value, str)})
     return GgufConfig(**arguments)
+
+
+def _container(out: Path, to: str | None, like: Path | None, given: dict[str, Any]) -> str | None:
+    """The exporter's name, unless the output is a transformers folder."""
+    by_suffix = "gguf" if out.suffix.lower() == GgufContainer.suffix else None
+    if (to := to.strip().lower() if to else by_suffix) not in (None, "gguf", "mlx"):
+        raise ValueError(f"--to must be mlx or gguf, not {to!r}. The convert command writes other formats.")
+    if (to == "gguf") != bool(by_suffix):
+        raise ValueError(f"--to {to} does not go with the output {out}: a GGUF file, and nothing else, ends in .gguf")
+    if like is not None and to != "gguf":
+        raise ValueError("--like needs an output that ends in .gguf")
+    if to == "mlx" and (name := next((name for name in _INSTEAD_IN_MLX if given.get(name) is not None), None)):
+        raise ValueError(f"--{name.replace('_', '-')} does not go with --to mlx. {_INSTEAD_IN_MLX[name]}")
+    return to
 
 
 def run(
@@ -96,15 +122,18 @@ def run(
     revision: str | None = None,
     variant: str | None = None,
     base: str | None = None,
+    like: Path | None = None,
+    to: str | None = None,
     **flags: Any,
 ) -> None:
     config: ExtConfig
-    if out.suffix.lower() == GgufExporter.suffix:
+    if (to := _container(out, to, like, flags | {"options": options})) == "gguf":
         given = {name: value for name, value in (("method", method), ("options", options)) if value is not None}
-        config, properties = _gguf_config(_arguments("", flags | given)), None
+        config, properties = _gguf_config(_arguments("", flags | given), like), None
     else:
         config, properties = _config(method, options, flags)
     config.sets_only_backend = False  # the command always quantizes
+    config.may_be_served &= to is None
     if dtype is not None and (dtype := dtype.lower()) not in _DTYPES:
         raise ValueError(f"--dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
     try:
@@ -127,13 +156,16 @@ def run(
         base,
         private,
         properties,
+        to,
+        like,
     )
     if (result := quantize_files(request)) is not None:
         _report(request, result)
 
 
 def _report(request: Request, result: Result) -> None:
-    report, out, exporter = summary(result.model), request.out.expanduser(), result.exporter
+    report, out = summary(result.model), request.out.expanduser()
+    exporter = result.exporter if isinstance(result.exporter, GgufContainer) else None
     if exporter is None:
         print_table(
             [(what, format_names(names, 4)) for what, names in report.grouped().items()], ["stored as", "layers"]
@@ -142,12 +174,12 @@ def _report(request: Request, result: Result) -> None:
         print_table(
             [(kind, format_names(names, 8)) for kind, names in exporter.types.items()], ["stored as", "tensors"]
         )
-    for note in report.notes:
+    for note in (*report.notes, *(exporter.notes if exporter else ())):
         print(printable(note))
     before = sum(header.nbytes for header in result.source.files.headers.values())
     after = sum(path.stat().st_size for path in ([out] if exporter else modelfiles.weight_files(out)))
     sizes = f"{size(before)} to {size(after)} ({after / before:.0%})"
-    if exporter is None:
+    if result.exporter is None:
         stored = result.model.hf_quantizer.quantization_config.stored["quant_method"]
         print(f"Wrote {request.out} as {stored}: {sizes}, {report.bits_per_weight:.2f} bits a quantized weight.")
     else:
@@ -165,5 +197,6 @@ def _advice(request: Request, result: Result) -> list[Advice]:
             return []
         return [Advice({"calibration_data": BUILTIN}, "loses less, in several times the time")]
     allowed = {*config.arguments(), "method"} if request.properties is None else set(ExtConfig.arguments())
+    allowed -= {"method", "rotate"} if request.to else set()  # MLX holds neither a trellis nor a rotation
     adviser = Adviser(result.model, result.source.model)
     return [item for item in (*adviser.to_lose_less()[:2], *adviser.to_shrink()) if item.arguments.keys() <= allowed]

@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
+from torch import nn
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from hf_quant_kernels import Scheme, check_backend
@@ -44,6 +45,7 @@ ONLY_EXPERTS = "gpt-oss's mxfp4 format holds only experts"  # the reason for a s
 
 if TYPE_CHECKING:
     from ..model.selection import Selection
+    from .gguf.layout import Layout
 
 
 def one_of(name: str, value: Any, allowed: tuple[Any, ...]) -> Any:
@@ -125,6 +127,8 @@ class ExtConfig(QuantizationConfigMixin):
     has_free_groups = True  # an integer group may shrink to a narrow layer's width
     may_be_served = True  # by vLLM, whose limits then deserve a warning
     only_overrides = False  # layers that no override names stay in floating point
+    packs_tables = False  # the head and the embeddings are quantized as any other layer
+    layout: "Layout | None" = None  # of the GGUF file that the work is for
     max_size: int | None = None
     sets_only_backend: bool
     source: "ExtConfig | None" = None  # that of the checkpoint that it is applied to, if that is quantized
@@ -213,6 +217,14 @@ class ExtConfig(QuantizationConfigMixin):
 
     def fit(self, selection: "Selection") -> None:
         """Adjusts the chosen layers and schemes to what the method allows."""
+
+    @property
+    def reads_weights_first(self) -> bool:
+        """Whether `fit_to_weights` must see all the float weights before any is solved."""
+        return False
+
+    def fit_to_weights(self, model: nn.Module, selection: "Selection") -> None:
+        """As `fit`, for what only the values can tell."""
 
     def holds_any_scales(self, scheme: Scheme) -> bool:
         """Whether the output can store a weight of this scheme that another solver has made."""

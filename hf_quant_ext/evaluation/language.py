@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -11,13 +12,20 @@ from transformers import PreTrainedModel
 from ..algorithms.divergence import kl_divergence
 from ..data.samples import OnTokens
 
+# From one sequence of token ids to [T, vocabulary], in float32 on the CPU.
+Logits = Callable[[Tensor], Tensor]
+
+
+def logits_of(model: PreTrainedModel) -> Logits:
+    return lambda ids: model(input_ids=ids[None].to(model.device)).logits[0].float().cpu()
+
 
 @torch.no_grad()
-def compare(model: PreTrainedModel, base: PreTrainedModel, windows: list[Tensor]) -> dict[str, float]:
+def compare(model: Logits, base: Logits, windows: list[Tensor]) -> dict[str, float]:
     """Means over every position of `windows`, which are vectors of token ids. Losses leave out each last position."""
     sums = torch.zeros(4, dtype=torch.float64)
     for ids in windows:
-        ours, theirs = (m(input_ids=ids[None].to(m.device)).logits[0].float().cpu() for m in (model, base))
+        ours, theirs = model(ids), base(ids)
         if ours.shape != theirs.shape:
             raise ValueError(f"the models have different vocabularies ({ours.shape[1]} and {theirs.shape[1]} tokens)")
         divergence = kl_divergence(theirs, ours).sum()

@@ -38,10 +38,9 @@ class Rounding:
 
 
 class Exporter:
-    suffix: ClassVar[str | None] = None  # of the one file that it writes; None: it writes a folder
+    """Made before any work, from a model without weights. That raises `UnsupportedCheckpoint` for what cannot go."""
 
-    def __init__(self, empty: PreTrainedModel, source: Path, trust_remote_code: bool) -> None:
-        """Made before any work, from a model without weights. Raises `UnsupportedCheckpoint` for what cannot go."""
+    suffix: ClassVar[str | None] = None  # of the one file that it writes; None: it writes a folder
 
     def write(self, model: PreTrainedModel, path: Path, name: str, requantize: bool) -> Rounding:
         """`path` is the new file, or an empty folder. `name` is the model's, for people to read."""

@@ -27,7 +27,7 @@ from . import history, merging
 from .restoring import as_float
 
 _PREFIX = "base_model.model."  # of the keys in an adapter's file
-_HISTORY = ".history.json"
+HISTORY = ".history.json"
 # PEFT's tasks that add a head to the base model, and how the classes that have that head are named.
 _HEADS = {
     "SEQ_CLS": "ForSequenceClassification",
@@ -175,7 +175,7 @@ def write_merged(
     dtype: str | None,
 ) -> dict[str, Any]:
     """Unless an earlier run has. `absent` is what the base lacks. Returns the history that the result should record."""
-    if not (out / _HISTORY).is_file():
+    if not (out / HISTORY).is_file():
         shutil.rmtree(out, ignore_errors=True)
         model: Any = with_adapter(adapter, trust, variant, dtype)
         random = {key for key in absent if not key.startswith(_trained_whole(model))}
@@ -188,6 +188,6 @@ def write_merged(
         companions.copy_to(out)
         if adapter.has_tokenizer and model.can_generate():
             _stop_at_end_token(out, trust)
-        with atomic_write(out / _HISTORY) as draft:
+        with atomic_write(out / HISTORY) as draft:
             draft.write_text(json.dumps(facts))
-    return modelfiles.read_json(out / _HISTORY)
+    return modelfiles.read_json(out / HISTORY)

@@ -28,6 +28,8 @@ class Selection:
     def skip(self, layer: Layer, reason: str) -> None:
         self.schemes.pop(layer.name, None)
         self.reasons[layer.name] = reason
+        self.head = None if layer is self.head else self.head
+        self.embeddings = [table for table in self.embeddings if table is not layer]
 
     def skips_by_reason(self) -> dict[str, list[str]]:
         grouped: dict[str, list[str]] = {}

@@ -15,8 +15,7 @@ from ..config import METHODS, ExtConfig
 from ..config.gguf import GgufConfig
 from ..data.samples import takes_tokens
 from ..exporters import MlxExporter
-from ..exporters.gguf.families import FAMILIES
-from ..formats import OUR_KEY, CompressedCodec, UnsupportedCheckpoint
+from ..formats import OUR_KEY, CompressedCodec
 from ..model.embeddings import can_stand_alone, token_tables
 from ..model.naming import StoredNames
 from ..model.selection import Selection
@@ -73,8 +72,7 @@ class Planner:
     def __init__(self, found: Examination, stored: dict[str, object] | None, runtime: Runtime, context: int) -> None:
         """`stored` is the source's `quantization_config`, if it has one."""
         self.model, self.runtime, self.context = _with_its_dtypes(found), runtime, context
-        if runtime is LLAMA_CPP and (kind := self.model.config.model_type) not in FAMILIES:
-            raise UnsupportedCheckpoint(f"We write no GGUF for {kind} models, only for {', '.join(FAMILIES)}")
+        self._layout = file_sizes.gguf_layout(self.model) if runtime is LLAMA_CPP else None
         if runtime is MLX:
             MlxExporter(self.model, Path(), False)  # which raises for a model that it cannot write
         transforms = [*found.locator.renamings, *found.locator.converters]
@@ -97,6 +95,7 @@ class Planner:
         given = dict(arguments)
         kind = GgufConfig if self.runtime is LLAMA_CPP else METHODS[given.pop("method", "hqq")]
         config = kind(**given)
+        config.layout = self._layout
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the command gives them
             selection, _ = select_within(self.model, config, self._names, self._source, self._carried)
@@ -109,8 +108,8 @@ class Planner:
         return config, selection
 
     def _file_bytes(self, config: ExtConfig, selection: Selection) -> int:
-        if isinstance(config, GgufConfig):
-            return file_sizes.gguf_bytes(self.model, config, selection)
+        if isinstance(config, GgufConfig) and self._layout:
+            return self._layout.nbytes(config.tensor_types(selection.schemes))
         return file_sizes.mlx_bytes(self.model, selection) if self.runtime is MLX else self._sizes.total(selection)
 
     def _beside_weights(self, is_fp8: bool) -> tuple[int, int]:

@@ -24,7 +24,7 @@ def _trellises() -> dict[str, Arguments]:
     return {f"trellis, {bits} bits, 8-bit tables": {"method": "trellis", "nbits": bits} | _TABLES for bits in (4, 3, 2)}
 
 
-_GGUF = {name: {"gguf_type": name} for name in ("q8_0", "q6_k", "q5_k", "q4_k", "iq4_nl")}
+_GGUF = {name: {"gguf_type": name} for name in ("q8_0", "q6_k", "q5_k", "q4_k", "iq4_xs", "q3_k_m", "q2_k")}
 _VLLM = {"FP8": {"method": "fp8"}, **_widths(4), "4 bits, 8-bit head": {"lm_head_bits": 8}, **_widths(3)}
 _OURS = {**_widths(8, 6, 5, 4), "4 bits, 8-bit tables": _TABLES, **_trellises()}
 TRANSFORMERS, VLLM, LLAMA_CPP, MLX = (

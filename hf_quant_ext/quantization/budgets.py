@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from torch import nn
 
@@ -13,27 +13,23 @@ from ..algorithms.allocation import Option, choose, error_of
 from ..checkpoints.card.compatibility import may_have_packed_head
 from ..checkpoints.inventory import Carried
 from ..config import ExtConfig
+from ..config.gguf import GgufConfig
 from ..model.embeddings import can_stand_alone, token_tables
 from ..model.naming import StoredNames
 from ..model.selection import Selection
 from ..model.structure import Layer, fused_sets
 from ..utils.messages import size, warn
+from .costs import Sensitivities, error_costs, guessed_sensitivities, too_small
+from .gguf_budget import GgufBudget
 from .selection import select
 from .sizes import Sizes
 from .source import QuantizedSource
-
-# How much the model's output moves when each layer's weights do.
-Sensitivities = Mapping[Layer, float]
 
 _GROUPS, _USUAL_GROUP = (32, 64, 128), 64
 _MARLIN_WIDTHS = (4, 8)
 _TABLE_WIDTHS = (3, 4, 5, 6, 8)
 # Float embeddings that take more of the limit than this cost more than the readers that need them are worth.
 _MOST_FOR_EMBEDDINGS = 0.1
-# GPTQ and error compensation take most of the error out of the blocks, and little out of a head or an embedding.
-_TABLE_COST = 2.0
-# Where nothing can be measured, a weight of a head or an embedding is taken to cost this many of the others.
-_GUESS_FOR_TABLES = 4.0
 
 
 def _with_width(config: ExtConfig, selection: Selection, layer: Layer, bits: int) -> Scheme:
@@ -90,8 +86,7 @@ class Budget:
         return sum(self.price(layer, scheme) for layer, scheme in choice.items())
 
     def spend(self, sensitivities: Sensitivities) -> None:
-        errors, tables = self.config.recipe().width_errors, self.selection.tables
-        costs = {x: cost * (_TABLE_COST if x in tables else 1) for x, cost in sensitivities.items()}
+        errors, costs = self.config.recipe().width_errors, error_costs(sensitivities, self.selection)
 
         def option(choice: dict[Layer, Scheme]) -> Option:
             error = sum(costs[x] * error_of(scheme, x.shape[-1], errors) for x, scheme in choice.items())
@@ -147,14 +142,10 @@ class SizeBudget(Budget):
             if self._is_within_reach(model):
                 break
         else:
-            least = self._cheapest() + self._floats
-            raise ValueError(
-                f"max_size={size(self._most)} cannot be met. The smallest that these settings can make of this model "
-                f"is {size(least)} ({least} bytes)."
-            )
+            raise too_small(self._most, self._cheapest() + self._floats)
         for warning in warned:
             warn(str(warning.message))
-        self.spend({x: x.numel * (_GUESS_FOR_TABLES if x in self.selection.tables else 1) for x in self.free()})
+        self.spend(guessed_sensitivities(self.free(), self.selection))
 
     def _select(self, model: nn.Module, names: StoredNames, config: ExtConfig) -> Selection:
         """With the head and the embeddings, where the model and the config allow it."""
@@ -243,13 +234,20 @@ class SizeBudget(Budget):
             warn(f"{size(unspent)} of max_size are left, as no layer can use them.")
 
 
+def budget_for(config: ExtConfig, selection: Selection, source: QuantizedSource | None) -> Budget | GgufBudget | None:
+    """For layers that are selected already. A GGUF file has none until its layout is known."""
+    widest = source.schemes if source else {}
+    if config.max_size is not None and config.layout is not None:
+        return GgufBudget(cast(GgufConfig, config), selection, widest)
+    return None if config.recipe().target_bits is None else BitBudget(config, selection, widest)
+
+
 def select_within(
     model: nn.Module, config: ExtConfig, names: StoredNames, source: QuantizedSource | None, carried: Carried
-) -> tuple[Selection, Budget | None]:
+) -> tuple[Selection, Budget | GgufBudget | None]:
     """The layers, and the config's budget for them if it has one."""
-    widest = source.schemes if source else {}
-    if config.max_size is not None:
-        budget = SizeBudget(model, config, names, Sizes(model, names, carried), widest)
+    if config.max_size is not None and not config.packs_tables:  # the size then decides whether they are packed
+        budget = SizeBudget(model, config, names, Sizes(model, names, carried), source.schemes if source else {})
         return budget.selection, budget
     selection = select(model, config, names)
-    return selection, None if config.recipe().target_bits is None else BitBudget(config, selection, widest)
+    return selection, budget_for(config, selection, source)

@@ -32,7 +32,7 @@ from ..utils.devices import accelerators_in, ieee_float32, placed_on
 from ..utils.errors import CalibrationPrevented, CannotCalibrate, UncalibratedWarning
 from ..utils.memory import is_out_of_memory
 from ..utils.messages import cause, warn, with_layer_name
-from .budgets import SizeBudget, select_within
+from .budgets import SizeBudget, budget_for, select_within
 from .dequantize import check_not_on_a_grid
 from .float_store import FloatStore
 from .memory_plan import MemoryPlan
@@ -89,7 +89,8 @@ class QuantizationJob:
         # Whether a head is really tied is known only after loading, and so is what shares an embedding.
         late = [*selection.embeddings, *(x for x in [selection.head] if x and x.key in tied_weights(model))]
         self.streamed = {layer.key: layer for layer in selection.chosen() if layer not in late}
-        self._shares_scales = any(scheme.shared_rows is None for scheme in selection.schemes.values())
+        shares_scales = any(scheme.shared_rows is None for scheme in selection.schemes.values())
+        self._defers = shares_scales or config.reads_weights_first  # with or without calibration
         self._work_device: torch.device | None = None
         self._record: dict[str, Any] = {}
         self._effort = effort = effort_of(config, selection.chosen())
@@ -97,7 +98,7 @@ class QuantizationJob:
             model,
             selection,
             list(self.streamed.values()),
-            defers=config.needs_data or self._shares_scales,
+            defers=config.needs_data or self._defers,
             effort=effort if config.needs_data else None,
         )
         self._cache_batches = self._batches_for_the_cache()
@@ -130,7 +131,7 @@ class QuantizationJob:
 
     def cannot_offload(self, device_map: dict[str, Any]) -> bool:
         """Whether the map offloads a layer before the work is done with it."""
-        if self.calibration is not None or self._shares_scales or self._cache_batches:
+        if self.calibration is not None or self._defers or self._cache_batches:
             return True
         late = [layer for layer in self.selection.tables if layer.key not in self.streamed]
         return any(placed_on(device_map, layer.key) is None for layer in late)
@@ -172,9 +173,9 @@ class QuantizationJob:
             with with_layer_name(layer.name):
                 check_finite(tensor)
         if layer is self.selection.head:
-            if self._solves_head_last:
+            if self._solves_head_last or self.config.reads_weights_first:
                 return {layer.key: expanded(tensor, device)}
-        elif self.calibration is not None or self._shares_scales:
+        elif self.calibration is not None or self._defers:
             self.floats.add(layer, tensor)
             return {layer.key: placeholder(tensor, device)}
         weight = self._solve(layer, tensor.mT if layer.slot.transposed else tensor, device)
@@ -188,7 +189,7 @@ class QuantizationJob:
             devices = self._gather_floats()
             if not is_partial:
                 gate.check_finite(self.model)  # now, and not when the work is done
-            self._quantize(devices)
+            self._quantize(self._fit_to_weights(devices) if self.config.reads_weights_first else devices)
             expand_the_rest(self.model)
         finally:
             self.floats.close()
@@ -210,6 +211,15 @@ class QuantizationJob:
         for layer in filter(self.floats.__contains__, devices):
             layer.slot.module._parameters[layer.slot.attribute] = nn.Parameter(self.floats.pop(layer), False)
         return devices
+
+    def _fit_to_weights(self, devices: dict[Layer, torch.device]) -> dict[Layer, torch.device]:
+        """Returns the devices of the layers that are still chosen. The others' weights go to theirs."""
+        self.config.fit_to_weights(self.model, self.selection)
+        self.budget = budget_for(self.config, self.selection, self.source)
+        for layer in (layer for layer in devices if layer.name not in self.selection.schemes):
+            weight = getattr(*layer.slot)
+            weight.data = weight.data.to(devices[layer])
+        return {layer: device for layer, device in devices.items() if layer.name in self.selection.schemes}
 
     def _quantize(self, devices: dict[Layer, torch.device]) -> None:
         head, tables = self.selection.head, self.selection.tables
@@ -284,7 +294,8 @@ class QuantizationJob:
 
     def _solved(self, layer: Layer, dense: Tensor, scheme: Scheme, absmax: float | None) -> QuantizedWeight:
         if layer.is_embedding:
-            return solve(dense, scheme, dense.dtype)
+            own = self.recipe.embedding_solver
+            return (own.solve if own else solve)(dense, scheme, dense.dtype, None)
         if layer is self.selection.head and self.calibration and (inputs := self.calibration.head_inputs):
             with ieee_float32():
                 return calibrated_head.solve(self.recipe.calibrated_solver, inputs, dense, scheme)

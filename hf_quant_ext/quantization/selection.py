@@ -78,15 +78,17 @@ class _Matcher:
 
 
 def select(model: nn.Module, config: ExtConfig, names: StoredNames) -> Selection:
-    selection = Selection(find_layers(model))
-    impossible, defaults = unsupported_reasons(model, selection.layers), default_skips(model, selection.layers)
+    linear = find_layers(model)
+    tables = [table for table in token_tables(model) if can_stand_alone(model, table)] if config.packs_tables else []
+    selection = Selection([*tables, *linear], embeddings=tables)
+    impossible, defaults = unsupported_reasons(model, linear), default_skips(model, linear)
     matcher = _Matcher(model, names, selection.layers)
     picked = {pattern: matcher.picked(pattern) for pattern in (*config.modules_to_not_convert, *config.overrides)}
     for argument, given in ((ASKED, config.modules_to_not_convert), ("overrides", config.overrides)):
         matcher.warn_of_idle([pattern for pattern in given if not picked[pattern]], argument)
     skipped = {layer for pattern in config.modules_to_not_convert for layer in picked[pattern]}
     overridden: dict[Layer, dict[str, Any]] = {}
-    opted = set()
+    opted = {name for name, reason in defaults.items() if reason == HEAD and config.packs_tables}
     for pattern, settings in config.overrides.items():
         for layer in picked[pattern]:
             overridden.setdefault(layer, {}).update(settings)
@@ -120,8 +122,6 @@ def select(model: nn.Module, config: ExtConfig, names: StoredNames) -> Selection
     _fit_groups(config, selection)
     if config.embedding_bits:
         _add_embeddings(model, config, names, selection)
-    if selection.head is not None and selection.head.name not in selection.schemes:
-        selection.head = None
     if not selection.schemes:
         why = "; ".join(f"{reason}: {format_names(names)}" for reason, names in selection.skips_by_reason().items())
         raise ValueError(f"Nothing would be quantized in {type(model).__name__} ({why or 'it has no linear layer'}).")
@@ -247,5 +247,6 @@ def _warn_of_weak_choices(config: ExtConfig, selection: Selection) -> None:
     schemes = set(selection.schemes.values())
     if any(scheme.bits == 1 and scheme.zero_point == "int" for scheme in schemes):
         warn('At 1 bit an integer zero makes one of the two levels 0. zero_point="float" loses much less.')
-    if not config.needs_data and any(scheme.bits <= 2 and not scheme.is_trellis for scheme in schemes):
+    is_coarse = any(scheme.bits <= 2 and not scheme.is_trellis for scheme in schemes)
+    if is_coarse and not config.needs_data and config.has_free_groups:  # GGUF has no trellis to offer
         warn("Most models lose their ability at 2 bits or fewer. TrellisExtConfig loses far less. Measure the result.")

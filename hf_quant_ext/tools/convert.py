@@ -19,7 +19,9 @@ from ..checkpoints.files import Files
 from ..checkpoints.qmodel import unpickle_to
 from ..checkpoints.staging import FileStage, Stage
 from ..checkpoints.writing import refusal_for
+from ..config import HqqExtConfig
 from ..exporters import EXPORTERS, Rounding
+from ..finetune import adapters
 from ..formats import CompressedCodec, HqqExtCodec, UnsupportedCheckpoint, Writer, writers
 from ..formats.section import MEASUREMENTS
 from ..integrations.transformers.quantizer import ExtQuantizer
@@ -37,10 +39,13 @@ class Conversion:
     added_error: float  # the root of the squared change over the squared weights, across all quantized layers
     left_behind: tuple[str, ...] = ()  # the source's files that no loader reads
     growth: str = ""  # a sentence, if the result is larger than its source
+    merged: str = ""  # the adapter's name, if the source was one
 
     def __str__(self) -> str:
         files = f" {describe_left_behind(self.left_behind)}" if self.left_behind else ""
         files += f" {self.growth}" if self.growth else ""
+        if self.merged:
+            return f"Wrote {self.folder}, with {self.merged} merged into its base.{files}"
         if not self.changed_layers:
             return f"Wrote {self.folder} with the same weights.{files}"
         error = f"{self.added_error:.2%}" if self.added_error >= 1e-4 else "under 0.01%"
@@ -59,7 +64,7 @@ def convert(
     """Rewrite a quantized checkpoint, or a `qmodel.pt` folder of hqq or Pruna, in another format.
 
     Args:
-        source: A folder or a Hub name.
+        source: A folder or a Hub name. For `"bf16"`, it may be a PEFT adapter, which is merged into its base.
         out: The folder to write, or for GGUF a file that ends in `.gguf`. It appears only when whole.
         to: `"compressed-tensors"`, `"awq"`, `"hqq_ext"`, `"mxfp4"` (gpt-oss's), `"gguf"`, `"mlx"`, or `"bf16"`, a
             plain model with each weight rounded to that.
@@ -72,7 +77,9 @@ def convert(
     suffix = EXPORTERS[to].suffix if to in EXPORTERS else None
     if suffix and Path(out).suffix.lower() != suffix:
         raise ValueError(f"{to} is one file, so the output must end in {suffix}, unlike {out}")
-    folder, stage = folders.find_folder(source), FileStage(out) if suffix else Stage(out)
+    folder, stage = folders.find_folder(source, or_adapter=to == "bf16"), FileStage(out) if suffix else Stage(out)
+    if modelfiles.is_adapter(folder):
+        return _merge(adapters.find_adapter(str(source), folder, None, None), stage, overwrite, trust_remote_code)
     pickled = (folder / "qmodel.pt").exists()
     modelfiles.check_no_adapter(str(source), folder)
     companions = Companions({}, []) if suffix else companions_of(folder)
@@ -102,6 +109,16 @@ def convert(
                 examine(stage.result, trust_remote_code).refuse_damage()
         growth = _growth(examination.files, stage.draft) if suffix else ""
     return Conversion(stage.out, rounding.layers, rounding.error, tuple(companions.left_behind), growth)
+
+
+def _merge(adapter: adapters.Adapter, stage: Stage, overwrite: bool, trust: bool) -> Conversion:
+    examination, companions = examine(adapter.base, trust), adapter.companions([])
+    examination.refuse_damage()
+    with stage.building("convert", [adapter.folder, adapter.base], overwrite, list(companions.carried)):
+        absent = examination.inventory.absent()
+        adapters.write_merged(adapter, companions, stage.result, HqqExtConfig(), absent, trust, None, "bfloat16")
+        (stage.result / adapters.HISTORY).unlink()
+    return Conversion(stage.out, [], 0.0, tuple(companions.left_behind), merged=adapter.name)
 
 
 def _growth(source: Files, gguf: Path) -> str:

@@ -21,16 +21,14 @@ from .. import __version__
 from ..checkpoints import folders, gate, modelfiles
 from ..checkpoints.companions import Companions, companions_of
 from ..checkpoints.examination import Examination, examine
+from ..checkpoints.gguf_file import parts_of
 from ..checkpoints.staging import FileStage, Stage
 from ..config import ExtConfig, serving
-from ..config.gguf import GgufConfig, fitted
+from ..config.gguf import GgufConfig
 from ..data.sources import digest
-from ..exporters import GgufExporter
-from ..exporters.base import is_tied
-from ..exporters.gguf.blocks import BLOCK
+from ..exporters import Exporter, GgufExporter, MlxExporter, TemplateExporter
 from ..finetune import adapters, history
 from ..formats import codecs
-from ..nn import Slot, float_weight, make_packed
 from ..utils import workspace
 from ..utils.errors import UncalibratedWarning
 from ..utils.ranks import Ranks, joined
@@ -55,13 +53,19 @@ class Request:
     base: str | None
     private: list[Path]  # the user's other inputs, which must not reach the output
     properties: dict[str, str] | None  # the serving options that the config came from
+    to: str | None  # the exporter's name
+    like: Path | None
+
+    @property
+    def templates(self) -> list[Path]:
+        return parts_of(self.like.expanduser()) if self.like else []
 
 
 class Result(NamedTuple):
     model: PreTrainedModel
     source: Examination
     left_behind: list[str]
-    exporter: GgufExporter | None
+    exporter: Exporter | None
 
 
 class _Source(NamedTuple):
@@ -117,6 +121,7 @@ def _settings(request: Request) -> str:
 def _fingerprint(request: Request, source: _Source) -> str:
     """Finished layers are used again only while it stays the same."""
     paths = [path for folder in source.inputs for path in sorted(folder.resolve().iterdir()) if path.is_file()]
+    paths += map(Path.resolve, request.templates)
     files = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
     return hashlib.sha256(json.dumps([_settings(request), files]).encode()).hexdigest()
 
@@ -156,22 +161,30 @@ def _merged(request: Request, source: _Source, stage: Stage, ranks: Ranks) -> tu
     return dataclasses.replace(request, model=str(folder), revision=None, variant=None, base=None, private=[]), record
 
 
-def _exporter(request: Request, source: _Source) -> GgufExporter | None:
-    """Refuses a family or a tokenizer that llama.cpp lacks."""
-    if not isinstance(request.config, GgufConfig):
-        return None
-    return GgufExporter(source.examination.model, source.with_tokenizer, request.trust_remote_code)
+def _exporter(request: Request, source: _Source) -> Exporter | None:
+    """Refuses what the runtime could not take, as far as headers show it."""
+    config, given = request.config, (source.examination.model, source.with_tokenizer, request.trust_remote_code)
+    if not isinstance(config, GgufConfig):
+        return MlxExporter(*given, config) if request.to else None
+    if request.like is None:
+        return GgufExporter(*given, config)
+    if source.adapter:
+        raise ValueError(
+            f"--like needs the float GGUF of the fine-tune itself. Run `hf-quant-ext convert {request.model} merged "
+            "--to bf16` and `python convert_hf_to_gguf.py merged --outtype bf16 --outfile float.gguf`, and "
+            "quantize that folder."
+        )
+    return TemplateExporter(request.like, source.folder, config)
 
 
-def _write_gguf(request: Request, model: PreTrainedModel, exporter: GgufExporter, path: Path) -> None:
-    config, slot = request.config, Slot(model.get_input_embeddings())
-    is_kept = any("embed_tokens" in pattern for pattern in config.modules_to_not_convert)
-    if not (is_tied(model) or is_kept) and (dense := float_weight(slot)).shape[1] % BLOCK == 0:
-        weight = config.recipe().solver.solve(dense, fitted(config.scheme({}), dense.shape[1]), dense.dtype, None)
-        make_packed(slot, weight, dense.dtype, config.backend)
-        slot.module.source = "own"
+def _export(request: Request, model: PreTrainedModel, source: _Source, exporter: Exporter, stage: Stage) -> None:
     gate.check_finite(model)
-    exporter.write(model, path, folders.short_name(request.model), requantize=False)
+    if exporter.suffix is None:
+        source.companions.copy_to(stage.result)
+    with workspace.using(workspace.FolderWorkspace(stage.pieces)):
+        exporter.write(model, stage.draft, folders.short_name(request.model), requantize=False)
+    if (most := request.config.max_size) and (found := stage.draft.stat().st_size) > most:
+        raise ValueError(f"max_size={most} was missed, with {found} bytes: the checkpoint is not as its config says.")
 
 
 def _write_folder(request: Request, model: PreTrainedModel, source: _Source, stage: Stage) -> None:
@@ -188,7 +201,7 @@ def _write_folder(request: Request, model: PreTrainedModel, source: _Source, sta
 def quantize_files(request: Request) -> Result | None:
     """None on every rank but the first."""
     stage = FileStage(request.out) if isinstance(request.config, GgufConfig) else Stage(request.out)
-    inputs = [Path(request.model), *request.private]
+    inputs = [Path(request.model), *request.private, *request.templates]
     if not stage.folder.exists():
         stage.check(inputs, request.overwrite)  # before any download
     source = given = _find_source(request)
@@ -220,5 +233,5 @@ def quantize_files(request: Request) -> Result | None:
         if exporter is None:
             _write_folder(request, model, source, stage)
         else:
-            _write_gguf(request, model, exporter, stage.draft)
+            _export(request, model, source, exporter, stage)
     return Result(model, source.examination, given.companions.left_behind, exporter)

@@ -3,10 +3,12 @@
 import importlib
 from typing import Any
 
+_DISTRIBUTIONS = {"PIL": "pillow", "llama_cpp": "llama-cpp-python"}
+
 
 def require(package: str, purpose: str) -> Any:
     try:
         return importlib.import_module(package)
     except ImportError as error:
-        distribution = "pillow" if package.startswith("PIL") else package
+        distribution = _DISTRIBUTIONS.get(package.partition(".")[0], package)
         raise ImportError(f"{purpose} needs {package} ({error}): pip install {distribution}") from None

@@ -138,6 +138,7 @@ NUMBER_FORMATS = {
     "nvfp4": _e2m1(_E4M3_SCALES),
     "mxfp4": _e2m1(_E8M0_SCALES),
     "iq4_nl": _from_table(IQ4_NL)._replace(nearest=_nearest_iq4_nl),
+    "iq4_xs": _from_table(IQ4_NL)._replace(nearest=_nearest_iq4_nl),  # the same values, under a super-block's scales
     "nf4": _from_table(NF4),
     "trellis": NumberFormat(
         widths=tuple(trellis.MULTIPLIERS),

@@ -11,16 +11,16 @@ from tokenizers import AddedToken, Regex, normalizers, processors
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import exporting
-import llama_cpp
+import llama_programs
 import tiny
 from exporting import IDS, distance
-from hf_quant_ext import CheckpointError, Fp8ExtConfig, HqqExtConfig, convert
-from hf_quant_ext.config.gguf import GGUF_TYPES
+from hf_quant_ext import CheckpointError, Fp4ExtConfig, Fp8ExtConfig, HqqExtConfig, convert
+from hf_quant_ext.config.gguf.mixtures import GGUF_TYPES
 from hf_quant_ext.exporters.base import named_weights
 from hf_quant_ext.quantization.job import QuantizationJob
 from hf_quant_kernels import dequantize
 
-in_llama_cpp = pytest.mark.skipif(llama_cpp.PREFIX is None, reason="LLAMA_CPP names no installation")
+in_llama_cpp = pytest.mark.skipif(llama_programs.PREFIX is None, reason="LLAMA_CPP names no installation")
 WIDE = {"hidden_size": 256, "intermediate_size": 288, "num_hidden_layers": 1, "initializer_range": 0.06}
 
 
@@ -52,7 +52,24 @@ def assert_same_weights(read, model):
 @pytest.mark.parametrize("family", exporting.SETTINGS)
 def test_llama_cpp_gives_our_logits(family, tmp_path):
     model, result = exported(tmp_path, family=family)
-    assert distance(llama_cpp.logits(result.folder, IDS), model) < llama_cpp.ROUNDING and result.added_error < 1e-3
+    assert (
+        distance(llama_programs.logits(result.folder, IDS), model) < llama_programs.ROUNDING
+        and result.added_error < 1e-3
+    )
+
+
+@in_llama_cpp
+@pytest.mark.parametrize("family", ["mistral", "mixtral", "qwen3", "qwen3_moe"])
+def test_nvfp4_keeps_its_codes(family, tmp_path):
+    model, result = exported(tmp_path, Fp4ExtConfig(effort="fast"), family)
+    assert not result.changed_layers and types_in(result.folder)["blk.1.attn_output.weight"] == "NVFP4"
+    assert distance(llama_programs.logits(result.folder, IDS), model) < llama_programs.ROUNDING
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_nvfp4_is_refused_where_llama_cpp_would_scale_a_bias_or_nothing(family, tmp_path):
+    with pytest.raises(CheckpointError, match=r"No GGUF type holds .*nvfp4"):
+        exported(tmp_path, Fp4ExtConfig(effort="fast"), family)
 
 
 def rope(kind, **settings):
@@ -83,7 +100,7 @@ LOCAL = {
 )
 def test_rope_scaling_is_carried(family, changes, tmp_path):
     model, result = exported(tmp_path, family=family, **changes)
-    assert distance(llama_cpp.logits(result.folder, IDS), model) < llama_cpp.ROUNDING
+    assert distance(llama_programs.logits(result.folder, IDS), model) < llama_programs.ROUNDING
 
 
 @in_llama_cpp
@@ -91,7 +108,7 @@ def test_rope_scaling_is_carried(family, changes, tmp_path):
 def test_llama_cpp_tokenizes_alike(kind, tmp_path):
     path = exported(tmp_path, kind=kind)[1].folder
     expected = AutoTokenizer.from_pretrained(tmp_path / "saved")(exporting.TEXTS).input_ids
-    assert llama_cpp.tokens(path, exporting.TEXTS) == expected
+    assert llama_programs.tokens(path, exporting.TEXTS) == expected
     fields = gguf.GGUFReader(path).fields
     assert fields["tokenizer.chat_template"].contents() == exporting.CHAT
     assert fields["tokenizer.ggml.pre"].contents() == ("default" if kind in ("sentencepiece", "gemma") else kind)
@@ -104,7 +121,7 @@ def test_a_sentencepiece_file_alone_tokenizes_alike(family, tmp_path):
     exporting.with_only_sentencepiece(tmp_path / "saved")
     path = convert(tmp_path / "saved", tmp_path / "out.gguf", "gguf").folder
     expected = AutoTokenizer.from_pretrained(tmp_path / "saved")(exporting.TEXTS).input_ids
-    assert llama_cpp.tokens(path, exporting.TEXTS) == expected
+    assert llama_programs.tokens(path, exporting.TEXTS) == expected
 
 
 @pytest.mark.parametrize("step", [normalizers.Replace(" ", "_"), normalizers.Replace(Regex(" {2,}"), " ")], ids=str)
@@ -125,14 +142,14 @@ def test_transformers_reads_the_same_weights(family, tmp_path):
     assert ("output.weight" in types_in(result.folder)) == (family == "llama")
 
 
-@pytest.mark.parametrize("name", GGUF_TYPES)
+@pytest.mark.parametrize("name", [name for name in GGUF_TYPES if name != "q2_k"])  # which is a mixture
 def test_the_command_writes_what_it_solved(name, run, tmp_path, monkeypatch):
     models, finish = [], QuantizationJob.finish
     monkeypatch.setattr(QuantizationJob, "finish", lambda job: models.append(job.model) or finish(job))
     source, out = exporting.source(**WIDE, attention_bias=False, mlp_bias=False), tmp_path / "out.gguf"
     effort = ["--effort", "fast"] if name == "q8_0" else []
     printed = run("quantize", source, out, "--gguf-type", name, "--dtype", "bfloat16", *effort)
-    narrow = {"q4_k": "IQ4_NL", "q5_k": "Q5_0", "q6_k": "Q8_0"}.get(name, name.upper())
+    narrow = {"q4_0": "Q4_0", "q5_k": "Q5_0", "q6_k": "Q8_0", "q8_0": "Q8_0"}.get(name, "IQ4_NL")
     found = types_in(out)
     assert found["blk.0.attn_q.weight"] == found["token_embd.weight"] == name.upper() and "warning" not in printed.err
     assert found["blk.0.attn_v.weight"] == ("Q5_K" if name == "q4_k" else name.upper())
@@ -141,9 +158,11 @@ def test_the_command_writes_what_it_solved(name, run, tmp_path, monkeypatch):
     assert found["output.weight"] == ("Q8_0" if name == "q8_0" else "Q6_K") and list(tmp_path.iterdir()) == [out]
     read = in_transformers(out)
     assert_same_weights(read, models[0])
-    assert distance(read(IDS).logits.detach(), tiny.load(None, folder=source)) < 1.5 * 2 ** (2 - GGUF_TYPES[name].bits)
-    if llama_cpp.PREFIX:
-        assert distance(llama_cpp.logits(out, IDS), read) < llama_cpp.ROUNDING
+    assert distance(read(IDS).logits.detach(), tiny.load(None, folder=source)) < 1.5 * 2 ** (
+        2 - GGUF_TYPES[name].scheme.bits
+    )
+    if llama_programs.PREFIX:
+        assert distance(llama_programs.logits(out, IDS), read) < llama_programs.ROUNDING
 
 
 @in_llama_cpp
@@ -153,7 +172,7 @@ def test_the_command_takes_experts_and_other_types_for_some_layers(run, tmp_path
     found = types_in(out)
     assert [found[f"blk.0.{x}.weight"] for x in ("ffn_up_exps", "ffn_down_exps", "attn_v")] == ["Q5_K", "Q5_0", "Q8_0"]
     assert found["token_embd.weight"] == "Q6_K" and "output.weight" not in found
-    assert distance(llama_cpp.logits(out, IDS), tiny.load(None, folder=source)) < 0.1
+    assert distance(llama_programs.logits(out, IDS), tiny.load(None, folder=source)) < 0.1
 
 
 def test_an_override_keeps_the_values_at_q4_k(run, tmp_path):
@@ -194,7 +213,8 @@ def test_what_no_type_holds_is_rounded_only_when_asked(tmp_path):
 )
 def test_what_llama_cpp_would_misread_is_refused_before_the_work(family, changes, cause, run, tmp_path, monkeypatch):
     monkeypatch.setattr(QuantizationJob, "__init__", None)
-    assert cause in run("quantize", exporting.source(family, **changes), tmp_path / "out.gguf", status=1).err
+    refusal = run("quantize", exporting.source(family, **changes), tmp_path / "out.gguf", status=1).err
+    assert cause in refusal and "convert_hf_to_gguf.py" in refusal and "--like float.gguf" in refusal
     assert not list(tmp_path.iterdir())
 
 
@@ -234,8 +254,8 @@ def test_a_model_that_sees_gives_its_language_model(run, tmp_path):
     printed = run("quantize", source, tmp_path / "out.gguf", "--gguf-type", "q8_0", "--effort", "fast")
     assert "cannot read pictures" in printed.err
     assert (
-        distance(llama_cpp.logits(tmp_path / "out.gguf", IDS), tiny.load(None, "gemma3", source))
-        < 2 * llama_cpp.ROUNDING
+        distance(llama_programs.logits(tmp_path / "out.gguf", IDS), tiny.load(None, "gemma3", source))
+        < 2 * llama_programs.ROUNDING
     )
 
 
@@ -276,7 +296,7 @@ def test_an_embedding_models_end_token_and_pooling_are_written(tmp_path):
         '[{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]'
     )
     path = convert(tmp_path / "saved", tmp_path / "out.gguf", "gguf").folder
-    assert llama_cpp.tokens(path, exporting.TEXTS) == tokenizer(exporting.TEXTS).input_ids
+    assert llama_programs.tokens(path, exporting.TEXTS) == tokenizer(exporting.TEXTS).input_ids
     assert field(path, "llama.pooling_type") == gguf.PoolingType.LAST
 
 
@@ -306,7 +326,7 @@ def test_an_adapter_that_adds_tokens_gives_a_file_that_loads(run, tmp_path):
     for part in (model, tokenizer):
         part.save_pretrained(tmp_path / "lesson")
     run("quantize", tmp_path / "lesson", tmp_path / "out.gguf", "--gguf-type", "q8_0", "--effort", "fast")
-    assert distance(llama_cpp.logits(tmp_path / "out.gguf", IDS), model) < 0.1
+    assert distance(llama_programs.logits(tmp_path / "out.gguf", IDS), model) < 0.1
 
 
 def test_a_conversion_that_grows_says_so(tmp_path):

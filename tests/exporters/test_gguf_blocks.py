@@ -7,13 +7,15 @@ import pytest
 import torch
 
 from hf_quant_ext.algorithms.ggml_grids import GGML_GPTQ, find_ggml_grid
+from hf_quant_ext.algorithms.ggml_types import GGML_TYPES
 from hf_quant_ext.algorithms.gptq import GPTQ
 from hf_quant_ext.algorithms.recipe import InputStatistics
 from hf_quant_ext.algorithms.solve import solve
-from hf_quant_ext.config.gguf import GGUF_TYPES
 from hf_quant_ext.exporters.gguf import blocks
 from hf_quant_ext.formats.fp4 import fp4_scheme
 from hf_quant_kernels import Scheme, dequantize
+
+GGUF_TYPES = {kind.name.lower(): kind.scheme for kind in GGML_TYPES}
 
 
 def read_back(weight):
@@ -21,8 +23,9 @@ def read_back(weight):
     return kind.name, torch.tensor(gguf.dequantize(kind.encode(weight).numpy(), gguf.GGMLQuantizationType[kind.name]))
 
 
-def awkward(draw):
-    weight = torch.randn(draw.randint(6, 9), 256 * draw.randint(1, 3)) * 10 ** draw.uniform(-4, 1)
+def awkward(draw, name):
+    width = 256 * draw.randint(1, 3) + 32 * (name == "q5_1")  # which is Q5_K wherever that fits
+    weight = torch.randn(draw.randint(6, 9), width) * 10 ** draw.uniform(-4, 1)
     weight[0], weight[1, :32], weight[2, 64:96] = 0, weight[1, 0].abs(), weight[2, 64:96] * 1e-3
     weight[3], weight[4], weight[5, 7] = weight[3].abs(), -weight[4].abs(), weight[5, 7] * 30
     return weight
@@ -32,7 +35,7 @@ def awkward(draw):
 def test_the_solvers_grid_is_the_block_types_own(name):
     draw = random.Random(0)
     for _ in range(20):
-        weight = solve(awkward(draw), GGUF_TYPES[name], torch.bfloat16, find=find_ggml_grid)
+        weight = solve(awkward(draw, name), GGUF_TYPES[name], torch.bfloat16, find=find_ggml_grid)
         kind, found = read_back(weight)
         assert kind == name.upper()
         torch.testing.assert_close(found, dequantize(weight), rtol=0, atol=5e-7 * float(found.abs().max()))
@@ -46,6 +49,14 @@ def test_each_type_loses_what_its_bits_allow(name, error):
     weight = torch.randn(64, 512) * 0.02
     found = read_back(solve(weight, GGUF_TYPES[name], torch.float32, find=find_ggml_grid))[1]
     assert (found - weight).norm() < error * weight.norm()
+
+
+@pytest.mark.parametrize("kind", GGML_TYPES, ids=lambda kind: kind.name)
+def test_a_budget_knows_each_types_size_and_error(kind):
+    weight = torch.randn(128, 512 + 32 * (kind.name == "Q5_1")) * 0.02
+    solved = solve(weight, kind.scheme, torch.float32, find=find_ggml_grid)
+    assert blocks.BLOCK_TYPES[kind.name].encode(solved).numel() == kind.nbytes(weight.numel())
+    assert float((read_back(solved)[1] - weight).square().mean() / 0.02**2) == pytest.approx(kind.error, rel=0.06)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +84,9 @@ def test_a_checkpoints_codes_go_into_the_smallest_type(scheme, name, is_exact):
 
 
 @pytest.mark.parametrize(
-    "scheme", [Scheme(4, 16), Scheme(4, 32, 0), Scheme(6, 64, 1, "float"), fp4_scheme("nvfp4")], ids=str
+    "scheme",
+    [Scheme(4, 16), Scheme(4, 32, 0), Scheme(6, 64, 1, "float"), fp4_scheme("nvfp4")._replace(rotation=16)],
+    ids=str,
 )
 def test_no_type_claims_what_it_cannot_hold(scheme):
     assert blocks.smallest_that_holds(solve(torch.randn(32, 256), scheme, torch.float32)) is None
@@ -87,7 +100,7 @@ def correlated_inputs(width):
 
 @pytest.mark.parametrize("name", GGUF_TYPES)
 def test_calibrated_stacks_lie_on_the_block_types_own_grid(name):
-    weights = [awkward(random.Random(1)) for _ in range(2)]
+    weights = [awkward(random.Random(1), name) for _ in range(2)]
     inputs = [correlated_inputs(weights[0].shape[1]) for _ in weights]
     factors = [GGML_GPTQ.prepare(InputStatistics(x.T @ x, len(x)), GGUF_TYPES[name], []) for x in inputs]
     together = GGML_GPTQ.solve(weights, GGUF_TYPES[name], torch.bfloat16, factors, None)

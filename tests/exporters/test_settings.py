@@ -7,7 +7,7 @@ import gguf
 import pytest
 
 import exporting
-import llama_cpp
+import llama_programs
 from exporting import IDS, distance
 from hf_quant_ext import CheckpointError, HqqExtConfig, convert
 
@@ -67,11 +67,11 @@ def test_in_mlx_lm(family, changes, tmp_path):
         assert distance(exporting.mlx_logits(folder, ids), model, ids) < 1e-3
 
 
-@pytest.mark.skipif(llama_cpp.PREFIX is None, reason="needs LLAMA_CPP")
+@pytest.mark.skipif(llama_programs.PREFIX is None, reason="needs LLAMA_CPP")
 @pytest.mark.parametrize(("family", "changes"), CASES)
 def test_in_llama_cpp(family, changes, tmp_path):
     model, path = exported(family, changes, "gguf", tmp_path)
     if path is not None:
         fields = gguf.GGUFReader(path).fields
         ids = IDS[:, : fields[f"{fields['general.architecture'].contents()}.context_length"].contents()]
-        assert distance(llama_cpp.logits(path, ids), model, ids) < llama_cpp.ROUNDING
+        assert distance(llama_programs.logits(path, ids), model, ids) < llama_programs.ROUNDING

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 import exporting
-import llama_cpp
+import llama_programs
 import tiny
 from hf_quant_ext import HqqExtConfig, quantize
 from hf_quant_ext.data import builtin
@@ -39,17 +39,19 @@ def test_smollm2_is_small_and_loses_half_of_what_the_hqq_library_does(tmp_path):
     assert divergences[0] < 0.5 * divergences[1]
 
 
-@pytest.mark.skipif(llama_cpp.PREFIX is None, reason="LLAMA_CPP names no installation")
+@pytest.mark.skipif(llama_programs.PREFIX is None, reason="LLAMA_CPP names no installation")
 def test_smollm2_chats_in_llama_cpp(run, tmp_path):
     path, tokenizer = tmp_path / "smol.gguf", AutoTokenizer.from_pretrained(SMALL)
     run("quantize", SMALL, path, "--gguf-type", "q8_0", "--effort", "fast")
     texts = [*exporting.TEXTS, TEXT]
-    assert llama_cpp.tokens(path, texts) == tokenizer(texts).input_ids
+    assert llama_programs.tokens(path, texts) == tokenizer(texts).input_ids
     ids = tokenizer(TEXT, return_tensors="pt").input_ids[:, :64]
     plain = AutoModelForCausalLM.from_pretrained(SMALL, dtype=torch.float32)
-    assert exporting.distance(llama_cpp.logits(path, ids), plain, ids) < 0.08
+    assert exporting.distance(llama_programs.logits(path, ids), plain, ids) < 0.08
     options = ["--jinja", "--single-turn", "--temp", 0, "-t", 1, "-n", 12]
-    assert "is Paris" in llama_cpp.run("llama-completion", "-m", path, *options, "-p", "What is the capital of France?")
+    assert "is Paris" in llama_programs.run(
+        "llama-completion", "-m", path, *options, "-p", "What is the capital of France?"
+    )
 
 
 def test_smolvlm_describes_a_picture(tmp_path, monkeypatch, capsys):

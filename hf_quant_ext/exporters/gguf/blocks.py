@@ -8,11 +8,14 @@ from torch import Tensor
 
 from hf_quant_kernels import QuantizedWeight
 
-from ...algorithms import ggml_grids
-from ...algorithms.ggml_grids import BLOCK, SIGNED_BYTE, SIX_BITS, SUPER_BLOCK, nearest_unit
+from ...algorithms import ggml_types
+from ...algorithms.ggml_grids import nearest_unit
+from ...algorithms.ggml_types import BLOCK, SUPER_BLOCK, GgmlType
 from ..base import matrices
 
 _TOLERANCE = 1e-6  # float32's, since a minimum is held as a scale times a zero
+_SLAB = 1 << 22  # weights that are encoded at once
+_NVFP4_BLOCK = 64
 
 
 class BlockType(NamedTuple):
@@ -24,9 +27,18 @@ class BlockType(NamedTuple):
         """Its codes as they are; a scale or a minimum may round to float16. llama.cpp transforms no inputs."""
         return not weight.scheme.transforms_inputs and self.fits(weight)
 
-    def encode(self, weight: QuantizedWeight) -> Tensor:
-        """uint8 [N, bytes] for a matrix."""
-        return torch.cat([part.contiguous().view(torch.uint8) for part in self.fields(weight)], -1).flatten(1)
+    def encode(self, weight: QuantizedWeight, factors: Tensor | None = None) -> Tensor:
+        """uint8 [N, bytes] for a matrix, whose rows are multiplied by `factors` [N]."""
+        fields = self.fields(weight)
+        if factors is not None:
+            fields = [(x * factors[:, None, None]).half() if x.is_floating_point() else x for x in fields]
+        if not all(part.isfinite().all() for part in fields if part.is_floating_point()):
+            raise ValueError("its scales are too large for GGUF's float16")
+        return torch.cat([part.contiguous().view(torch.uint8) for part in fields], -1).flatten(1)
+
+
+def rows_at_once(width: int) -> int:
+    return max(1, _SLAB // width)
 
 
 def _for_blocks(values: Tensor, weight: QuantizedWeight) -> Tensor:
@@ -106,16 +118,16 @@ def _in_two_levels(values: Tensor, largest: int, group_size: int) -> tuple[Tenso
 
 
 def _factors(weight: QuantizedWeight) -> list[tuple[Tensor, Tensor, Tensor]]:
-    """For a K type's scales, and its minimums if it has any: their values, and the two factors nearest to them."""
+    """For a super-block's scales, and its minimums if it has any: their values, and the two factors nearest to them."""
     scales, size = weight.scales.float(), weight.scheme.group_size or 0
-    if weight.zeros is None:
-        return [(scales, *_in_two_levels(scales, SIGNED_BYTE, size))]
-    return [(values, *_in_two_levels(values, SIX_BITS, size)) for values in (scales, scales * weight.zeros.float())]
+    largest = ggml_types.type_with(weight.scheme, weight.in_features).largest_multiple
+    parts = [scales] if weight.zeros is None else [scales, scales * weight.zeros.float()]
+    return [(values, *_in_two_levels(values, largest, size)) for values in parts]
 
 
-def _k_type(name: str, scheme: object, fields: Callable[[QuantizedWeight], list[Tensor]]) -> BlockType:
+def _super_block(kind: GgmlType, fields: Callable[[QuantizedWeight], list[Tensor]]) -> BlockType:
     def fits(weight: QuantizedWeight) -> bool:
-        if weight.scheme != scheme or weight.in_features % SUPER_BLOCK:
+        if weight.scheme != kind.scheme or not kind.divides(weight.in_features):
             return False
         return all(
             torch.allclose((unit * integers).flatten(-2), values, _TOLERANCE, 0)
@@ -123,7 +135,30 @@ def _k_type(name: str, scheme: object, fields: Callable[[QuantizedWeight], list[
             for values, unit, integers in _factors(weight)
         )
 
-    return BlockType(name, fits, fields)
+    return BlockType(kind.name, fits, fields)
+
+
+def _q2_k(weight: QuantizedWeight) -> list[Tensor]:
+    (_, scale, scales), (_, minimum, minimums) = _factors(weight)
+    codes = _side_by_side(_blocks(weight, SUPER_BLOCK), 2, BLOCK)
+    return [(scales + 16 * minimums).to(torch.uint8), codes, scale.half(), minimum.half()]
+
+
+def _unit_and_six_bits(weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
+    """For signed multiples, which are stored with 32 added."""
+    _, unit, multiples = _factors(weight)[0]
+    return unit.half(), (multiples + 32).to(torch.uint8)
+
+
+def _q3_k(weight: QuantizedWeight) -> list[Tensor]:
+    (unit, scales), codes = _unit_and_six_bits(weight), _blocks(weight, SUPER_BLOCK)
+    six_bits = [_low_nibbles(scales, 8), _side_by_side(scales >> 4, 2, 4)]
+    return [_side_by_side(codes >> 2, 1, BLOCK), _side_by_side(codes & 3, 2, BLOCK), *six_bits, unit]
+
+
+def _iq4_xs(weight: QuantizedWeight) -> list[Tensor]:
+    unit, scales = _unit_and_six_bits(weight)
+    return [unit, _side_by_side(scales >> 4, 2, 1), _low_nibbles(scales, 1), _low_nibbles(_blocks(weight, SUPER_BLOCK))]
 
 
 def _q4_k_or_q5_k(weight: QuantizedWeight) -> list[Tensor]:
@@ -146,25 +181,40 @@ def _mxfp4(weight: QuantizedWeight) -> list[Tensor]:
     return [weight.block_scales[..., None], _low_nibbles(_blocks(weight))]
 
 
-Q8_0 = _symmetric("Q8_0", 8)
+def _fits_nvfp4(weight: QuantizedWeight) -> bool:
+    """The matrix's one float scale goes into a tensor of its own."""
+    is_whole = weight.scheme.number == "nvfp4" and weight.in_features % _NVFP4_BLOCK == 0
+    return is_whole and bool((weight.scales == weight.scales[0]).all())
+
+
+def _nvfp4(weight: QuantizedWeight) -> list[Tensor]:
+    assert weight.block_scales is not None
+    return [weight.block_scales.unflatten(-1, (-1, 4)), _low_nibbles(_blocks(weight, _NVFP4_BLOCK), 8)]
+
+
 # From the smallest on.
-BLOCK_TYPES = (
+_IN_ORDER = (
+    _super_block(ggml_types.Q2_K, _q2_k),
+    _super_block(ggml_types.Q3_K, _q3_k),
+    _super_block(ggml_types.IQ4_XS, _iq4_xs),
     BlockType("MXFP4", lambda weight: weight.scheme.number == "mxfp4" and bool((weight.scales == 1).all()), _mxfp4),
+    BlockType("NVFP4", _fits_nvfp4, _nvfp4),
     BlockType(
         "IQ4_NL",
-        lambda weight: (weight.scheme.number, weight.scheme.group_size) == ("iq4_nl", BLOCK),
+        lambda weight: weight.scheme == ggml_types.IQ4_NL.scheme,
         lambda weight: [_for_blocks(weight.scales, weight).half(), _low_nibbles(_blocks(weight))],
     ),
     _symmetric("Q4_0", 4),
-    _k_type("Q4_K", ggml_grids.Q4_K, _q4_k_or_q5_k),
+    _super_block(ggml_types.Q4_K, _q4_k_or_q5_k),
     _with_minimum("Q4_1", 4),
     _symmetric("Q5_0", 5),
-    _k_type("Q5_K", ggml_grids.Q5_K, _q4_k_or_q5_k),
+    _super_block(ggml_types.Q5_K, _q4_k_or_q5_k),
     _with_minimum("Q5_1", 5),
-    _k_type("Q6_K", ggml_grids.Q6_K, _q6_k),
-    Q8_0,
+    _super_block(ggml_types.Q6_K, _q6_k),
+    _symmetric("Q8_0", 8),
 )
+BLOCK_TYPES = {kind.name: kind for kind in _IN_ORDER}
 
 
 def smallest_that_holds(weight: QuantizedWeight) -> BlockType | None:
-    return next((kind for kind in BLOCK_TYPES if all(map(kind.holds, matrices(weight)))), None)
+    return next((kind for kind in _IN_ORDER if all(map(kind.holds, matrices(weight)))), None)

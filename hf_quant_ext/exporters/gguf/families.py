@@ -62,6 +62,7 @@ class Family(NamedTuple):
     full_attention_every: int | None = None  # the other blocks have a sliding window. None: it has no window.
     blocks_when_scaled_by_width: int | None = None  # with so many, it scales queries by hidden_size / heads
     has_own_head: bool = True
+    applies_tensor_scales: bool = False  # which NVFP4 needs. It loads them in any case.
     reads_head_dim: bool = True  # if not, the heads must add up to the hidden size
 
 
@@ -80,20 +81,21 @@ _GEMMA3 = Family(
 
 # By `model_type`.
 FAMILIES = {
-    "llama": _LLAMA,
-    "mistral": _LLAMA,
-    "mixtral": _LLAMA._replace(names=_ATTENTION | _MOE, counts=_EXPERT_COUNTS),
+    "llama": _LLAMA._replace(applies_tensor_scales=True),
+    "mistral": _LLAMA._replace(applies_tensor_scales=True),
+    "mixtral": _LLAMA._replace(names=_ATTENTION | _MOE, counts=_EXPERT_COUNTS, applies_tensor_scales=True),
     "granite": _LLAMA._replace(architecture="granite", numbers=_GRANITE_SCALES),
     "granitemoe": _LLAMA._replace(
         architecture="granitemoe", names=_ATTENTION | _GRANITE_MOE, counts=_EXPERT_COUNTS, numbers=_GRANITE_SCALES
     ),
     "qwen2": Family("qwen2", _ATTENTION | _MLP, tuple(_QKV.values()), reads_head_dim=False),
-    "qwen3": Family("qwen3", _ATTENTION | _QK_NORMS | _MLP),
+    "qwen3": Family("qwen3", _ATTENTION | _QK_NORMS | _MLP, applies_tensor_scales=True),
     "qwen3_moe": Family(
         "qwen3moe",
         _ATTENTION | _QK_NORMS | _MOE,
         counts=_EXPERT_COUNTS | {"expert_count": "num_experts", "expert_feed_forward_length": "moe_intermediate_size"},
         fixed=_SILU | {"norm_topk_prob": True},
+        applies_tensor_scales=True,
     ),
     "gemma2": Family(
         "gemma2",

@@ -1,5 +1,6 @@
 """A model's weights as GGUF's tensors: their names, their types, and llama.cpp's changes to their values."""
 
+import math
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -8,11 +9,13 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hf_quant_kernels import QuantizedWeight, Scheme, dequantize
+from hf_quant_kernels import QuantizedWeight, dequantize
 
-from ...algorithms.ggml_grids import find_ggml_grid
-from ...algorithms.solve import solve
+from ...algorithms.ggml_types import Q8_0
+from ...config.gguf import PLAIN_SOLVER
+from ...config.gguf.layout import FileTensor, Layout
 from ...formats import UnsupportedCheckpoint
+from ...utils.messages import with_layer_name
 from ..base import Rounding, Weight, gate_and_up, is_tied, matrices, named_weights
 from . import blocks
 from .families import HEAD, OUTSIDE_BLOCKS, Family
@@ -21,7 +24,7 @@ from .hyperparameters import head_size
 _KEY = re.compile(r"(?:layers\.(?P<block>\d+)\.)?(?P<module>.+?)(?:\.(?P<kind>weight|bias))?")
 _FLOAT_TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 _FLOAT_DTYPES = {name: dtype for dtype, name in _FLOAT_TYPES.items()}
-_SLAB = 1 << 22  # weights that are encoded at once
+NVFP4 = "NVFP4"
 
 
 class Entry(NamedTuple):
@@ -60,19 +63,40 @@ def entries_of(model: PreTrainedModel, family: Family) -> list[Entry]:
     return entries
 
 
-def type_of(entry: Entry) -> str | None:
+def layout_of(empty: PreTrainedModel, family: Family, metadata_bytes: int) -> Layout:
+    names = {module: name for name, module in empty.named_modules()}
+    decoder, head, tensors = names[empty.get_decoder()], names[empty.get_output_embeddings()], []
+    for entry in entries_of(empty, family):
+        is_head = entry.name == f"{HEAD}.weight" or (entry.name == "token_embd.weight" and is_tied(empty))
+        layer = head if is_head else f"{decoder}.{entry.key.removesuffix('.weight')}"
+        each = 4 if _is_small(entry) else (empty.config.dtype or torch.float32).itemsize
+        tensors.append(FileTensor(entry.name, entry.shape, each * math.prod(entry.shape), (layer,)))
+    return Layout(tensors, metadata_bytes, empty.config.get_text_config())
+
+
+def _is_small(entry: Entry) -> bool:
+    """llama.cpp adds and multiplies by vectors only in float32, and its own files have routers so too."""
+    return len(entry.shape) == 1 or "ffn_gate_inp" in entry.name
+
+
+def type_of(entry: Entry, has_tensor_scales: bool) -> str | None:
     """The name of the smallest type that holds it, if any does."""
     if isinstance(entry.weight, QuantizedWeight):
         kind = blocks.smallest_that_holds(entry.weight)
-        return kind and kind.name
-    # llama.cpp adds and multiplies by vectors only in float32, and its own files have routers so too.
-    is_small = entry.weight.dim() == 1 or "ffn_gate_inp" in entry.name
-    return "F32" if is_small else _FLOAT_TYPES.get(entry.weight.dtype, "F32")
+        is_scaled = has_tensor_scales and entry.name.startswith("blk.")
+        return None if kind is None or (kind.name == NVFP4 and not is_scaled) else kind.name
+    return "F32" if _is_small(entry) else _FLOAT_TYPES.get(entry.weight.dtype, "F32")
+
+
+def scale_entry(entry: Entry) -> Entry:
+    """For NVFP4, the one float scale of each matrix, by which llama.cpp multiplies its outputs."""
+    assert isinstance(entry.weight, QuantizedWeight)
+    return Entry(entry.key, entry.name.replace(".weight", ".scale"), entry.weight.scales[..., 0, 0].reshape(-1), None)
 
 
 def type_to_round_to(entry: Entry) -> str:
     """Where none holds it. A second rounding to few bits would double the error."""
-    return "F16" if entry.shape[-1] % blocks.BLOCK else blocks.Q8_0.name
+    return Q8_0.name if Q8_0.divides(entry.shape[-1]) else "F16"
 
 
 class Encoder:
@@ -90,27 +114,24 @@ class Encoder:
             offset = self._family.norm_offset if entry.name.endswith("norm.weight") else 0
             data = weight.to("cpu", _FLOAT_DTYPES[kind])
             data = data + offset if offset else data
-        if self._family.rotates_neighbours and re.search(r"\.attn_[qk]\.", entry.name):
+        if self._family.rotates_neighbours and re.search(r"\.attn_[qk]\.(weight|bias)", entry.name):
             data = data.unflatten(0, (-1, 2, self._head_size // 2)).transpose(1, 2)
         return data.contiguous().flatten().view(torch.uint8)
 
     def _encode_rows(self, key: str, weight: QuantizedWeight, kind: str) -> Tensor:
         """The gguf package reads them back, so what is reported is what another program finds."""
-        before, block_type = (
-            dequantize(weight, torch.float32),
-            next((x for x in blocks.BLOCK_TYPES if x.name == kind), None),
-        )
-        if block_type is None:
-            data = before.half().view(torch.uint8)
-        elif block_type.holds(weight):
-            data = block_type.encode(weight)
-        else:
-            data = block_type.encode(
-                solve(before, Scheme(8, blocks.BLOCK, 1, "none"), torch.float32, find=find_ggml_grid)
-            )
+        before, block_type = dequantize(weight, torch.float32), blocks.BLOCK_TYPES.get(kind)
+        with with_layer_name(key):
+            if block_type is None:
+                data = before.half().view(torch.uint8)
+            elif block_type.holds(weight):
+                data = block_type.encode(weight)
+            else:
+                data = block_type.encode(PLAIN_SOLVER.solve(before, Q8_0.scheme, torch.float32, None))
         after = torch.from_numpy(self._gguf.dequantize(data.numpy(), self._gguf.GGMLQuantizationType[kind]))
+        after = after * weight.scales.float() if kind == NVFP4 else after
         if not after.isfinite().all():
-            raise UnsupportedCheckpoint(f"The scales of {key} are too large for GGUF's float16")
+            raise UnsupportedCheckpoint(f"The values of {key} are too large for GGUF's float16")
         # Two ways of writing one grid differ in float32's last bit, which is no rounding.
         is_same = float((after - before).abs().max()) <= 1e-6 * float(before.abs().max())
         self.rounding.add(key.removesuffix(".weight"), before, before if is_same else after)
@@ -119,7 +140,7 @@ class Encoder:
 
 def _slabs(matrix: QuantizedWeight) -> Iterator[QuantizedWeight]:
     rows, unit = matrix.shape[0], matrix.scheme.row_unit
-    step = max(1, _SLAB // matrix.in_features // unit) * unit
+    step = max(1, blocks.rows_at_once(matrix.in_features) // unit) * unit
     if matrix.scheme.axis == 0:  # whose groups run through all the rows
         return iter([matrix])
     return (matrix.part(0, start, min(start + step, rows)) for start in range(0, rows, step))

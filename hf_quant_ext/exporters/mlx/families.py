@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedConfig
 
-from ..formats import UnsupportedCheckpoint
-from .settings import check_settings, context_without_windows, require, require_usual_yarn, sliding_layers
+from ...formats import UnsupportedCheckpoint
+from ..settings import check_settings, context_without_windows, require, require_usual_yarn, sliding_layers
 
 RUNTIME = "mlx-lm"
 _BIASES = ("attention_bias", "mlp_bias")
@@ -39,11 +39,11 @@ FAMILIES = {
 
 
 def settings_for_other(config: PreTrainedConfig) -> dict[str, Any]:
-    """For a family that is not listed. Its export is run on a few tokens, which shows nothing of far positions."""
+    """For a family that is not listed. Its trial has few tokens, so it shows no rope that changes with the length."""
     require(RUNTIME, config, "is_causal", getattr(config, "is_causal", True), True)
     rope = getattr(config, "rope_parameters", None) or {}
     for part in [part for part in rope.values() if isinstance(part, dict)] or [rope]:
-        if (kind := part.get("rope_type", "default")) != "default":
+        if (kind := part.get("rope_type", "default")) not in Family().rope_types:
             raise UnsupportedCheckpoint(
                 f"We cannot tell whether {RUNTIME} scales a {config.model_type} model's rope ({kind})"
             )

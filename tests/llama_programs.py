@@ -34,10 +34,24 @@ def run(program, *arguments):
     return _ask([PREFIX / "bin" / program, *arguments]).decode(errors="replace")
 
 
+def log(program, *arguments):
+    command = [PREFIX / "bin" / program, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, check=True).stderr.decode(errors="replace")
+
+
+def _outputs(kind, path, ids, step):
+    found = _ask([_probe(), path, kind, ids.shape[1], step], ids.int().numpy().tobytes())
+    return torch.tensor(numpy.frombuffer(found, numpy.float32)).view(*ids.shape, -1)
+
+
 def logits(path, ids, step=24):
     """From a step of 32 tokens on, a build with BLAS expands the weights, and its own kernels do not run."""
-    found = _ask([_probe(), path, "logits", ids.shape[1], step], ids.int().numpy().tobytes())
-    return torch.tensor(numpy.frombuffer(found, numpy.float32)).view(*ids.shape, -1)
+    return _outputs("logits", path, ids, step)
+
+
+def embeddings(path, ids):
+    """Each token's."""
+    return _outputs("embeddings", path, ids, ids.shape[1])
 
 
 def tokens(path, texts):
