@@ -54,7 +54,8 @@ def measure(label: str, command: list[object], path: Path, first: list[float] | 
         subprocess.run(list(map(str, command)), check=True, capture_output=True)
     seconds, found = time.perf_counter() - start, []
     for ids, wanted in zip(texts, expected, strict=True):
-        found.append(float(kl_divergence(wanted, llama_programs.logits(path, ids, WINDOW)).mean()))
+        by_token = kl_divergence(wanted, llama_programs.logits(path, ids))
+        found += [float(by_token.mean()), float(by_token[:, 1:].mean())]
     shares = [f"{kl:.4f} ({kl / base:.2f})" for kl, base in zip(found, first or found, strict=True)]
     row(label, f"{path.stat().st_size / 1e6:.1f}", f"{seconds:.0f}", *shares)
     return found
@@ -68,7 +69,9 @@ def ours(label: str, flags: list[object], first: list[float]) -> Path:
 
 
 print(f"{given.model} on {machine()}. Shares are of llama.cpp's KL with an importance matrix.")
-header("file", "MB", "seconds", *(f"{path.name}: KL (share)" for path in given.texts))
+header(
+    "file", "MB", "seconds", *(name for x in given.texts for name in (f"{x.name}: KL (share)", "after the first token"))
+)
 for kind in given.types:
     name, program = THEIRS.get(kind, kind.upper()), llama_programs.PREFIX / "bin/llama-quantize"
     out = folder / f"{name}-importance.gguf"

@@ -1,12 +1,12 @@
 """The grids of llama.cpp's block types. Their scales are float16, or in a super-block a float16 times an integer."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hf_quant_kernels import QuantizedWeight, Scheme
+from hf_quant_kernels.grid_errors import grid_errors
 
 from .factors import HessianFactor, factor_hessian
 from .ggml_types import BLOCK, IQ4_XS, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, SUPER_BLOCK, GgmlType, type_with
@@ -58,38 +58,31 @@ def units_of(weight: Tensor, kind: GgmlType) -> Tensor:
     return units.repeat_interleave(SUPER_BLOCK // BLOCK, 1)
 
 
-def _candidates(groups: Tensor, units: Tensor, kind: GgmlType) -> Iterator[tuple[Tensor, Tensor]]:
-    """Scales [groups, 1, N], each with the zeros [tries, groups, 1, N] to try beside them."""
+def _candidates(groups: Tensor, units: Tensor, kind: GgmlType) -> tuple[Tensor, Tensor]:
+    """Scales and zeros [grids, groups, N]."""
     scheme, search = kind.scheme, _SEARCHES[kind]
-    covering, *minimums = (part[:, None] for part in _covering(groups, 1, scheme))
-    nearest, steps = (covering / units[0]).round_(), groups.new_tensor(search.minimum_steps).view(-1, 1, 1, 1)
-    for step in search.scale_steps:
-        scales = (nearest + step).clamp_(1, kind.largest_multiple) * units[0]
-        if minimums:
-            centred = ((minimums[0] + (scales - covering) * (scheme.qmax / 2)) / units[1]).round_()
-            yield scales, (centred + steps).clamp_(0, kind.largest_multiple) * (units[1] / scales)
-        else:  # the codes are lopsided, so a negative scale gives another grid
-            zeros = torch.full_like(scales, scheme.fixed_zero)[None]
-            yield from ((scales, zeros), (-scales, zeros))
+    covering, *minimums = _covering(groups, 1, scheme)
+    scale_steps, minimum_steps = (
+        groups.new_tensor(x).view(-1, 1, 1) for x in (search.scale_steps, search.minimum_steps)
+    )
+    scales = ((covering / units[0]).round_() + scale_steps).clamp_(1, kind.largest_multiple).mul_(units[0])
+    if not minimums:  # the codes are lopsided, so a negative scale gives another grid
+        scales = torch.cat([scales, -scales])
+        return scales, torch.full_like(scales, scheme.fixed_zero)
+    centred = ((minimums[0] + (scales - covering) * (scheme.qmax / 2)) / units[1]).round_()
+    zeros = (centred + minimum_steps[..., None]).clamp_(0, kind.largest_multiple).mul_(units[1] / scales)
+    return scales.repeat(len(minimum_steps), 1, 1), zeros.flatten(0, 1)
 
 
 def _search_multiples(rows: Tensor, costs: Tensor, units: Tensor, kind: GgmlType) -> tuple[Tensor, Tensor]:
     """Scales and zeros [N, groups]. Fitting them freely and rounding them after would lose what the fit had gained."""
-    scheme, size = kind.scheme, kind.scheme.group_size or BLOCK
+    size = kind.scheme.group_size or BLOCK
     groups = rows.T.float().contiguous().unflatten(0, (-1, size))  # [groups, size, N], along which sums are quick
-    weights, units = costs.view(-1, 1, size), units.permute(2, 1, 0).repeat_interleave(BLOCK // size, 1)[:, :, None]
-    exact, work, tried = torch.empty_like(groups), torch.empty_like(groups), []
-    for scales, all_zeros in _candidates(groups, units, kind):
-        inverses, errors = scales.reciprocal(), torch.empty_like(all_zeros)
-        for zeros, error in zip(all_zeros, errors, strict=True):
-            torch.addcmul(zeros, groups, inverses, out=exact)
-            torch.bmm(
-                weights, scheme.number_format.nearest(work.copy_(exact), scheme.bits).sub_(exact).square_(), out=error
-            )
-        tried.append((errors.mul_((scales / units[0]).square_()), scales.expand_as(errors), all_zeros))
-    errors, scales, zeros = map(torch.cat, zip(*tried, strict=True))
-    best = errors.min(0, keepdim=True).indices
-    return scales.gather(0, best)[0, :, 0].T, zeros.gather(0, best)[0, :, 0].T
+    units = units.permute(2, 1, 0).repeat_interleave(BLOCK // size, 1)
+    scales, zeros = _candidates(groups, units, kind)
+    errors = grid_errors(groups, costs.view(-1, size), scales, zeros, kind.scheme)
+    best = errors.mul_((scales / units[0]).square_()).min(0, keepdim=True).indices
+    return scales.gather(0, best)[0].T, zeros.gather(0, best)[0].T
 
 
 def search(weight: Tensor, kind: GgmlType, costs: Tensor, units: Tensor) -> Grid:

@@ -13,7 +13,7 @@ from hf_quant_ext.algorithms.recipe import InputStatistics
 from hf_quant_ext.algorithms.solve import solve
 from hf_quant_ext.exporters.gguf import blocks
 from hf_quant_ext.formats.fp4 import fp4_scheme
-from hf_quant_kernels import Scheme, dequantize
+from hf_quant_kernels import Scheme, dequantize, grid_errors
 
 GGUF_TYPES = {kind.name.lower(): kind.scheme for kind in GGML_TYPES}
 
@@ -90,6 +90,16 @@ def test_a_checkpoints_codes_go_into_the_smallest_type(scheme, name, is_exact):
 )
 def test_no_type_claims_what_it_cannot_hold(scheme):
     assert blocks.smallest_that_holds(solve(torch.randn(32, 256), scheme, torch.float32)) is None
+
+
+@pytest.mark.parametrize(("size", "rows"), [(16, 1), (32, 33), (32, 700)])
+def test_the_search_in_c_and_in_torch_finds_the_errors_of_plain_rounding(size, rows):
+    values, costs, scheme = torch.randn(3, size, rows), torch.rand(3, size), Scheme(3, size)
+    scales, zeros = (torch.rand(5, 3, rows) + 0.2) * torch.randn(5, 3, rows).sign(), 7 * torch.rand(5, 3, rows)
+    exact = values / scales[:, :, None] + zeros[:, :, None]
+    expected = ((exact.round().clamp(0, 7) - exact).square() * costs[..., None]).sum(2)
+    for errors in (grid_errors.grid_errors, grid_errors.in_torch):
+        torch.testing.assert_close(errors(values, costs, scales, zeros, scheme), expected, rtol=1e-4, atol=1e-4)
 
 
 def correlated_inputs(width):

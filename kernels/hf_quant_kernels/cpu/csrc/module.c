@@ -126,6 +126,24 @@ static PyObject *sweep(PyObject *module, PyObject *words) {
     return Py_NewRef(Py_None);
 }
 
+/* grid_errors(words), with the fields of a GridTrial in their order, and then the number of threads. */
+static PyObject *grid_errors(PyObject *module, PyObject *words) {
+    (void)module;
+    enum { POINTERS = 5, GRIDS = POINTERS, GROUPS, GROUP_SIZE, ROWS, LARGEST_CODE, THREAD_COUNT, WORDS };
+    int64_t v[WORDS] = {0};
+    if (read_integers(words, v, WORDS) < 0) return NULL;
+    float *at[POINTERS];
+    int is_sound = v[GROUP_SIZE] <= MOST_COLUMNS;
+    for (int i = 0; i < WORDS; i++) is_sound &= v[i] > 0;
+    if (!is_sound) return PyErr_Format(PyExc_ValueError, "bad settings for a trial of grids");
+    for (int i = 0; i < POINTERS; i++) at[i] = (float *)(uintptr_t)v[i];
+    GridTrial problem = {at[0], at[1], at[2], at[3], at[4], v[GRIDS], v[GROUPS], v[GROUP_SIZE], v[ROWS], v[LARGEST_CODE]};
+    Py_BEGIN_ALLOW_THREADS
+    hfq_grid_errors(&problem, (int)v[THREAD_COUNT]);
+    Py_END_ALLOW_THREADS
+    return Py_NewRef(Py_None);
+}
+
 /* sweep_tiles(words), with the fields of a TileSweep in their order, and then the instruction set and the number of threads. */
 static PyObject *sweep_tiles(PyObject *module, PyObject *words) {
     (void)module;
@@ -246,6 +264,7 @@ static PyMethodDef methods[] = {
     {"matmul", (PyCFunction)(void (*)(void))matmul, METH_FASTCALL, "Takes raw pointers: call it through CpuKernel."},
     {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL, "Takes raw pointers: call it through Program."},
     {"sweep", sweep, METH_O, "Takes raw pointers: call it through round_block."},
+    {"grid_errors", grid_errors, METH_O, "Takes raw pointers: call it through grid_errors."},
     {"sweep_tiles", sweep_tiles, METH_O, "Takes raw pointers: call it through round_tiles."},
     {"unchanged", (PyCFunction)(void (*)(void))unchanged, METH_FASTCALL, "Whether dicts and lists still hold the same objects."},
     {NULL, NULL, 0, NULL},

@@ -1,4 +1,4 @@
-/* GPTQ's inner loop on an integer grid, as gptq.py describes it. */
+/* The solvers' inner loops on an integer grid, as gptq.py and grid_errors.py describe them. */
 #ifndef HFQ_SWEEP_H
 #define HFQ_SWEEP_H
 
@@ -14,5 +14,15 @@ typedef struct {
 } Sweep;
 
 void hfq_sweep(const Sweep *, int threads);
+
+typedef struct {
+    const float *values;         /* [groups, size, rows] */
+    const float *costs;          /* [groups, size] */
+    const float *scales, *zeros; /* [grids, groups, rows] */
+    float *errors;               /* likewise */
+    int64_t grids, groups, size, rows, largest_code;
+} GridTrial;
+
+void hfq_grid_errors(const GridTrial *, int threads);
 
 #endif
