@@ -20,6 +20,15 @@ AT_EVERY_PUSH = {
     "cli/test_running.py::test_lm_eval_scores_the_packed_model": NONE,
     "decode/test_replay.py::test_a_compiled_model_runs_its_blocks_as_written": ["*aot_eager"],
     "decode/test_replay.py::test_a_growing_cache_passes_between_eager_and_compiled_steps": ["mistral*"],
+    "exporters/test_gguf_architectures.py::test_it_gives_the_float_files_outputs_as_nearly_as_llama_quantize": [
+        "qwen3_5_moe_text",
+        "bert",
+    ],
+    "exporters/test_mlx.py::test_the_command_writes_in_one_step_what_mlx_lm_generates_our_tokens_from": [
+        "granitemoe",
+        "smollm3",
+        "olmoe",
+    ],
     "formats/test_fp4.py::test_calibration_gains_and_quantize_agrees_with_a_load": ["nvfp4"],
     "gpu/test_graph_hazards.py::test_a_change_between_calls_is_followed": ["new data", "an attribute", "*in place"],
     "gpu/test_graph_hazards.py::test_a_window_over_padded_prompts": ["True-9", "False-3"],
@@ -59,6 +68,7 @@ ON_THE_OLDEST = {
     "calibration/test_effort.py::test_the_default_beats_fast_and_changes_no_norm": ["llama", "mixtral"],
     "checkpoints/test_saving.py::test_we_reload_it_exactly": ALL,
     "decode/test_lm_head.py": ALL,
+    "exporters/test_gguf_templates.py::test_what_a_converter_does_to_weights": ALL,
     "formats/test_other_tools.py::test_what_a_release_wrote_still_opens": ALL,
     "gpu/test_graphs.py::test_families": ["llama", "qwen3_moe"],
     "gpu/test_models.py::test_every_method": ["hqq"],

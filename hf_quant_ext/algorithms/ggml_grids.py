@@ -27,8 +27,8 @@ class _Search(NamedTuple):
 
 
 _SEARCHES = {
-    Q2_K: _Search(0.9, range(-5, 2), range(-2, 3)),
-    Q3_K: _Search(1.04, range(-4, 8)),
+    Q2_K: _Search(1.05, range(-5, 2), range(-2, 3)),
+    Q3_K: _Search(1.2, range(-4, 8)),
     IQ4_XS: _Search(1.04, range(-2, 7)),
     Q4_K: _Search(1.04, range(-6, 5), range(-3, 4)),
     Q5_K: _Search(1.04, range(-6, 5), range(-3, 4)),

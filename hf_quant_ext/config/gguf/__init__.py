@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 PLAIN_SOLVER = HQQ._replace(solve=functools.partial(solve, find=find_ggml_grid))
 _DEFAULT_TYPE = "q4_k"
+_LEAST_TOKENS = 4096
 # Some models make their first token huge, and cancel that in their last blocks, where its errors then count in full.
 # A grid that is searched block by block can hold the few weights behind that, at almost no cost to the others.
 _MAX_TOKEN_ENERGY = 100.0
@@ -70,6 +71,7 @@ class GgufConfig(ExtConfig):
             embedding_solver=PLAIN_SOLVER,
             super_block=SUPER_BLOCK,
             max_token_energy=_MAX_TOKEN_ENERGY,
+            least_tokens=_LEAST_TOKENS,
         )
 
     def writer(self) -> type[Writer]:
