@@ -75,10 +75,12 @@ header(
 for kind in given.types:
     name, program = THEIRS.get(kind, kind.upper()), llama_programs.PREFIX / "bin/llama-quantize"
     out = folder / f"{name}-importance.gguf"
-    best = measure(f"{name}, importance matrix", [program, "--imatrix", importance, plain, out, name], out, None)
+    best = measure(
+        f"{name}, importance matrix", [program, "--imatrix", importance, plain, out, name, threads], out, None
+    )
     if given.plain:
         out = folder / f"{name}-plain.gguf"
-        measure(name, [program, plain, out, name], out, best)
+        measure(name, [program, plain, out, name, threads], out, best)
     for flags in given.flags:
         out = ours(f"{kind} {flags}".strip(), ["--gguf-type", kind, *flags.split()], best)
         if given.max_size:

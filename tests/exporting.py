@@ -5,6 +5,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+import gguf
 import numpy
 import sentencepiece
 import torch
@@ -131,6 +132,42 @@ def float_gguf(folder, path):
     model = folders.load(folder)
     GgufExporter(model, folder, False).write(model, path, "float", requantize=False)
     return path
+
+
+def values_in(path):
+    return {x.name: torch.tensor(gguf.dequantize(x.data, x.tensor_type)) for x in gguf.GGUFReader(path).tensors}
+
+
+def rewritten(plain, path, change=None, dtype=numpy.float16, **options):
+    reader, values = gguf.GGUFReader(plain), values_in(plain)
+    writer = gguf.GGUFWriter(path, "llama", **options)
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(key, field.contents(), *field.types)
+    if change:
+        change(values)
+    for name, tensor in values.items():
+        writer.add_tensor(name, tensor.contiguous().numpy().astype(dtype if tensor.dim() > 1 else numpy.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def rearranged_template(source, folder):
+    """One layer has its columns moved, and another is transposed."""
+
+    def change(values):
+        down, output = "blk.0.ffn_down.weight", "blk.0.attn_output.weight"
+        values[down], values[output] = values[down].roll(5, 1), values[output].T
+
+    return rewritten(float_gguf(source, folder / "plain.gguf"), folder / "float.gguf", change)
+
+
+def largest_error(path, template):
+    found, wanted = values_in(path), values_in(template)
+    return max(float((found[name] - wanted[name]).norm() / wanted[name].norm()) for name in wanted)
 
 
 IDS = tiny.token_ids(2, 40)

@@ -24,7 +24,6 @@ _PART = re.compile(r"-\d{5}-of-(\d{5})(\.gguf)$", re.IGNORECASE)
 
 
 def is_gguf(name: str | Path) -> bool:
-    """A Hub model's name may end alike."""
     path = Path(name).expanduser()
     return path.suffix.lower() == SUFFIX and not path.is_dir()
 
@@ -116,8 +115,8 @@ def _read(path: Path) -> tuple[dict[str, Field], list[StoredTensor]]:
         raise FileNotFoundError(f"There is no file {path}")
     try:
         with path.open("rb") as file:
-            # torch maps only what can be written to. No change would reach the file.
-            return _parse(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+            # Linux would refuse a writable mapping that is larger than the memory.
+            return _parse(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     except ValueError as error:
         raise CheckpointError(f"{path} is truncated or damaged: {error}") from None
 

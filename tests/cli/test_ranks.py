@@ -11,6 +11,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
+import exporting
 import forking
 import tiny
 from hf_quant_ext import summary
@@ -64,6 +65,14 @@ def test_ranks_give_what_one_process_does(case, launch, run, tmp_path):
     for key, scale in alone.state_dict().items():
         if key.endswith(("k_scale", "v_scale", "input_scale")):
             torch.testing.assert_close(found.state_dict()[key], scale, rtol=0.1, atol=0)
+
+
+@pytest.mark.parametrize("effort", ["fast", "balanced"])
+def test_ranks_fill_a_template(effort, launch, tmp_path):
+    like = exporting.rearranged_template(source := exporting.source(), tmp_path)
+    flags = ["--like", like, "--gguf-type", "q5_k", "--effort", effort]
+    succeeds(launch(2, "quantize", source, tmp_path / "out.gguf", *flags))
+    assert exporting.largest_error(tmp_path / "out.gguf", like) < 0.1
 
 
 @pytest.mark.parametrize(("victim", "resuming"), [(0, 2), (1, 1), (2, 4), (3, 3)])

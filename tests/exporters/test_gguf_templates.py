@@ -2,15 +2,18 @@
 
 import json
 import random
+import shutil
 
 import gguf
 import numpy
+import psutil
 import pytest
 import torch
 
 import exporting
 import llama_programs
 import tiny
+from exporting import rewritten, values_in
 from hf_quant_ext import CheckpointError, HqqExtConfig
 from hf_quant_ext.checkpoints.gguf_file import GgufFile
 from hf_quant_ext.exporters.gguf.lines import LineIndex
@@ -29,27 +32,6 @@ def source():
 @pytest.fixture(scope="module")
 def plain(source, tmp_path_factory):
     return exporting.float_gguf(source, tmp_path_factory.mktemp("plain") / "float.gguf")
-
-
-def values_in(path):
-    return {x.name: torch.tensor(gguf.dequantize(x.data, x.tensor_type)) for x in gguf.GGUFReader(path).tensors}
-
-
-def rewritten(plain, path, change=None, dtype=numpy.float16, **options):
-    reader, values = gguf.GGUFReader(plain), values_in(plain)
-    writer = gguf.GGUFWriter(path, "llama", **options)
-    for key, field in reader.fields.items():
-        if not key.startswith(("GGUF.", "general.architecture")):
-            writer.add_key_value(key, field.contents(), *field.types)
-    if change:
-        change(values)
-    for name, tensor in values.items():
-        writer.add_tensor(name, tensor.contiguous().numpy().astype(dtype if tensor.dim() > 1 else numpy.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
 
 
 def error(found, wanted):
@@ -171,6 +153,20 @@ def test_other_values_are_refused_before_the_work(damage, source, plain, run, tm
     like = rewritten(plain, tmp_path / "float.gguf", DAMAGE[damage])
     assert "is not this model's" in run("quantize", source, tmp_path / "out.gguf", "--like", like, status=1).err
     assert list(tmp_path.iterdir()) == [like]
+
+
+def test_a_tuned_layer_that_would_be_copied_is_refused(source, plain, run, tmp_path):
+    def change(values):
+        values["blk.0.ffn_gate_inp.weight"] = values.pop(UP) + 0.002 * torch.randn(256, 256)
+
+    like = rewritten(plain, tmp_path / "float.gguf", change)
+    assert "ffn_gate_inp" in run("quantize", source, tmp_path / "out.gguf", "--like", like, *FAST, status=1).err
+
+
+def test_a_file_may_be_larger_than_the_memory(plain, tmp_path):
+    with shutil.copyfile(plain, tmp_path / "large.gguf").open("ab") as file:
+        file.truncate(2 * psutil.virtual_memory().total + psutil.swap_memory().total)  # a hole, which takes no room
+    assert len(GgufFile(file.name).tensors) == len(values_in(plain))
 
 
 def test_a_damaged_header_gives_a_named_error(plain, tmp_path):

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers.core_model_loading as loader
 
+import exporting
 import hf_quant_ext
 import tiny
 from hf_quant_ext import AwqExtConfig, Fp8ExtConfig, HqqExtConfig, W8A8ExtConfig
@@ -165,6 +166,16 @@ def test_the_command_solves_on_a_gpu_that_cannot_hold_the_model(simulated, run, 
         run("quantize", tiny.source(**DEEP), tmp_path / "held", "--device", "cuda")
         assert 0 < visiting < gpu.peak[torch.device("cuda:0")] - 0.8 * tiny.weight_bytes(tmp_path / "out")
     assert tiny.same_tensors(tiny.stored(tmp_path / "out"), tiny.stored(tmp_path / "held"))
+
+
+@pytest.mark.parametrize("fits", [False, True])
+def test_the_command_fills_a_template_on_a_gpu(fits, simulated, run, monkeypatch, tmp_path):
+    like = exporting.rearranged_template(source := exporting.source(num_hidden_layers=1), tmp_path)
+    monkeypatch.setattr(MemoryPlan, "fits_on", lambda *_: fits)
+    with simulated():
+        flags = ["--like", like, "--gguf-type", "q5_k", "--device", "cuda", "--calib-size", 2]
+        assert "Calibrated on" in run("quantize", source, tmp_path / "out.gguf", *flags).out
+    assert exporting.largest_error(tmp_path / "out.gguf", like) < 0.1
 
 
 @pytest.mark.usefixtures("reads_nothing")

@@ -2,8 +2,10 @@
 
 import collections
 import re
+import warnings
 from typing import Any, NoReturn
 
+import numpy
 import torch
 from torch import Tensor, nn
 from transformers.utils import logging
@@ -16,7 +18,7 @@ from ...model.structure import ROUTER, Layer, kept_parts
 from ...nn import ExpandingWeight, expanded, float_weight
 from ...utils import workspace
 from ...utils.messages import family, format_names
-from .lines import LineIndex, Match, Run, Source
+from .lines import SHORTEST, LineIndex, Match, Run, Source
 from .small_tensors import changed_tensors
 
 FLOAT_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -28,8 +30,14 @@ _NEVER_QUANTIZED = re.compile(
 _ABSENT, _ACROSS = "the template does not hold it", "the template holds it along another axis"
 
 
+def bytes_of(tensor: StoredTensor) -> Tensor:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # nothing writes to it
+        return torch.from_numpy(numpy.frombuffer(tensor.data, numpy.uint8))
+
+
 def values_of(tensor: StoredTensor) -> Tensor:
-    return torch.frombuffer(tensor.data, dtype=FLOAT_DTYPES[tensor.kind]).view(tensor.shape)
+    return bytes_of(tensor).view(FLOAT_DTYPES[tensor.kind]).view(tensor.shape)
 
 
 def _may_be_quantized(tensor: StoredTensor) -> bool:
@@ -75,7 +83,7 @@ class Placement:
         unmatched = [x for x in matrices if x.name not in self._matches]
         self._check_matrices(unmatched, index)
         small = {x.name: values_of(x) for x in floats if x.name not in self._matches and not _may_be_quantized(x)}
-        if changed := changed_tensors(small, self._small.values()):
+        if changed := changed_tensors(small, (x for name, x in self._everything.items() if name not in self._used)):
             self._refuse(changed)
         self._place(list(filter(_may_be_quantized, matrices)))
 
@@ -84,17 +92,17 @@ class Placement:
         towers = tuple(f"{name}." for name, reason in kept_parts(model).items() if reason != ROUTER)
         by_weight = {id(getattr(*layer.slot)): layer for layer in self._selection.layers}
         self._layers: dict[str, Layer] = {}
-        self._weights: dict[str, Tensor] = {}
-        self._small: dict[str, Tensor] = {}
+        self._everything: dict[str, Tensor] = {}
         for key, weight in model.named_parameters():
             if key.startswith(towers) or not weight.is_floating_point():
                 continue
             if layer := by_weight.get(id(weight)):
-                self._layers[layer.name], self._weights[layer.name] = layer, float_weight(layer.slot)
-                continue
-            self._small[key] = weight.data
-            if weight.dim() in (2, 3):
-                self._weights[key] = weight.data
+                self._layers[layer.name], self._everything[layer.name] = layer, float_weight(layer.slot)
+            else:
+                self._everything[key] = weight.data
+        self._weights = {
+            name: x for name, x in self._everything.items() if x.dim() in (2, 3) and max(x.shape[-2:]) >= SHORTEST
+        }
 
     def _refuse(self, names: list[str]) -> NoReturn:
         raise CheckpointError(

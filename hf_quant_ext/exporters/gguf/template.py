@@ -23,7 +23,7 @@ from ..base import Rounding
 from . import blocks
 from .container import GgufContainer, Output, sampling_defaults
 from .lines import Run
-from .placement import FLOAT_DTYPES, Placement, values_of
+from .placement import FLOAT_DTYPES, Placement, bytes_of, values_of
 
 # A converter takes these over from a model that was published in them, and others that are no weights at all.
 _COPIED_TYPES = ("MXFP4", "NVFP4", "I8", "I16", "I32", "I64")
@@ -61,7 +61,7 @@ class TemplateExporter(GgufContainer):
         for tensor in self.file.tensors:
             encode: Callable[[], Tensor]
             if (kind := types.get(tensor.name)) is None:
-                encode = functools.partial(_copied, tensor)
+                encode = functools.partial(bytes_of, tensor)
             elif tensor.name in placement.rows:
                 encode = functools.partial(_with_our_codes, tensor, kind, placement.rows[tensor.name], holders)
             else:
@@ -81,10 +81,6 @@ class TemplateExporter(GgufContainer):
             if key not in own and not key.startswith(_REPLACED_KEYS) and value not in ([], ()):
                 writer.add_key_value(key, value, kinds(kind), None if item is None else kinds(item))
         self._add_sampling(writer, {key: value for key, value in self._sampling.items() if key not in own})
-
-
-def _copied(tensor: StoredTensor) -> Tensor:
-    return torch.frombuffer(tensor.data, dtype=torch.uint8) if len(tensor.data) else torch.empty(0, dtype=torch.uint8)
 
 
 def _with_our_codes(tensor: StoredTensor, kind: GgmlType, runs: list[Run], holders: dict[str, Packed]) -> Tensor:
