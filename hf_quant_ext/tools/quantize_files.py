@@ -30,7 +30,7 @@ from ..exporters import Exporter, GgufExporter, MlxExporter, TemplateExporter
 from ..finetune import adapters, history
 from ..formats import codecs
 from ..utils import workspace
-from ..utils.errors import UncalibratedWarning
+from ..utils.errors import UncalibratedWarning, WrongTemplate
 from ..utils.ranks import Ranks, joined
 
 _PROPERTIES = "serving.properties"
@@ -92,6 +92,17 @@ def _calibration_required() -> Iterator[None]:
             yield
         except UncalibratedWarning as stopped:
             raise ValueError(f"{stopped} The same command resumes, and --effort fast does without.") from stopped
+
+
+@contextlib.contextmanager
+def _without_resuming(stage: Stage) -> Iterator[None]:
+    """The same inputs would be refused again, so the floats that wait in the stage would only fill the disk."""
+    try:
+        yield
+    except WrongTemplate:
+        for piece in stage.pieces.iterdir():
+            piece.unlink(missing_ok=True)
+        raise
 
 
 def _find_source(request: Request) -> _Source:
@@ -221,7 +232,8 @@ def quantize_files(request: Request) -> Result | None:
             if ranks.rank:  # it would only repeat what the first one says
                 warnings.simplefilter("ignore")
                 logging.disable_progress_bar()
-            model = _solve(solving, source, stage, ranks)
+            with _without_resuming(stage):
+                model = _solve(solving, source, stage, ranks)
         if ranks.rank:
             return None
         if model is None:

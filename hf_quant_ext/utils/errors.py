@@ -20,3 +20,7 @@ class CalibrationPrevented(CannotCalibrate):
 
 class UncalibratedWarning(UserWarning):
     """Calibration was prevented, so the result loses more than the default's should. The commands make it an error."""
+
+
+class WrongTemplate(CheckpointError):
+    """A GGUF template's values are not the model's."""

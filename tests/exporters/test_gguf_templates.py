@@ -104,6 +104,21 @@ def test_a_vocabulary_may_lose_its_padding(source, plain, run, tmp_path):
     )
 
 
+def test_rows_may_be_too_small_for_float16(source, run, tmp_path):
+    def deaden(tensors):
+        tensors["model.layers.0.mlp.up_proj.weight"][:40] *= torch.logspace(-30, -3, 40)[:, None]
+
+    source = tiny.edited(source, tmp_path / "model", tensors=deaden)
+    like = rewritten(exporting.float_gguf(source, tmp_path / "plain.gguf"), tmp_path / "float.gguf")
+    run("quantize", source, tmp_path / "out.gguf", "--like", like, *FAST)
+    assert not values_in(like)[UP][0].any() and exporting.largest_error(tmp_path / "out.gguf", like) < 0.12
+
+
+def test_a_refusal_leaves_no_copy_of_the_experts(plain, run, tmp_path):
+    run("quantize", exporting.source("mixtral"), tmp_path / "out.gguf", "--like", plain, status=1)
+    assert not list(tmp_path.iterdir())
+
+
 def test_moved_columns_are_calibrated_in_the_files_order(source, plain, run, tmp_path):
     order, name, inputs = torch.randperm(256), "blk.0.attn_output.weight", []
     like = rewritten(plain, tmp_path / "float.gguf", lambda values: values.update({name: values[name][:, order]}))

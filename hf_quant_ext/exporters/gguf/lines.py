@@ -107,7 +107,9 @@ class LineIndex:
         return matrix.T if source.by_columns else matrix
 
     def filled_lines(self, source: Source) -> Tensor:
-        return _is_filled(self._lines(source))
+        """Those that float16 does not round to zeros, as it does the rows of a dead expert."""
+        lines = self._lines(source)
+        return torch.maximum(lines.amax(1), -lines.amin(1)) >= _SMALLEST_HALF
 
     def _by_source(self, numbers: Tensor) -> Iterator[tuple[Source, Tensor, Tensor]]:
         """For lines of the model: each of their sources, where in `numbers` its lines are, and which of its own."""

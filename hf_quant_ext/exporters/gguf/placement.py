@@ -12,11 +12,11 @@ from transformers.utils import logging
 
 from ...algorithms.ggml_types import BLOCK
 from ...checkpoints.gguf_file import GgufFile, StoredTensor
-from ...formats import CheckpointError
 from ...model.selection import Selection
 from ...model.structure import ROUTER, Layer, kept_parts
 from ...nn import ExpandingWeight, expanded, float_weight
 from ...utils import workspace
+from ...utils.errors import WrongTemplate
 from ...utils.messages import family, format_names
 from .lines import SHORTEST, LineIndex, Match, Run, Source
 from .small_tensors import changed_tensors
@@ -64,7 +64,7 @@ def _reorder_columns(layer: Layer, order: Tensor) -> None:
 
 
 class Placement:
-    """Raises CheckpointError for a template of another model. It drops the layers that the file has no use for."""
+    """Raises WrongTemplate for a template of another model. It drops the layers that the file has no use for."""
 
     def __init__(self, file: GgufFile, model: Any, selection: Selection) -> None:
         self._path, self._selection = file.paths[0], selection
@@ -105,7 +105,7 @@ class Placement:
         }
 
     def _refuse(self, names: list[str]) -> NoReturn:
-        raise CheckpointError(
+        raise WrongTemplate(
             f"{self._path} is damaged, or is not this model's: the values of {format_names(names, 4)} differ. Each "
             "fine-tune needs a float GGUF of its own."
         )
