@@ -230,7 +230,7 @@ def test_the_base_is_the_recorded_one_or_an_adapter(run, tmp_path, monkeypatch):
     from peft import LoraConfig, get_peft_model
 
     source = tiny.with_tokenizer("llama", tmp_path / "models--some-org--tiny/snapshots/abc")
-    monkeypatch.setattr("hf_quant_ext.checkpoints.folders._download", lambda name, *_: {"some-org/tiny": source}[name])
+    monkeypatch.setattr("hf_quant_ext.checkpoints.folders.download", lambda name, *_: {"some-org/tiny": source}[name])
     lesson = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
     get_peft_model(tiny.load(folder=source), lesson).save_pretrained(tmp_path / "lesson")
     for name, out in ((source, "plain"), (tmp_path / "lesson", "tuned")):

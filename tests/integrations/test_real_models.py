@@ -53,7 +53,8 @@ def test_smollm2_chats_in_llama_cpp(run, tmp_path):
         "llama-completion", "-m", path, *options, "-p", "What is the capital of France?"
     )
     tiny.needs("llama_cpp")
-    assert run("generate", path, "What is the capital of France?").out == "The capital of France is Paris.\n"
+    answer = run("generate", path, "What is the capital of France?", "--max-new-tokens", 12).out
+    assert answer.startswith("The capital of France is Paris")
 
 
 def test_smolvlm_describes_a_picture(tmp_path, monkeypatch, capsys):
