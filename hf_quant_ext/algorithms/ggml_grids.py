@@ -9,13 +9,11 @@ from hf_quant_kernels import QuantizedWeight, Scheme
 from hf_quant_kernels.grid_errors import grid_errors
 
 from .factors import HessianFactor, factor_hessian
-from .ggml_types import BLOCK, IQ4_XS, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, SUPER_BLOCK, GgmlType, type_with
+from .ggml_types import BLOCK, IQ4_XS, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, SMALLEST_HALF, SUPER_BLOCK, GgmlType, type_with
 from .gptq import GPTQ, round_columns, stacked
 from .grid import Grid
 from .importance import column_importance
 from .solve import chunks, find_grid
-
-_SMALLEST_HALF = 2.0**-24
 
 
 class _Search(NamedTuple):
@@ -37,7 +35,7 @@ _SEARCHES = {
 
 
 def nearest_unit(values: Tensor) -> Tensor:
-    return values.half().float().clamp_(min=_SMALLEST_HALF)
+    return values.half().float().clamp_(min=SMALLEST_HALF)
 
 
 def _covering(groups: Tensor, dim: int, scheme: Scheme) -> list[Tensor]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from hf_quant_kernels import Scheme
 
 BLOCK, SUPER_BLOCK = 32, 256
+SMALLEST_HALF = 2.0**-24
 
 
 class GgmlType(NamedTuple):

@@ -193,6 +193,8 @@ def generate(
     trust_remote_code: Trust = False,
 ) -> None:
     """Stream a model's answer to PROMPT."""
+    if not prompt.strip():
+        raise ValueError("PROMPT is empty")
     if is_gguf(model):
         from . import run_gguf
 

@@ -20,8 +20,6 @@ class _Streamer(TextStreamer):
 def run(
     name: str, prompt: str, max_new_tokens: int, temperature: float, raw: bool, device: str | None, trust: bool
 ) -> None:
-    if not prompt.strip():
-        raise ValueError("PROMPT is empty")
     logging.disable_progress_bar()
     device, folder = checked_device(device), folders.find_folder(name)
     base = (folders.quantization_config(folder) or {}).get(OUR_KEY, {}).get("base_model")

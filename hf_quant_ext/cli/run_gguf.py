@@ -27,8 +27,6 @@ _SEED = 1
 
 
 def generate(path: str, prompt: str, max_new_tokens: int, temperature: float, raw: bool, device: str | None) -> None:
-    if not prompt.strip():
-        raise ValueError("PROMPT is empty")
     model = LlamaCpp(path, len(prompt.encode(errors="replace")) + _CHAT_TEMPLATE_TOKENS + max_new_tokens, device)
     for piece in model.answer(prompt, raw, max_new_tokens, temperature):
         print(printable(piece.replace("\r\n", "\n")), end="", flush=True)

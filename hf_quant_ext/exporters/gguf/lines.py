@@ -12,6 +12,7 @@ import numpy
 import torch
 from torch import Tensor
 
+from ...algorithms.ggml_types import SMALLEST_HALF
 from ...nn import expanded
 
 # A shorter line has too few signs to be told from the others.
@@ -20,7 +21,6 @@ _SIGNS = 64
 _SLAB = 1 << 21  # values that are compared at once
 # A line's distance from its source, as a share of its norm: twice the worst of bfloat16's rounding.
 _TOLERANCE = 2.0**-7
-_SMALLEST_HALF = 2.0**-24
 # A converter may scale a few runs of rows. A factor for each row is some training's work.
 _MOST_RUNS = 8
 
@@ -68,7 +68,7 @@ def _factors(found: Tensor, wanted: Tensor) -> Tensor:
     if torch.equal(found.to(wanted.dtype), wanted):
         return torch.ones(len(found))
     found, wanted = found.float(), wanted.float()
-    allowed = _TOLERANCE * wanted.norm(dim=1) + _SMALLEST_HALF * wanted.shape[1] ** 0.5
+    allowed = _TOLERANCE * wanted.norm(dim=1) + SMALLEST_HALF * wanted.shape[1] ** 0.5
     fitted = (found * wanted).sum(1) / found.square().sum(1)
     is_multiple = ((wanted - found * fitted[:, None]).norm(dim=1) <= allowed) & (fitted > 0)
     return torch.where((wanted - found).norm(dim=1) <= allowed, 1, torch.where(is_multiple, fitted, torch.nan))
@@ -109,7 +109,7 @@ class LineIndex:
     def filled_lines(self, source: Source) -> Tensor:
         """Those that float16 does not round to zeros, as it does the rows of a dead expert."""
         lines = self._lines(source)
-        return torch.maximum(lines.amax(1), -lines.amin(1)) >= _SMALLEST_HALF
+        return torch.maximum(lines.amax(1), -lines.amin(1)) >= SMALLEST_HALF
 
     def _by_source(self, numbers: Tensor) -> Iterator[tuple[Source, Tensor, Tensor]]:
         """For lines of the model: each of their sources, where in `numbers` its lines are, and which of its own."""
