@@ -14,6 +14,16 @@ _PER_DOUBLING = 0.22
 _MOST_UNSPENT = 0.01
 
 
+class Sensitivity(NamedTuple):
+    """How far the model's output moves with one layer's errors, in twice the KL."""
+
+    weights: float  # with errors as large as the weights
+    inputs: Mapping[int, float] = {}  # with its inputs rounded to 8 bits, by the size of the blocks that share a scale
+
+    def times(self, factor: float) -> "Sensitivity":
+        return Sensitivity(self.weights * factor, {size: cost * factor for size, cost in self.inputs.items()})
+
+
 class Option(NamedTuple):
     price: float
     error: float

@@ -19,8 +19,13 @@ class GgmlType(NamedTuple):
     def nbytes(self, weights: int) -> int:
         return int(weights * self.bits) // 8
 
+    @property
+    def block_size(self) -> int:
+        """On a CPU, llama.cpp also rounds the inputs to 8 bits, with one scale for so many."""
+        return SUPER_BLOCK if self.largest_multiple else BLOCK
+
     def divides(self, width: int) -> bool:
-        return width % (SUPER_BLOCK if self.largest_multiple else BLOCK) == 0
+        return width % self.block_size == 0
 
 
 Q2_K = GgmlType("Q2_K", Scheme(2, 16, 1, "float"), 2.625, 0.072, 15)

@@ -76,6 +76,8 @@ class Recipe(NamedTuple):
     max_token_energy: float | None = None  # as a multiple of the median's; limits how little a huge token counts
     least_tokens: int = 0  # of the built-in text, where more than a narrow model's usual share pays
     width_errors: Mapping[int, float] = GRID_ERRORS  # the widths that `target_bits` chooses among
+    sensitivity_passes: int = 16  # each on a short text
+    input_blocks: tuple[int, ...] = ()  # the runtime may round inputs to 8 bits, in blocks of any of these sizes
 
     def algorithms(self, calibrated: bool) -> list[str]:
         """Their names, in the order in which they run."""

@@ -12,6 +12,7 @@ from transformers.utils import logging
 
 from hf_quant_kernels import QuantizedWeight
 
+from ..algorithms.allocation import Sensitivity
 from ..algorithms.recipe import InputStatistics
 from ..config import ExtConfig
 from ..data import samples
@@ -99,14 +100,14 @@ class Calibration:
         assert self._own is not None
         return self._own[0]
 
-    def sensitivities(self, layers: list[Layer], devices: dict[Layer, torch.device]) -> dict[Layer, float]:
+    def sensitivities(self, layers: list[Layer], devices: dict[Layer, torch.device]) -> dict[Layer, Sensitivity]:
         """A run that resumes takes the earlier ones, since its finished layers have the widths that those gave."""
         space = workspace.current()
         if (found := space.find(_SENSITIVITIES)) is None:
             with self._running_floats(devices) as streaming, streaming.saving_for_backward(self.model):
-                measured = sensitivity.measure(self.model, layers, self._batches, self.config.seed)
-            found = space.spill(_SENSITIVITIES, {x.name: torch.tensor([measured[x]], device="cpu") for x in layers})
-        return {layer: float(found[layer.name]) for layer in layers}
+                measured = sensitivity.measure(self.model, layers, self._batches, self.recipe, self.config.seed)
+            found = space.spill(_SENSITIVITIES, measured)
+        return {layer: sensitivity.read(found[layer.name], self.recipe) for layer in layers}
 
     def run(
         self,

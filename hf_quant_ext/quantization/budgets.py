@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Mapping
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from torch import nn
 
@@ -19,8 +19,8 @@ from ..model.naming import StoredNames
 from ..model.selection import Selection
 from ..model.structure import Layer, fused_sets
 from ..utils.messages import size, warn
-from .costs import Sensitivities, error_costs, guessed_sensitivities, too_small
-from .gguf_budget import GgufBudget
+from .costs import Budget, Sensitivities, error_costs, guessed_sensitivities, too_small
+from .gguf_budget import gguf_budget
 from .selection import select
 from .sizes import Sizes
 from .source import QuantizedSource
@@ -41,7 +41,7 @@ def _with_width(config: ExtConfig, selection: Selection, layer: Layer, bits: int
     )
 
 
-class Budget:
+class _WidthBudget(Budget):
     """Layers whose overrides set `nbits` keep it, and count toward the limit. None gets more bits than its source."""
 
     def __init__(self, config: ExtConfig, selection: Selection, source: Mapping[str, Scheme]) -> None:
@@ -89,7 +89,7 @@ class Budget:
         errors, costs = self.config.recipe().width_errors, error_costs(sensitivities, self.selection)
 
         def option(choice: dict[Layer, Scheme]) -> Option:
-            error = sum(costs[x] * error_of(scheme, x.shape[-1], errors) for x, scheme in choice.items())
+            error = sum(costs[x].weights * error_of(scheme, x.shape[-1], errors) for x, scheme in choice.items())
             return Option(self._price_of(choice), error)
 
         choices = list(map(self._choices, self._sets()))
@@ -98,7 +98,7 @@ class Budget:
             self.selection.schemes |= {layer.name: scheme for layer, scheme in own[pick].items()}
 
 
-class BitBudget(Budget):
+class BitBudget(_WidthBudget):
     """An average width for the blocks' layers."""
 
     def counted(self) -> list[Layer]:
@@ -121,7 +121,7 @@ class _Reach(NamedTuple):
     packs_embeddings: bool
 
 
-class SizeBudget(Budget):
+class SizeBudget(_WidthBudget):
     """A size for the whole checkpoint."""
 
     def __init__(
@@ -234,17 +234,17 @@ class SizeBudget(Budget):
             warn(f"{size(unspent)} of max_size are left, as no layer can use them.")
 
 
-def budget_for(config: ExtConfig, selection: Selection, source: QuantizedSource | None) -> Budget | GgufBudget | None:
+def budget_for(config: ExtConfig, selection: Selection, source: QuantizedSource | None) -> Budget | None:
     """For layers that are selected already. A GGUF file has none until its layout is known."""
     widest = source.schemes if source else {}
-    if config.max_size is not None and config.layout is not None:
-        return GgufBudget(cast(GgufConfig, config), selection, widest)
+    if isinstance(config, GgufConfig) and config.layout is not None:
+        return gguf_budget(config, selection, widest)
     return None if config.recipe().target_bits is None else BitBudget(config, selection, widest)
 
 
 def select_within(
     model: nn.Module, config: ExtConfig, names: StoredNames, source: QuantizedSource | None, carried: Carried
-) -> tuple[Selection, Budget | GgufBudget | None]:
+) -> tuple[Selection, Budget | None]:
     """The layers, and the config's budget for them if it has one."""
     if config.max_size is not None and not config.packs_tables:  # the size then decides whether they are packed
         budget = SizeBudget(model, config, names, Sizes(model, names, carried), source.schemes if source else {})

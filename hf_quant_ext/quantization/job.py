@@ -247,8 +247,14 @@ class QuantizationJob:
 
     def _spend(self, calibration: Calibration, devices: dict[Layer, torch.device]) -> None:
         assert self.budget is not None
-        if free := self.budget.free():
+        if not (free := self.budget.free()):
+            return
+        try:
             self.budget.spend(calibration.sensitivities(free, devices))
+        except Exception as error:  # a model that has no backward pass can still be calibrated
+            if self.budget.is_required or isinstance(error, OSError | CannotCalibrate):
+                raise
+            warn(f"The tensors have their usual types, since measuring their sensitivities failed ({cause(error)}).")
 
     def _solve_blocks(
         self, calibration: Calibration, to_solve: dict[Layer, torch.device], body: dict[Layer, torch.device]

@@ -24,6 +24,12 @@ in_llama_cpp = pytest.mark.skipif(llama_programs.PREFIX is None, reason="LLAMA_C
 WIDE = {"hidden_size": 256, "intermediate_size": 288, "num_hidden_layers": 1, "initializer_range": 0.06}
 
 
+@pytest.fixture
+def usual_types(monkeypatch):
+    """Calibration runs, but no measurement moves a tensor to another type."""
+    monkeypatch.setattr(QuantizationJob, "_spend", lambda *_: None)
+
+
 def fast(*arguments, **options):
     return HqqExtConfig(*arguments, effort="fast", **options)
 
@@ -143,7 +149,7 @@ def test_transformers_reads_the_same_weights(family, tmp_path):
 
 
 @pytest.mark.parametrize("name", [name for name in GGUF_TYPES if name != "q2_k"])  # which is a mixture
-def test_the_command_writes_what_it_solved(name, run, tmp_path, monkeypatch):
+def test_the_command_writes_what_it_solved(name, usual_types, run, tmp_path, monkeypatch):
     models, finish = [], QuantizationJob.finish
     monkeypatch.setattr(QuantizationJob, "finish", lambda job: models.append(job.model) or finish(job))
     source, out = exporting.source(**WIDE, attention_bias=False, mlp_bias=False), tmp_path / "out.gguf"
@@ -166,7 +172,7 @@ def test_the_command_writes_what_it_solved(name, run, tmp_path, monkeypatch):
 
 
 @in_llama_cpp
-def test_the_command_takes_experts_and_other_types_for_some_layers(run, tmp_path):
+def test_the_command_takes_experts_and_other_types_for_some_layers(usual_types, run, tmp_path):
     source, out = exporting.source("granitemoe", **WIDE, tie_word_embeddings=True), tmp_path / "out.gguf"
     run("quantize", source, out, "--gguf-type", "q5_k", "--overrides", '{"v_proj": {"gguf_type": "q8_0"}}')
     found = types_in(out)

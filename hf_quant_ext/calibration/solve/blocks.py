@@ -27,7 +27,7 @@ from .experts import Routed, capturing_routing, gather_routing, solve_experts
 from .gradients import output_statistics, row_costs
 from .probe import Probe, Traces
 from .shared_input import Matrix, solve_layers
-from .statistics import InputSums, Tokens, first_token_weights, real_rows, shrunk
+from .statistics import InputSums, Tokens, real_rows, shrunk, sink_weights
 
 # Solving a block's inputs one after another runs it once for each. With more than this, as where each expert is a
 # module, they are all solved in one stage.
@@ -102,7 +102,7 @@ class _Block:
             x = seen[module]
             if x.dim() == 2 and len(x) == call.hidden.shape[:-1].numel():  # as experts take their tokens
                 x = x.unflatten(0, call.hidden.shape[:-1])
-            weights, errors = first_token_weights(x, call.mask), None
+            weights, errors = sink_weights(x, call.mask, call.hidden), None
             if module in adds and (reader := readers[module]) in seen and reader in self.targets[number]:
                 target = self.targets[number][reader].to(x.device).reshape(*x.shape[:-1], -1)
                 limit = self.recipe.max_token_energy

@@ -13,8 +13,10 @@ from ...algorithms.recipe import InputStatistics
 from ...utils import workspace
 
 _EXTREME_ROWS = 4
-# Every token attends to the first, so an error there spreads. It counts as this share of its whole sequence.
-_FIRST_TOKEN_SHARE = 0.125
+# Every token attends to a sink, so an error there spreads. The first token counts as this share of its whole sequence,
+# and so do the later sinks together.
+_SINK_SHARE = 0.125
+_SINK_ENERGY = 100.0  # over the median token's
 _TILE = 256
 # How far a Hessian is shrunk toward the identity: this share of its median diagonal, times its width over its tokens.
 _SHRINKAGE = 3.0
@@ -74,13 +76,23 @@ def real_rows(x: Tensor, mask: Tensor | None) -> Tensor:
     return rows[mask.flatten().to(x.device)] if padded and mask is not None else rows
 
 
-def first_token_weights(x: Tensor, mask: Tensor | None) -> Tensor:
-    """Factors [..., 1] for the rows of `x` [..., K]. They are 1 but for each sequence's first token."""
-    weights = torch.ones_like(x[..., :1])
-    if x.dim() == 3:
-        starts = mask.int().argmax(1).to(x.device) if mask is not None and mask.shape == x.shape[:2] else 0
-        weights[torch.arange(len(x), device=x.device), starts] = (1 + _FIRST_TOKEN_SHARE * x.shape[1]) ** 0.5
-    return weights
+def sink_weights(x: Tensor, mask: Tensor | None, hidden: Tensor) -> Tensor:
+    """Factors [..., 1] for the rows of `x` [..., K]. They are 1 but for attention's sinks.
+
+    One is each sequence's first token. Others may follow, and are huge in the block's input, `hidden`.
+    """
+    if x.dim() != 3:
+        return torch.ones_like(x[..., :1])
+    is_real = torch.ones_like(x[..., 0], dtype=torch.bool)
+    if mask is not None and mask.shape == is_real.shape:
+        is_real = mask.to(is_real)
+    is_first = is_real & (is_real.cumsum(1) == 1)
+    shares = is_first.to(x.dtype)
+    if hidden.is_floating_point() and hidden.shape[:-1] == is_real.shape:
+        energy = hidden.to(x.device).float().square().mean(-1).masked_fill(~is_real, torch.nan)
+        is_later = (energy > _SINK_ENERGY * energy[is_real].median()) & ~is_first
+        shares += is_later / is_later.sum(1, keepdim=True).clamp(min=1)
+    return (1 + _SINK_SHARE * x.shape[1] * shares[..., None]).sqrt()
 
 
 class Tokens(NamedTuple):

@@ -9,7 +9,7 @@ from torch import nn
 from hf_quant_kernels import Scheme
 
 from ...algorithms.ggml_grids import GGML_GPTQ, find_ggml_grid
-from ...algorithms.ggml_types import GGML_TYPES, SUPER_BLOCK, GgmlType
+from ...algorithms.ggml_types import BLOCK, GGML_TYPES, SUPER_BLOCK, GgmlType
 from ...algorithms.recipe import Recipe
 from ...algorithms.scaling import AWQ
 from ...algorithms.solve import HQQ, solve
@@ -29,6 +29,8 @@ _LEAST_TOKENS = 4096
 # Some models make their first token huge, and cancel that in their last blocks, where its errors then count in full.
 # A grid that is searched block by block can hold the few weights behind that, at almost no cost to the others.
 _MAX_TOKEN_ENERGY = 100.0
+# Every file pays for these. Only --max-size can take a tensor below the main type, where a wrong guess costs most.
+_SENSITIVITY_PASSES = 6
 
 
 class GgufConfig(ExtConfig):
@@ -62,7 +64,7 @@ class GgufConfig(ExtConfig):
         return MIXTURES[self._settings(changes)["gguf_type"]].base.scheme
 
     def recipe(self) -> Recipe:
-        return Recipe(
+        recipe = Recipe(
             PLAIN_SOLVER,
             GGML_GPTQ,
             AWQ,
@@ -72,7 +74,9 @@ class GgufConfig(ExtConfig):
             super_block=SUPER_BLOCK,
             max_token_energy=_MAX_TOKEN_ENERGY,
             least_tokens=_LEAST_TOKENS,
+            input_blocks=(BLOCK, SUPER_BLOCK),
         )
+        return recipe if self.max_size else recipe._replace(sensitivity_passes=_SENSITIVITY_PASSES)
 
     def writer(self) -> type[Writer]:
         return HqqExtCodec  # which holds anything, so nothing warns of a save that will not happen

@@ -27,12 +27,21 @@ class Layout(NamedTuple):
     metadata_bytes: int
     config: PreTrainedConfig  # the language model's
 
-    def groups(self, schemes: Mapping[str, Scheme]) -> list[tuple[list[str], list[FileTensor]]]:
-        """The chosen layers, with their tensors. Those that are joined, in the model or in the file, have one type."""
+    def groups(
+        self, schemes: Mapping[str, Scheme], joins_gates: bool = False
+    ) -> list[tuple[list[str], list[FileTensor]]]:
+        """The chosen layers, with their tensors. Those that are joined, in the model or in the file, have one type.
+
+        Args:
+            joins_gates: Each gate goes with its up projection. On CUDA, llama.cpp fuses them if they have one type.
+        """
         groups: list[tuple[list[str], list[FileTensor]]] = []
+        chosen = {tensor.name: [name for name in tensor.layers if name in schemes] for tensor in self.tensors}
         for tensor in self.tensors:
-            if not (own := [name for name in tensor.layers if name in schemes]):
+            if not (own := chosen[tensor.name]):
                 continue
+            if joins_gates:
+                own = list(dict.fromkeys([*own, *chosen.get(tensor.name.replace(".ffn_gate", ".ffn_up"), [])]))
             layers, tensors = list(own), [tensor]
             for joined in [group for group in groups if not set(own).isdisjoint(group[0])]:
                 groups.remove(joined)

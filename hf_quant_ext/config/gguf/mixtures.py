@@ -1,10 +1,24 @@
-"""What each `--gguf-type` gives each tensor. The mixtures follow llama-quantize with an importance matrix."""
+"""Each tensor's usual type for a `--gguf-type`. The mixtures follow llama-quantize with an importance matrix."""
 
 import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from ...algorithms.ggml_types import IQ4_NL, IQ4_XS, Q2_K, Q3_K, Q4_0, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, GgmlType
+from ...algorithms.ggml_types import (
+    GGML_TYPES,
+    IQ4_NL,
+    IQ4_XS,
+    Q2_K,
+    Q3_K,
+    Q4_0,
+    Q4_K,
+    Q5_0,
+    Q5_1,
+    Q5_K,
+    Q6_K,
+    Q8_0,
+    GgmlType,
+)
 from .layout import FileTensor, Layout
 
 # Those that an override may name.
@@ -12,6 +26,7 @@ GGUF_TYPES = {kind.name.lower(): kind for kind in (Q2_K, Q3_K, IQ4_XS, Q4_0, IQ4
 # For a width that 256 does not divide: the nearest type that is no smaller, and the one that llama-quantize takes.
 _NEAREST = {Q2_K: IQ4_NL, Q3_K: IQ4_NL, IQ4_XS: IQ4_NL, Q4_K: IQ4_NL, Q5_K: Q5_0, Q6_K: Q8_0}
 _AS_LLAMA_CPP = _NEAREST | {Q4_K: Q5_0, Q5_K: Q5_1}
+_IQ_TYPES = (IQ4_XS, IQ4_NL)  # which some of GGUF's readers lack
 _EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
 _VALUES, _KEYS, _OUTPUT, _DOWN = r"\.attn_(v|qkv|qkv_gate|kv_b)\.", r"\.attn_k\.", r"\.attn_output\.", r"\.ffn_down"
 _BLOCKS_OF_70B = 80
@@ -40,6 +55,20 @@ class Mixture(NamedTuple):
     values: _Rule | None = None
     down: _Rule | None = None
     output: GgmlType | None = None  # attention's
+
+    @property
+    def is_one_type(self) -> bool:
+        """But for the head."""
+        return self.file_type is None and self.base != Q4_K
+
+    def fitted(self, kind: GgmlType, width: int) -> GgmlType:
+        return fitted(kind, width, _AS_LLAMA_CPP if self.file_type else _NEAREST)
+
+    def allowed(self, width: int) -> list[GgmlType]:
+        """For a tensor so wide. None is smaller than the main type, and an IQ type comes only beside another."""
+        main = self.fitted(self.base, width)
+        kinds = [kind for kind in GGML_TYPES if kind.divides(width) and kind.bits >= main.bits]
+        return [kind for kind in kinds if main in _IQ_TYPES or kind not in _IQ_TYPES]
 
 
 def _in_favoured(base: GgmlType) -> _Rule:
@@ -99,10 +128,10 @@ class _Chooser:
             kind = Q8_0 if mixture.base == Q8_0 or (self._is_falcon and mixture.file_type) else Q6_K
         elif mixture.file_type is None:
             # Few weights, which matter much.
-            kind = Q5_K if mixture.base == Q4_K and ".attn_v." in name else mixture.base
+            kind = Q5_K if ".attn_v." in name and not mixture.is_one_type else mixture.base
         else:
             kind = self._in_block(tensor) or mixture.base
-        return fitted(kind, tensor.shape[-1], _AS_LLAMA_CPP if mixture.file_type else _NEAREST)
+        return mixture.fitted(kind, tensor.shape[-1])
 
     def _in_block(self, tensor: FileTensor) -> GgmlType | None:
         mixture, name = self._mixture, tensor.name

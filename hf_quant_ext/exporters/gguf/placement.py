@@ -47,9 +47,8 @@ def _may_be_quantized(tensor: StoredTensor) -> bool:
 
 def _in_order(tensor: StoredTensor) -> tuple[int, list[int]]:
     """As the model has them: the embedding, the blocks, the head."""
-    return ("embd" not in tensor.name) + (tensor.name == "output.weight"), list(
-        map(int, re.findall(r"\d+", tensor.name))
-    )
+    part = 0 if "embd" in tensor.name else 2 if tensor.name == "output.weight" else 1
+    return part, [int(number) for number in re.findall(r"\d+", tensor.name)]
 
 
 def _reorder_columns(layer: Layer, order: Tensor) -> None:
