@@ -1,5 +1,7 @@
 """Chats in the usual spellings, and their text as a model sees it."""
 
+import json
+import re
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
@@ -15,7 +17,8 @@ _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "cha
 # A turn's other fields that hold what was said.
 _THOUGHTS = ("reasoning_content", "reasoning", "thinking")
 # Some templates print today's date, which would give other tensors each day.
-FIXED_DATE = {"strftime_now": datetime(2025, 1, 15).strftime}
+_TODAY = re.compile(r"""\bstrftime_now\(\s*(['"])(.*?)\1\s*\)""")
+_FIXED_DATE = datetime(2025, 1, 15)
 
 
 def as_chat(item: Any) -> Chat | None:
@@ -53,19 +56,26 @@ def in_parts(chat: Chat) -> Chat:
     return [turn | {"content": [{"type": "text", "text": _content(turn)}]} for turn in chat]
 
 
+def template_of(templater: Any) -> str | None:
+    """A tokenizer's or processor's, with a fixed date in its text, since transformers passes a template no function."""
+    template = getattr(templater, "chat_template", None)
+    if isinstance(template, dict):
+        template = template.get("default")
+    return _TODAY.sub(lambda call: json.dumps(_FIXED_DATE.strftime(call[2])), template) if template else None
+
+
 def render(chat: Chat, templater: Any) -> str | None:
     """Through the template of a tokenizer or processor, or None if that cannot be done.
 
     A template may pass over a role or a reasoning, or over content that is not in the form it expects. What it leaves
     out follows as plain text.
     """
-    template = getattr(templater, "chat_template", None)
-    if not template or (isinstance(template, dict) and "default" not in template):
+    if (template := template_of(templater)) is None:
         return None
     said, results, failure = texts_of(chat), [], None
     for form in (chat, in_parts(chat), [turn | {"content": _content(turn)} for turn in chat]):
         try:
-            text = templater.apply_chat_template(form, tokenize=False, **FIXED_DATE)
+            text = templater.apply_chat_template(form, tokenize=False, chat_template=template)
         except (TemplateError, TypeError) as error:
             failure = failure or error
             continue
@@ -76,6 +86,6 @@ def render(chat: Chat, templater: Any) -> str | None:
         if not missing:
             break
     if not results:
-        warn(f"The chat template refuses some chats in calibration_data ({failure}), so they are read as plain text.")
+        warn(f"The chat template refuses some calibration chats ({failure}), so they are read as plain text.")
         return None
     return min(results, key=lambda result: result[0])[1]

@@ -124,8 +124,8 @@ class Preprocessing:
         placeholder = str(getattr(processor, f"{kind}_token", None) or "")
         chat = [{"role": "user", "content": words or _QUESTIONS[kind]}] if isinstance(words, str) else words
         chat = _with_placeholders(chat, kind, len(inputs), placeholder)
-        if getattr(processor, "chat_template", None):
-            prompt = processor.apply_chat_template(chat, tokenize=False, **chats.FIXED_DATE)
+        if template := chats.template_of(processor):
+            prompt = processor.apply_chat_template(chat, tokenize=False, chat_template=template)
         else:
             prompt = placeholder * len(inputs) + "\n".join(chats.texts_of(chat))
             options = options if placeholder else options | {"truncation": True}  # such as CLIP's 77 positions

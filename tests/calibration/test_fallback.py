@@ -15,6 +15,7 @@ import tiny
 from hf_quant_ext import HqqExtConfig, quantize, summary
 from hf_quant_ext.calibration import engine
 from hf_quant_ext.calibration.solve.blocks import BlockSolver
+from hf_quant_ext.data import chats
 from hf_quant_ext.quantization import memory_plan
 
 
@@ -77,6 +78,17 @@ def test_a_tokenizer_without_an_unknown_token_is_a_reason(tmp_path):
     assert "does not know the built-in text" in str(summary(tiny.load(HqqExtConfig(), folder=tmp_path)))
 
 
+@pytest.mark.oldest
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_template_is_given_a_fixed_date(is_named):
+    tokenizer = tiny.byte_tokenizer()
+    template = """{{ strftime_now('%B %d, %Y') }}|{{ strftime_now( "'%y" ) if strftime_now is defined }}|"""
+    template += "{{ messages[0].content }}"
+    tokenizer.chat_template = {"default": template, "tool_use": ""} if is_named else template
+    assert chats.render([{"role": "user", "content": "Hello"}], tokenizer) == "January 15, 2025|'25|Hello"
+
+
+@pytest.mark.filterwarnings("error:The chat template refuses")
 def test_a_template_that_prints_the_date_gives_the_same_tensors_every_day(tmp_path, monkeypatch):
     source, tokenizer = tiny.with_outliers("llama", tmp_path), tiny.byte_tokenizer()
     tokenizer.chat_template = "{{ strftime_now('%d %b %Y') }}" + tokenizer.chat_template
