@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from torch import nn
 
@@ -237,8 +237,8 @@ class SizeBudget(_WidthBudget):
 def budget_for(config: ExtConfig, selection: Selection, source: QuantizedSource | None) -> Budget | None:
     """For layers that are selected already. A GGUF file has none until its layout is known."""
     widest = source.schemes if source else {}
-    if isinstance(config, GgufConfig) and config.layout is not None:
-        return gguf_budget(config, selection, widest)
+    if config.layout is not None:
+        return gguf_budget(cast(GgufConfig, config), selection, widest)
     return None if config.recipe().target_bits is None else BitBudget(config, selection, widest)
 
 
