@@ -31,9 +31,12 @@ def _for_tiny_models():
             kind.set_vocab = kind._set_vocab_gpt2
         return kind
 
+    def settings_as_saved(folder, *_, **__):
+        """transformers 5 would drop the older names of settings, which the converter still reads."""
+        return json.loads((folder / "config.json").read_text())
+
     conversion.get_model_class = with_byte_pairs
-    # transformers 5 would drop the older names of settings, which it still reads.
-    conversion.ModelBase.load_hparams = staticmethod(lambda path, *_: json.loads((path / "config.json").read_text()))
+    conversion.ModelBase.load_hparams = staticmethod(settings_as_saved)
 
 
 if __name__ == "__main__":
