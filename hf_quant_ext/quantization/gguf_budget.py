@@ -39,7 +39,7 @@ class _GgufBudget(Budget):
         assert config.layout is not None
         self.config, self.selection = config, selection
         by_name, types = {x.name: x for x in selection.chosen()}, config.tensor_types(selection.schemes)
-        self._usual_bytes, self._groups = config.layout.nbytes(types), []
+        self._groups: list[_Group] = []
         for names, tensors in config.layout.groups(selection.schemes, joins_gates=True):
             if not any("gguf_type" in selection.changes[name] for name in names):
                 layers, usual = [by_name[name] for name in names], types[tensors[0].name]
@@ -69,8 +69,9 @@ class _MaxSize(_GgufBudget):
     def __init__(self, config: GgufConfig, selection: Selection, source: Mapping[str, Scheme]) -> None:
         """Gives the layers types from guessed sensitivities, or raises ValueError if no choice fits."""
         super().__init__(config, selection, source)
-        assert config.max_size is not None
-        self._nbytes = config.max_size - self._usual_bytes + _usual_bytes(self._groups)
+        assert config.layout is not None and config.max_size is not None
+        fixed_bytes = config.layout.nbytes(config.tensor_types(selection.schemes)) - _usual_bytes(self._groups)
+        self._nbytes = config.max_size - fixed_bytes
         if (spare := self._nbytes - sum(x.kinds[0].nbytes(x.weights) for x in self._groups)) < 0:
             raise too_small(config.max_size, config.max_size - spare)
         unspent = self._nbytes - sum(x.kinds[-1].nbytes(x.weights) for x in self._groups)
